@@ -1,0 +1,2 @@
+defaults: [auto]
+kind: local  # Run every node on this machine, whatever started the command.

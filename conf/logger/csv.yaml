@@ -1,0 +1,1 @@
+kind: csv  # Set by the group: choose it with logger=csv, wandb or tensorboard. Each writes metrics.csv too.

@@ -1,0 +1,1 @@
+kind: tensorboard  # Event files go to tensorboard/ in the run folder.

@@ -1,0 +1,1 @@
+_target_: ???  # Dotted path of your LightningModule. Add its arguments with +model.NAME=VALUE.

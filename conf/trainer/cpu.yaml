@@ -1,0 +1,2 @@
+defaults: [default]
+accelerator: cpu  # Use the CPU even where there is a GPU.

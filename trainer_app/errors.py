@@ -1,0 +1,9 @@
+"""The errors that users see as one message, without a traceback."""
+
+
+class Failed(Exception):
+    """The job cannot go on (exit 1). The text names the cause and the fix."""
+
+
+class Refused(Failed):
+    """The input cannot be run (exit 2, or 1 once training has begun). The text names the cause and the fix."""
