@@ -1,0 +1,1 @@
+"""The typed schema, and the checks with their messages."""

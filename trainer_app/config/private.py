@@ -1,0 +1,19 @@
+"""The private parts of Hydra and submitit that we rely on. tests/config/test_private.py fails when one moves."""
+
+from typing import Any
+
+from hydra.plugins.config_source import ConfigSource
+
+
+def read_headers_after_a_bom() -> None:
+    """Hydra misses `# @package _global_` in a file that starts with a byte order mark, as Notepad saves them."""
+    read = ConfigSource._get_header_dict
+    patched: Any = staticmethod(lambda config_text: read(config_text.removeprefix("\ufeff")))
+    ConfigSource._get_header_dict = patched  # type: ignore[method-assign]
+
+
+def expand_hosts(nodelist: str) -> list[str]:
+    """Slurm's `gpu[01-02],cpu7` as names. submitit's public form reads only the allocation's list, not a step's."""
+    from submitit.slurm.slurm import _parse_node_list
+
+    return _parse_node_list(nodelist)

@@ -1,0 +1,1 @@
+"""Sample order, shares, per-sample seeds and loaders."""

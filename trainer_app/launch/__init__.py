@@ -1,0 +1,1 @@
+"""Starting and supervising ranks. Runs a callable and knows no model."""
