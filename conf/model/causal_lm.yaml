@@ -5,4 +5,4 @@ dropout: null  # Replaces each of the model's dropout rates: 0 makes it the same
 activation_checkpointing: false  # Recompute each block in the backward pass: less memory, more time.
 lr: 5e-5  # AdamW's peak learning rate. It decays to a tenth along a cosine.
 weight_decay: 0.01  # For matrices, not for biases and norms.
-warmup_steps: null  # Steps over which the learning rate rises. null: 5% of the run.
+warmup_steps: null  # Steps over which the learning rate rises. null: 10% of the run.

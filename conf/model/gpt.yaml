@@ -8,5 +8,5 @@ dropout: 0.0  # Above 0, the masks may differ between layouts.
 activation_checkpointing: false  # Recompute each block in the backward pass: less memory, more time.
 lr: 1e-2  # AdamW's peak learning rate. It decays to a tenth along a cosine.
 weight_decay: 0.1  # For matrices, not for biases and norms.
-warmup_steps: null  # Steps over which the learning rate rises. null: 5% of the run.
+warmup_steps: null  # Steps over which the learning rate rises. null: 10% of the run.
 sample_bytes: 240  # Length of the sample that is printed at the end. 0: none.

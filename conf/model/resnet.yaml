@@ -5,4 +5,4 @@ blocks: 1  # Residual blocks per stage.
 label_smoothing: 0.1  # The share of each target that is spread over all classes.
 lr: 5e-3  # AdamW's peak learning rate. It decays to a tenth along a cosine.
 weight_decay: 0.05  # For every parameter.
-warmup_steps: null  # Steps over which the learning rate rises. null: 5% of the run.
+warmup_steps: null  # Steps over which the learning rate rises. null: 10% of the run.

@@ -12,7 +12,7 @@ scheduler:  # It is given warmup_steps, and the run's length as total_steps or T
   _partial_: true  # Built once the optimizer is.
 lr: 1e-3  # The peak learning rate.
 weight_decay: 0.01  # For every parameter.
-warmup_steps: null  # Steps over which the learning rate rises. null: 5% of the run.
+warmup_steps: null  # Steps over which the learning rate rises. null: 10% of the run.
 scheduler_interval: step  # Advance the scheduler after each step or epoch. ReduceLROnPlateau: always epoch.
 monitor: val/loss  # The metric that ReduceLROnPlateau watches.
 input_keys: null  # For dict samples: the keys to pass to the net, in order. null: all but the target, by name.

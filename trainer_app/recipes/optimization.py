@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from trainer_app.errors import Refused
 from trainer_app.recipes.checks import check_count, check_number
 
-WARMUP_SHARE = 0.05
+WARMUP_SHARE = 0.1
 FINAL_LR_SHARE = 0.1
 
 

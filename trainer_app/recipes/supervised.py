@@ -109,7 +109,7 @@ class Supervised(pl.LightningModule):
         parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if not parameters:
             raise Refused("model.net has no parameter to train.\nCheck its _target_, and freeze.")
-        options = {key: self.hparams[key] for key in ("lr", "weight_decay") if key in _open_arguments(make)}
+        options = {key: self.hparams[key] for key in _open_arguments(make) & {"lr", "weight_decay"}}
         _check_call("model.optimizer", make, parameters, options)
         if make.func in (torch.optim.Adam, torch.optim.AdamW) and not {"fused", "foreach"} & make.keywords.keys():
             return fused_where_possible(self, make, parameters, **options)

@@ -1,0 +1,62 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from trainer_app.errors import Refused
+from trainer_app.recipes.optimization import WarmupCosine, fused_where_possible, run_length
+
+
+def schedule(*arguments):
+    return WarmupCosine(torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0), *arguments)
+
+
+def rates(scheduler, steps):
+    seen = []
+    for _ in range(steps):
+        seen.append(scheduler.optimizer.param_groups[0]["lr"])
+        scheduler.optimizer.step()
+        scheduler.step()
+    return seen
+
+
+def test_the_rate_rises_then_follows_a_cosine():
+    assert rates(schedule(6, 2), 7) == pytest.approx([0.5, 1, 1, 0.8682, 0.55, 0.2318, 0.1], abs=1e-4)
+
+
+def test_the_default_warmup_fits_any_run():
+    assert rates(schedule(1), 1) == [1]
+    assert rates(schedule(50), 5) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_a_warmup_longer_than_the_run_is_refused():
+    with pytest.raises(Refused, match="warmup_steps=50 .* 20 steps"):
+        schedule(20, 50)
+
+
+def test_a_new_length_holds_from_the_first_step_after_resuming():
+    short, longer = schedule(10, 2), schedule(30, 2)
+    rates(short, 10)
+    longer.optimizer.load_state_dict(short.optimizer.state_dict())
+    longer.load_state_dict(short.state_dict())
+    assert rates(longer, 20) == rates(schedule(30, 2), 30)[10:]
+
+
+@pytest.mark.parametrize("steps", [-1, float("inf")])
+def test_an_endless_run_is_refused(steps):
+    with pytest.raises(Refused, match="trainer.max_steps"):
+        run_length(SimpleNamespace(estimated_stepping_batches=steps))
+
+
+@pytest.mark.parametrize(
+    ("device", "scaler", "clip", "fused"),
+    [("cuda", None, 1, True), ("cuda", "scaler", None, True), ("cuda", "scaler", 1, None), ("cpu", None, None, None)],
+)
+def test_the_kernel_follows_this_machine_and_not_the_checkpoint(device, scaler, clip, fused):
+    trainer = SimpleNamespace(precision_plugin=SimpleNamespace(scaler=scaler), gradient_clip_val=clip)
+    module = SimpleNamespace(trainer=trainer, device=torch.device(device))
+    parameters = [torch.zeros(1, requires_grad=True)]
+    optimizer = fused_where_possible(module, torch.optim.AdamW, parameters)
+    assert optimizer.param_groups[0]["fused"] is fused
+    optimizer.load_state_dict(torch.optim.AdamW(parameters, fused=not fused).state_dict())
+    assert optimizer.param_groups[0]["fused"] is fused
