@@ -23,5 +23,5 @@ test_dataset: {<<: *samples, split: test}  # Scored by command=evaluate split=te
 predict_dataset: {<<: *samples, split: val}  # What command=predict runs over.
 fallback:  # What this data trains with where you set nothing.
   global_batch_size: 8  # Used when both batch sizes are auto.
-  max_steps: 20  # Used when trainer.max_steps and trainer.max_epochs are both null.
+  max_steps: 10  # Used when trainer.max_steps and trainer.max_epochs are both null.
   max_epochs: null  # Likewise.
