@@ -64,7 +64,9 @@ def _check_together(config: Config) -> None:
     if config.ckpt_path and config.init_from:
         raise Refused("ckpt_path and init_from are both set.\nckpt_path continues a run; init_from takes only weights.")
     if config.model["_target_"].startswith("trainer_app.recipes."):
-        model = {n: _read(kind, f"model.{n}", config.model[n]) for n, kind in _SHIPPED_MODEL.items() if n in config.model}
+        model = {
+            n: _read(kind, f"model.{n}", config.model[n]) for n, kind in _SHIPPED_MODEL.items() if n in config.model
+        }
         warmup, steps = model.get("warmup_steps"), config.length[0]
         if warmup and steps and warmup > steps and config.command in ("train", "plan"):
             raise Refused(
@@ -74,7 +76,9 @@ def _check_together(config: Config) -> None:
     for group, names, pattern in ("env", launcher.env, r"[A-Za-z_]\w*"), ("sbatch", launcher.sbatch, r"[a-z][\w-]*"):
         for name in names:
             if not re.fullmatch(pattern, name, re.ASCII):
-                raise Refused(f"launcher.{group} holds {name!r}, which is not a valid name.\nUse letters, digits and _.")
+                raise Refused(
+                    f"launcher.{group} holds {name!r}, which is not a valid name.\nUse letters, digits and _."
+                )
     if launcher.kind == "ssh":
         _check_hosts(launcher.hosts, trainer.num_nodes)
 
@@ -84,7 +88,9 @@ def _check_hosts(hosts: list[str], num_nodes: int | None) -> None:
         raise Refused("launcher=ssh needs hosts.\nGive one per node: launcher.hosts=[server1,server2].")
     for host in hosts:
         if host.startswith("-") or re.search(r"[\s,]", host):
-            raise Refused(f"launcher.hosts holds {host!r}, which is not a host.\nGive launcher.hosts=[server1,server2].")
+            raise Refused(
+                f"launcher.hosts holds {host!r}, which is not a host.\nGive launcher.hosts=[server1,server2]."
+            )
     if num_nodes not in (None, len(hosts)):
         raise Refused(
             f"trainer.num_nodes={num_nodes}, but launcher.hosts lists {len(hosts)}.\n"

@@ -17,3 +17,10 @@ def expand_hosts(nodelist: str) -> list[str]:
     from submitit.slurm.slurm import _parse_node_list
 
     return _parse_node_list(nodelist)
+
+
+def sbatch_script(command: str, folder: str, parameters: dict[str, Any]) -> str:
+    """The script that submitit would submit. Its executor needs Slurm, and makes folders."""
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    return _make_sbatch_string(command, folder, **parameters)

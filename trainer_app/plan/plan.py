@@ -46,18 +46,20 @@ class Plan:
             "launcher": self.launcher,
         }
 
-    def as_text(self) -> str:
+    def layout(self) -> str:
         nodes, devices, world = (
             count(number, noun) if number else f"auto {noun}s"
             for number, noun in ((self.nodes, "node"), (self.devices, "device"), (self.world, "rank"))
         )
         how = f"ddp over {self.backend or 'auto'}" if self.world != 1 else "one process"
-        layout = f"{nodes} × {devices} = {world} · {how} · {_STARTED.get(self.launcher, f'started by {self.launcher}')}"
+        return f"{nodes} × {devices} = {world} · {how} · {_STARTED.get(self.launcher, f'started by {self.launcher}')}"
+
+    def as_text(self) -> str:
         batch = self.batch.describe() if self.batch else "auto"
         if self.batch and self.undecided_split:
             ranks = count(self.batch.world, "rank")
             batch = f"{self.batch.size:,} per step = {ranks} × auto microbatches: as few as fit in memory"
-        return table([("layout", layout), ("batch", batch), *self.rows])
+        return table([("layout", self.layout()), ("batch", batch), *self.rows])
 
 
 def table(rows: list[tuple[str, str]]) -> str:

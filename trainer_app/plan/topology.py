@@ -108,7 +108,9 @@ def _number(env: Env, name: str) -> int | None:
 
 def _agree(key: str, given: int | None, found: int | None, source: str) -> int | None:
     if None not in (given, found) and given != found:
-        raise Refused(f"{key}={given}, but {source}.\nLeave {key} out to take the launcher's {found}, or make the two agree.")
+        raise Refused(
+            f"{key}={given}, but {source}.\nLeave {key} out to take the launcher's {found}, or make the two agree."
+        )
     return given if found is None else found
 
 

@@ -24,12 +24,18 @@ def refusal(changed: dict[str, tuple[Any, Any]], folder: object) -> Refused:
     )
 
 
-def check(saved: dict[str, Any], config: Config, folder: object) -> None:
+def check(saved: dict[str, Any], config: Config, plan: dict[str, Any], folder: object) -> None:
     changed = differences(saved, config.raw, lambda key: _TRAINED.fullmatch(key) and not _LOADING.fullmatch(key))
+    size = config.data.global_batch_size
+    if size != "auto" and plan.get("global_batch_size", size) != size:
+        changed["data.global_batch_size"] = plan["global_batch_size"], size
     if changed:
         raise refusal(changed, folder)
 
 
 def is_longer(saved: dict[str, Any], config: Config) -> bool:
     """Whether a limit on the run's length was raised or lifted."""
-    return any(old is not None and (new is None or new > old) for old, new in zip(parse(saved).length, config.length, strict=True))
+    return any(
+        old is not None and (new is None or new > old)
+        for old, new in zip(parse(saved).length, config.length, strict=True)
+    )

@@ -1,0 +1,21 @@
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+import pytest  # noqa: E402
+
+from tests.harness import App  # noqa: E402
+
+
+@pytest.fixture
+def app(tmp_path):
+    """The command line, in a clean folder. A process that outlives the test fails it."""
+    with App(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def module_app(tmp_path_factory):
+    """For runs that several tests compare against."""
+    with App(tmp_path_factory.mktemp("shared")) as made:
+        yield made

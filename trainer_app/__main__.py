@@ -1,0 +1,62 @@
+"""The one entry: hands the arguments to Hydra, and turns the outcome into an exit status."""
+
+import os
+import re
+import signal
+import sys
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from trainer_app.commands import dispatch
+from trainer_app.commands.job import Job
+from trainer_app.commands.sweep import Sweep
+from trainer_app.config import compose, private
+from trainer_app.control.console import Console
+from trainer_app.control.outcome import Outcome
+from trainer_app.errors import Failed, Refused
+from trainer_app.launch import remote
+
+
+def _without_local_rank(arguments: list[str]) -> list[str]:
+    """torch.distributed.launch adds it, and sets LOCAL_RANK too."""
+    return [argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)]
+
+
+def run(arguments: list[str]) -> int:
+    sys.path.insert(0, os.getcwd())
+    if arguments == [remote.FLAG]:
+        dispatch.as_remote_agent()
+        return 0
+    sys.argv[1:] = arguments = _without_local_rank(arguments)
+    outcomes = [Outcome("finished")]
+
+    def task(composed: DictConfig) -> None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise Refused(
+                "this Hydra launcher cannot start ranks.\n"
+                "Leave hydra/launcher out, or use launcher=slurm, submitit_slurm or submitit_local."
+            )
+        outcomes.append(dispatch.execute(Job(compose.load(composed, HydraConfig.get()), arguments), Console()))
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit 1
+    private.read_headers_after_a_bom()
+    try:
+        hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(task)()
+    except (Failed, *compose.ERRORS) as error:
+        outcomes.append(Outcome.of(error if isinstance(error, Failed) else compose.explain(error)))
+        Console().conclude(outcomes[-1])
+    except KeyboardInterrupt:
+        outcomes.append(Outcome("stopped", signal=signal.SIGINT))
+    swept = Sweep.current.conclude() if Sweep.current else 0
+    return outcomes[-1].exit_status or swept
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

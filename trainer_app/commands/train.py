@@ -1,0 +1,162 @@
+"""command=train: trains, and starts the ranks again after a crash or with a finer split."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from trainer_app.commands.claim import Claim, claimed, existing_file
+from trainer_app.commands.job import Job
+from trainer_app.control import signals
+from trainer_app.control.outcome import Outcome
+from trainer_app.errors import Refused
+from trainer_app.launch.agent import Agent
+from trainer_app.plan.batch import ceil_div, fits_itself
+from trainer_app.plan.plan import table
+from trainer_app.runs import changes, checkpoints
+from trainer_app.runs.folder import RunFolder
+
+ENTRY = "trainer_app.training.fit:main"
+_SEARCH = "trainer_app.training.memory:main"
+_WAYS_OUT = "Use trainer.precision=bf16-mixed, activation checkpointing, a smaller input or a smaller model."
+
+
+def run(agent: Agent, job: Job) -> Outcome:
+    with claimed(agent, job) as claim:
+        if result := agent.share(lambda: finished_result(job, claim.first)):
+            claim.keep = True
+            return already_finished(result, claim.first)
+        outcome = _train(agent, job, claim)
+        begun = agent.share(lambda: agent.facts.get("begun", False)) if outcome.cause != "lost" else True
+        claim.keep = begun or outcome.status in ("failed", "finished")
+        if agent.first and claim.keep:
+            _record(agent, job, claim.first, outcome)
+        return outcome
+
+
+def finished_result(job: Job, folder: RunFolder) -> dict[str, Any] | None:
+    """The result of a run that needs no more training. Refuses a change to what a run with a checkpoint trains."""
+    saved, result = folder.read_config(), folder.read("result")
+    if saved is None or not (checkpoints.candidates(folder.checkpoints) or result.get("status") == "finished"):
+        return None
+    changes.check(saved, job.config, folder.read("plan"), folder.path)
+    return result if result.get("status") == "finished" and not changes.is_longer(saved, job.config) else None
+
+
+def already_finished(result: dict[str, Any], folder: RunFolder) -> Outcome:
+    value = {"step": result["global_step"], "samples": result["samples_seen"], "metrics": result["metrics"]}
+    text = f"{folder.path} has already finished, at step {value['step']:,}."
+    text += " Raise trainer.max_steps or trainer.max_epochs to go on."
+    return Outcome("finished", value=value, text=table([("result", text), *metric_rows(value["metrics"])]))
+
+
+def metric_rows(metrics: dict[str, float | None]) -> list[tuple[str, str]]:
+    shown = [f"{name} {value:.6g}" for name, value in metrics.items() if value is not None]
+    return [("metrics", (" · " if len(shown) <= 4 else "\n").join(shown))] if shown else []
+
+
+def _starting_point(agent: Agent, job: Job, folder: RunFolder) -> dict[str, Any]:
+    """The folder's own checkpoint comes first, so that the same command goes on with a run that it branched off."""
+    config, saved = job.config, folder.read_config() or {}
+    own = checkpoints.newest_whole(folder.checkpoints, agent.console.warn)
+    where = {"folder": str(folder.path), "sweep": job.sweep}
+    if own is None:
+        given = existing_file("ckpt_path", config.ckpt_path)
+        return where | {"checkpoint": given, "init_from": existing_file("init_from", config.init_from)}
+    if config.ckpt_path not in (None, saved.get("ckpt_path")):
+        given = Path(existing_file("ckpt_path", config.ckpt_path) or "")
+        if not given.parent.samefile(folder.checkpoints):
+            raise Refused(
+                f"{folder.path} already holds a run.\nGive ckpt_path a new run_dir, or leave it out to continue."
+            )
+        own = own if agent.facts.get("begun") else given
+    return where | {"checkpoint": str(own), "same_run": True}
+
+
+def _train(agent: Agent, job: Job, claim: Claim) -> Outcome:
+    config, restarts = job.config, 0
+    fitted = agent.share(lambda: claim.first.read("plan").get("fitted_batch_size"))
+    while True:
+        where = agent.share(lambda: _starting_point(agent, job, claim.first)) | {"fitted": fitted}
+        outcome = agent.run(ENTRY, where, logs=claim.own.logs, saves=True)
+        if not outcome.may_not_recur:
+            return outcome
+        facts, asked = agent.share(lambda: (agent.facts, agent.requests.number))
+        if outcome.cause == "memory":
+            if not (fitted := _finer(agent, job, outcome, facts, where)):
+                return outcome
+        elif restarts < config.launcher.max_restarts and not asked:
+            restarts += 1
+            agent.console.conclude(outcome)
+            agent.console.line(f"restarting from the last checkpoint ({restarts} of {config.launcher.max_restarts})")
+        else:
+            return outcome
+
+
+def _finer(agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], where: dict[str, Any]) -> int | None:
+    """A smaller microbatch to try. Where there is none, the outcome gets the ways out."""
+    config, size, step = job.config, facts.get("micro"), outcome.value["step"]
+    fitted, advice = 0, f"Not even one sample fits. {_WAYS_OUT}"
+    if outcome.value["evaluating"] and (config.data.eval_batch_size != "auto" or not config.data.datasets):
+        advice = "Lower data.eval_batch_size."
+    elif size is None:
+        advice = f"The model itself does not fit. {_WAYS_OUT}"
+    elif size > 1 and not facts["splits"]:
+        advice = f"Manual optimization cannot accumulate, so add devices or lower the batch. Or: {_WAYS_OUT}"
+    elif size > 1 and not fits_itself(config):
+        advice = "Set data.per_device_batch_size and trainer.accumulate_grad_batches to auto; the run stays the same."
+    elif size > 1 and where["fitted"] is None and step <= facts["first"] + 1:
+        agent.console.line(
+            f"out of memory with {size} samples per device: looking for the largest microbatch that fits"
+        )
+        started = time.monotonic()
+        search = agent.run(_SEARCH, where | {"too_large": size})
+        if search.status != "finished":
+            vars(outcome).update(vars(search))
+            return None
+        if fitted := search.value["fitted"]:
+            agent.console.line(f"{fitted} fit (found in {time.monotonic() - started:.1f} s); starting again")
+    elif size > 1:
+        fitted = ceil_div(size, 2)
+        agent.console.line(
+            f"out of memory after step {step:,} with {size} samples per device: "
+            f"restarting from the last checkpoint with at most {fitted}, which is the same run"
+        )
+    if not fitted:
+        outcome.error, outcome.trace = f"out of memory: {outcome.error}\n{advice}", None
+    return fitted
+
+
+def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None:
+    """Writes result.json and the closing lines. A rank that failed reported nothing, so its last facts stand in."""
+    earlier = folder.read("result")
+    known = {"step": earlier.get("global_step", 0), "samples": earlier.get("samples_seen", 0), "metrics": {}}
+    value = known | agent.facts | (outcome.value if "samples" in outcome.value else {})
+    status = "failed" if outcome.error else outcome.status
+    result = {
+        "status": status,
+        "global_step": value["step"],
+        "samples_seen": value["samples"],
+        "metrics": value["metrics"],
+    }
+    try:
+        folder.identity()
+        if folder.read_config() is None:
+            folder.write_config(job.config.raw)
+        folder.write("result", result | {"error": outcome.error})
+    except OSError as error:
+        outcome.status, outcome.error = (
+            "failed",
+            outcome.error or f"cannot write the result to {folder.path}: {error.strerror}.",
+        )
+    rows = []
+    if outcome.status == "finished":
+        rows = [("result", f"finished at step {value['step']:,} · {value['samples']:,} samples · {folder.path}")]
+    elif outcome.status == "stopped":
+        why = signals.name(outcome.signal) if outcome.signal else "trainer.max_time"
+        saved = "saved" if outcome.value.get("saved") else "not saved"
+        rows = [("result", f"stopped by {why} at step {value['step']:,} · {saved} · {folder.path}")]
+    rows += metric_rows(value["metrics"]) if rows else []
+    if outcome.status != "finished" and checkpoints.candidates(folder.checkpoints) and not job.sweep:
+        rows.append(("continue", job.command(run_dir=folder.path)))
+    outcome.text = table(rows)
+    outcome.value |= {"metrics": value["metrics"], "step": value["step"]}

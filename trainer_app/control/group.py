@@ -1,0 +1,74 @@
+"""The process group, and the small agreements that ranks reach over the CPU so that no device waits for them."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from trainer_app.control.pulse import Phase
+from trainer_app.control.rank import Rank
+
+T = TypeVar("T")
+_NEVER = timedelta(days=20)  # the supervisor decides what is a hang, and can name the rank
+
+
+class Group:
+    def __init__(self, rank: Rank) -> None:
+        """Joins the job's default process group."""
+        place = rank.place
+        self.rank, self.world = place.rank, place.world
+        self.device = torch.device("cpu") if place.gpu is None else torch.device("cuda", place.gpu)
+        self.backend = "gloo" if place.gpu is None else "nccl"
+        store: dist.Store = dist.HashStore()
+        if self.world > 1:
+            store = dist.TCPStore(
+                place.address,
+                place.port,
+                is_master=self.rank == 0,
+                timeout=_NEVER,
+                wait_for_workers=False,
+                master_listen_fd=place.listener,
+            )
+        if place.gpu is not None:
+            torch.cuda.set_device(self.device)
+        device_id = None if place.gpu is None else self.device
+        dist.init_process_group(
+            self.backend, store=store, rank=self.rank, world_size=self.world, timeout=_NEVER, device_id=device_id
+        )
+        self._side = dist.new_group(backend="gloo", timeout=_NEVER) if self.world > 1 else None
+        rank.mark(Phase.STARTING, slow=True)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. It takes milliseconds: keep it out of the step."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, group=self._side)
+        return values
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values = [value] * self.world if self.rank == 0 else []
+        if self.world > 1:
+            dist.gather_object(value, values or None, dst=0, group=self._side)
+        return values
+
+    def from_first(self, value: T) -> T:
+        box: list[Any] = [value]
+        if self.world > 1:
+            dist.broadcast_object_list(box, src=0, group=self._side)
+        return cast(T, box[0])
+
+    def most(self, numbers: Sequence[float]) -> Sequence[float]:
+        return self._reduce(numbers, dist.ReduceOp.MAX)
+
+    def sum(self, numbers: Sequence[float]) -> Sequence[float]:
+        return self._reduce(numbers, dist.ReduceOp.SUM)
+
+    def _reduce(self, numbers: Sequence[float], op: Any) -> Sequence[float]:
+        if self.world == 1:
+            return numbers
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, op, group=self._side)
+        return tensor.tolist()

@@ -1,0 +1,103 @@
+"""From indices to collated microbatches, in this process or in workers."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from trainer_app.control import signals
+from trainer_app.data import seeds
+from trainer_app.data.source import Source
+from trainer_app.errors import Failed
+
+
+@dataclass
+class Micro:
+    """A microbatch. A filler has no indices: it keeps its rank in step with the others, and counts for nothing."""
+
+    batch: Any
+    indices: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Loading:
+    seed: int
+    workers: int = 0
+    pin: bool = False
+    persistent: bool = False
+
+
+class Fetch(data.Dataset[Any]):
+    """Takes (epoch, indices). What a sample draws at random depends on the seed, the epoch and the sample alone."""
+
+    def __init__(self, source: Source, seed: int) -> None:
+        self.source, self.seed = source, seed
+
+    def sample(self, epoch: int, index: Any) -> Any:
+        seeds.seed_host(seeds.derive(self.seed, self.source.split, epoch, index))
+        try:
+            return self.source.dataset[index]
+        except Exception as error:
+            error.__notes__ = [f"while loading sample {index!r} of {self.source.key}"]
+            raise
+
+    def __getitem__(self, request: tuple[int, Sequence[Any]]) -> Any:
+        epoch, indices = request
+        try:
+            return self.source.collate([self.sample(epoch, index) for index in indices])
+        except Failed as error:  # as a value, since DataLoader would fold a traceback into its text
+            return error
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def loader(dataset: Any, source: Source, how: Loading, sampler: Iterable[Any] | None = None) -> data.DataLoader[Any]:
+    def start_worker(number: int) -> None:
+        signals.die_with_parent()
+        if source.worker_init:
+            source.worker_init(number)
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # advice that would contradict our count
+    return data.DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        num_workers=how.workers,
+        pin_memory=how.pin,
+        persistent_workers=how.persistent and how.workers > 0,
+        worker_init_fn=start_worker,
+        multiprocessing_context="fork" if how.workers else None,
+        generator=torch.Generator().manual_seed(how.seed),
+    )
+
+
+def items(iterable: Iterable[Any]) -> Iterator[Any]:
+    """Workers never get the stop signals, so they outlast one until the checkpoint is saved."""
+    with signals.blocked():
+        iterator = iter(iterable)
+    for item in iterator:
+        if isinstance(item, Failed):
+            raise item
+        yield item
+
+
+class Loader:
+    """Serves one pass of requests after another, with the same workers if they persist."""
+
+    def __init__(self, source: Source, how: Loading) -> None:
+        self.fetch = Fetch(source, how.seed)
+        self._requests: Iterable[tuple[int, Sequence[Any]]] = ()
+        self._loader = loader(self.fetch, source, how, self) if how.workers or how.pin else None
+
+    def __iter__(self) -> Iterator[tuple[int, Sequence[Any]]]:
+        return iter(self._requests)
+
+    def serve(self, requests: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
+        self._requests = requests
+        return items(map(self.fetch.__getitem__, requests) if self._loader is None else self._loader)

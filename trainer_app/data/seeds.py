@@ -1,0 +1,39 @@
+"""Seeds by name. Randomness that is seeded from where it is drawn needs no state in a checkpoint."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive(*names: object) -> int:
+    """64 bits that depend on the names alone, in any process and release."""
+    return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little")
+
+
+def seed_host(number: int) -> None:
+    """Python's, NumPy's and torch's CPU streams. torch.manual_seed would also visit every device, at 10× the cost."""
+    random.seed(number)
+    np.random.seed(number % 2**32)
+    torch.default_generator.manual_seed(number)
+
+
+def seed_all(number: int, device: torch.device) -> None:
+    seed_host(number)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(number)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Leaves the host's streams as they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

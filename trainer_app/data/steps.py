@@ -1,0 +1,141 @@
+"""A training set as steps: step k of an epoch owns positions kG to (k+1)G of that epoch's order."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer_app.control.group import Group
+from trainer_app.data.loading import Fetch, Loader, Loading, Micro
+from trainer_app.data.source import Source, empty
+from trainer_app.errors import Refused
+from trainer_app.plan.batch import Batch, ceil_div
+
+FILLER = 2  # samples, where there are that many: BatchNorm refuses one
+
+
+@dataclass
+class Position:
+    """The data's whole state."""
+
+    step: int = 0
+    epoch: int = 0
+    index: int = 0  # steps done in this epoch
+    samples: int = 0
+    taken: list[int] = field(default_factory=list)  # in this epoch, by rank, of a stream that shards itself
+
+    def advance(self, step: "Step") -> None:
+        self.step, self.index, self.samples = self.step + 1, self.index + 1, self.samples + step.samples
+        self.taken = step.taken
+        if step.last:
+            self.next_epoch()
+
+    def next_epoch(self) -> None:
+        self.epoch, self.index, self.taken = self.epoch + 1, 0, []
+
+
+@dataclass
+class Step:
+    samples: int  # over all ranks
+    rounds: int  # microbatches on each rank
+    micros: Iterator[Micro]
+    last: bool
+    taken: list[int] = field(default_factory=list)
+
+
+def limited(total: int, limit: float | None, unit: int = 1) -> int:
+    """Lightning's limit_*_batches: a fraction of the total, or a count of units."""
+    if limit is None:
+        return total
+    return max(1, int(total * limit)) if isinstance(limit, float) else min(total, limit * unit)
+
+
+class Steps:
+    """The base of what stands in for the training loader. Its length is in steps, so it is the same on any layout."""
+
+    length: int | None = None  # samples in an epoch
+    per_epoch: int | None = None
+
+    def __init__(self, source: Source, batch: Batch, seed: int, group: Group) -> None:
+        self.source, self.batch, self.seed, self.group = source, batch, seed, group
+        self.dataset, self.collate_fn, self.batch_size = source.dataset, source.collate, batch.size
+        self.how = Loading(seed)
+
+    def __len__(self) -> int:
+        if self.per_epoch is None:
+            raise TypeError("an iterable data set has no length")
+        return self.per_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """For a module that looks at its data. It leaves the training's own position alone."""
+        samples = self.upcoming(Position())
+        while some := list(itertools.islice(samples, self.batch.micro)):
+            yield self.source.collate(some)
+
+    def _count(self, length: int, limit: float | None) -> None:
+        size = self.batch.size
+        self.length = length
+        self.per_epoch = limited(length // size if self.source.drop_last else ceil_div(length, size), limit)
+        if length == 0:
+            raise empty(self.source.key)
+        if length < size and self.source.drop_last:
+            raise self._no_full_step(length)
+
+    def _no_full_step(self, length: int) -> Refused:
+        return Refused(
+            f"{self.source.key} has {length} samples, and drop_last leaves no step of {self.batch.size}.\n"
+            "Lower data.global_batch_size, or do not drop the last step."
+        )
+
+    def upcoming(self, at: Position) -> Iterator[Any]:
+        """Samples from the position on, for measuring. It needs no other rank."""
+        raise NotImplementedError
+
+    def epoch(self, at: Position) -> Iterator[Step]:
+        """The rest of the epoch. Use up each step's microbatches before taking the next."""
+        raise NotImplementedError
+
+
+class IndexedSteps(Steps):
+    def __init__(self, source: Source, batch: Batch, seed: int, group: Group, at: Position, limit: float | None):
+        super().__init__(source, batch, seed, group)
+        self._limit, self._loader = limit, None
+        self._ordered: tuple[int, Sequence[Any]] = (-1, ())
+        self._order(at.epoch)
+
+    _loader: Loader | None
+
+    def _order(self, epoch: int) -> Sequence[Any]:
+        if self._ordered[0] != epoch or self.source.sampler is None:  # a hook may have resized the data set
+            self.source.set_epoch(epoch)
+            self._ordered = epoch, self.source.order(self.seed, epoch, self.group)
+            self._count(len(self._ordered[1]), self._limit)
+        return self._ordered[1]
+
+    def upcoming(self, at: Position) -> Iterator[Any]:
+        fetch, (epoch, order) = Fetch(self.source, self.seed), self._ordered
+        return (
+            fetch.sample(epoch, order[i]) for i in range(min(at.index * self.batch.size, len(order) - 1), len(order))
+        )
+
+    def _cuts(self, order: Sequence[Any], first: int) -> Iterator[tuple[int, list[tuple[Sequence[Any], bool]]]]:
+        """For each step, its size and this rank's microbatches, each with whether it is real."""
+        size = self.batch.size
+        full = self.batch.cut(size, self.group.rank)
+        for start in range(first * size, len(self) * size, size):
+            samples = min(size, len(order) - start)
+            filler = range(min(FILLER, self.batch.micro, samples))
+            parts = full if samples == size else self.batch.cut(samples, self.group.rank)
+            yield samples, [(order[start + (p or filler).start : start + (p or filler).stop], bool(p)) for p in parts]
+
+    def epoch(self, at: Position) -> Iterator[Step]:
+        epoch, first = at.epoch, at.index
+        self._loader = self._loader or Loader(self.source, self.how)
+        ours, theirs = itertools.tee(self._cuts(self._order(epoch), first))
+        batches = self._loader.serve((epoch, indices) for _, parts in theirs for indices, _ in parts)
+        for index, (samples, parts) in enumerate(ours, first):
+            micros = (Micro(next(batches), indices if real else ()) for indices, real in parts)
+            yield Step(samples, len(parts), micros, last=index + 1 == self.per_epoch)

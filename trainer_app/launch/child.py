@@ -1,0 +1,77 @@
+"""One rank's process, from the fork to its outcome."""
+
+import faulthandler
+import io
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from trainer_app.control import signals
+from trainer_app.control.outcome import Outcome, is_out_of_memory
+from trainer_app.control.pulse import Phase
+from trainer_app.control.rank import Rank
+from trainer_app.errors import Failed, Refused
+from trainer_app.launch import environment, processes
+
+Entry = Callable[..., dict[str, Any]]
+DUMP = signal.SIGWINCH if not hasattr(signal, "SIGRTMIN") else signal.SIGRTMIN
+_PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    stdin: int
+    stdout: int
+    stderr: int
+    stack: int
+
+
+def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, interface: str | None) -> None:
+    os.dup2(fds.stdout, 1)
+    os.dup2(fds.stderr, 2)
+    sys.stdin = io.TextIOWrapper(io.FileIO(fds.stdin))
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "replace", write_through=True) for fd in (1, 2)
+    )
+    faulthandler.enable(2)
+    faulthandler.register(DUMP, fds.stack, all_threads=False)
+    environment.enter(rank.place, interface)
+    with signals.handled(lambda number: setattr(rank.pulse, "signal", number)):
+        processes.unblock_signals()
+        outcome = _attempt(rank, entry, args)
+        rank.mark(Phase.ENDING, slow=True)
+        rank.channel.send(kind="outcome", content=asdict(outcome))
+        # Until the supervisor ends us: closing our connections would make the other ranks fail as well.
+        threading.Event().wait()
+
+
+def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
+    import torch
+
+    who = f"rank {rank.place.rank} on {socket.gethostname()}"
+    try:
+        with suppress(ValueError):
+            torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"].partition(",")[0])))
+        return Outcome("finished", value=entry(rank, **args))
+    except Failed as error:
+        if isinstance(error, Refused) and rank.begun:
+            return Outcome("failed", str(error), "error")
+        return Outcome.of(error)
+    except BaseException as error:
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        trace = f"{who} raised an exception:\n{''.join(traceback.format_exception(error))}"
+        outcome = Outcome("failed", f"{who} raised {summary}", "exception", trace)
+        if is_out_of_memory(error):
+            outcome.cause = "memory"
+            outcome.value = {"step": rank.pulse.step, "evaluating": rank.pulse.phase == Phase.EVALUATING}
+        elif _PEER_GONE.search(summary):
+            outcome.cause = "peer"
+        return outcome

@@ -1,0 +1,207 @@
+"""What happens between steps: logging, validation, and the ranks' agreement on saving and stopping.
+
+A checkpoint is taken only between two steps, when the first one's validation and schedulers have all run. So the
+position and Lightning's own state are all that it takes to go on.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from trainer_app.control.outcome import Ended, Outcome
+from trainer_app.control.pulse import Phase
+from trainer_app.data.steps import Position, Step, Steps
+from trainer_app.errors import Failed, Refused
+from trainer_app.training import announce, finite, private, throughput
+from trainer_app.training.saving import Saving
+from trainer_app.training.session import Session
+
+_PROGRESS_EVERY = 0.2  # seconds
+
+
+class Driver(pl.Callback):
+    trainer: pl.Trainer
+    step: Step
+
+    def __init__(self, session: Session, saving: Saving) -> None:
+        self.session, self.saving = session, saving
+        self.rank, self.group, self.logs, self.strategy = session.rank, session.group, session.logs, session.strategy
+        self.config = session.config.trainer
+        self._signal = 0
+        self._out_of_time = self._save_time = self._voted = False
+        self._validated = -1  # the step whose weights were last validated
+        self._new_scores = False
+        self._rates: dict[str, float] = {}
+        self._started = self._shown = 0.0
+
+    @property
+    def position(self) -> Position:
+        return self.session.loaders.position
+
+    def result(self) -> dict[str, Any]:
+        return {"step": self.position.step, "samples": self.position.samples, "metrics": self.logs.latest}
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.trainer, steps = trainer, self.session.loaders.steps()
+        interval = self.config.val_check_interval
+        if isinstance(interval, float) and interval < 1 and not steps.per_epoch:
+            raise Refused(f"trainer.val_check_interval={interval}, but an iterable's epoch has no length.\nGive steps.")
+        if not pl_module.automatic_optimization and (steps.batch.accumulation > 1 or self.config.gradient_clip_val):
+            raise Refused(
+                "the model uses manual optimization, so it must accumulate and clip by itself.\n"
+                f"Leave out trainer.gradient_clip_val, and let each device take its share of "
+                f"data.global_batch_size={steps.batch.size} at once, or use more devices."
+            )
+        hooked = [pl_module, *(each for each in trainer.callbacks if each is not self)]  # type: ignore[attr-defined]
+        # Values are gathered at logged steps only, unless something may steer by them at every step.
+        self._watched = any(_overrides(each, "on_train_batch_end") for each in hooked) or any(
+            config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs
+        )
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._started = self.saving.saved_at = time.monotonic()
+        self._total = announce.total_steps(self.session)
+
+    def steps(self, reload: bool) -> Steps:
+        if reload:
+            self.session.loaders.forget()
+        return self.session.loaders.steps()
+
+    def begin_epoch(self) -> None:
+        self._epoch = self.position.epoch
+        self.strategy.seed("epoch", self._epoch)
+
+    def batches(self) -> Iterator[tuple[Any, bool]]:
+        steps = self.session.loaders.steps().epoch(self.position)
+        while step := self.strategy.begin_step(steps, self.position.step + 1):
+            self.step, self._index = step, self.position.index + 1
+            self.logs.step.tallies = {}
+            batch = self.strategy.micro.batch
+            yield {} if batch is None else batch, step.last  # Lightning would skip the step on this rank alone
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.position.advance(self.step)
+        self.rank.pulse.step, self.rank.pulse.samples = self.position.step, self.position.samples
+        if self._watched:
+            self.logs.settle(self.logs.step, row=self._is_logged())
+
+    def _at_limit(self) -> bool:
+        (steps, epochs), at = self.session.config.length, self.position
+        return bool((steps and at.step >= steps) or (epochs and at.epoch >= epochs))
+
+    def _is_logged(self) -> bool:
+        return self.position.step % self.config.log_every_n_steps == 0 or self._at_limit()
+
+    def _validation_due(self) -> bool:
+        interval, every = self.config.val_check_interval, self.trainer.check_val_every_n_epoch
+        if isinstance(interval, int):
+            return self.position.step % interval == 0
+        if not every or (self._epoch + 1) % every:
+            return False
+        per_epoch = self.session.loaders.steps().per_epoch
+        return self._index % max(1, int(per_epoch * interval)) == 0 if interval and per_epoch else self.step.last
+
+    def after_step(self) -> None:
+        logs, logged = self.logs, self._is_logged()
+        self.strategy.slow, logs.stage = False, None
+        self.strategy.throughput.end_step(self.step.samples, logged)
+        validating = self._validation_due()
+        self._vote(wait=logged or validating)
+        stopping = private.stops_early(self.trainer)
+        if logged or stopping:
+            self._rates = throughput.rates(logs.settle(logs.step, along=self.strategy.throughput.read()))
+            logs.row |= self._rates
+        elif validating or self.step.last:
+            logs.settle(logs.step, row=False)
+        if validating or stopping or self._at_limit():
+            self._validate()
+
+    def _validate(self) -> None:
+        if self._validated != self.position.step and self.trainer.enable_validation:
+            private.validate(self.trainer)
+            self._voted, self._new_scores = False, True
+        self._validated = self.position.step
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.logs.stage = None
+        self.rank.mark(Phase.GATHERING, slow=True)
+        self.logs.settle(self.logs.epoch)
+
+    def after_epoch(self, whole: bool) -> None:
+        if whole and self.position.epoch == self._epoch:  # a hook cut it short
+            self.position.next_epoch()
+        if whole:
+            self._voted = False
+            self._new_scores |= not self.trainer.enable_validation
+            self.between_steps()
+        else:  # the run ended inside it, and is saved as it was before the epoch's end hooks
+            self.logs.write(self.position.step, self._epoch)
+
+    def _vote(self, wait: bool) -> None:
+        """One all-reduce, so that all ranks save, stop or fail after the same step."""
+        self.rank.mark(Phase.AGREEING)
+        losses, limit = self.strategy.losses, self.config.max_time
+        votes = [
+            self.rank.pulse.signal,
+            limit is not None and time.monotonic() - self._started >= limit,
+            self.saving.is_time(),
+            self.trainer.should_stop,
+            losses.check(wait, getattr(self.trainer.precision_plugin, "scaler", None)),
+        ]
+        signal, out_of_time, save_time, should_stop, faulty = self.group.most(votes)
+        if faulty:
+            raise Failed(finite.describe(self.group.gather(losses.fault)))
+        self._signal, self._out_of_time, self._save_time = int(signal), bool(out_of_time), bool(save_time)
+        self.trainer.should_stop, self._voted = bool(should_stop), True
+
+    def between_steps(self) -> None:
+        trainer, saving, step = self.trainer, self.saving, self.position.step
+        if not self._voted:
+            self._vote(wait=False)
+        saving.ended = self._at_limit() or private.stops_early(trainer)
+        if saving.ended:
+            self._validate()
+        if self.logs.row:
+            self.logs.write(step, self._epoch)
+            self.rank.tell("facts", {"metrics": self.logs.latest})
+        self._show(force=saving.ended)
+        saving.writer.finish(wait=False)
+        scored, self._new_scores = self._new_scores or saving.ended, False
+        best = scored and saving.improved(trainer)
+        stopping = bool(self._signal or self._out_of_time)
+        every = self.session.config.checkpoint.every_n_steps
+        if best or saving.ended or stopping or self._save_time or (every and step % every == 0):
+            if self.group.device.type != "cpu":  # its latest losses are still unread
+                self._vote(wait=True)
+            saving.save(trainer, best, wait=saving.ended or stopping)
+        if scored and (saving.ended or self.position.epoch):
+            saving.check_monitor(trainer)
+        if stopping and not saving.ended:
+            raise Ended(Outcome("stopped", signal=self._signal, value=self.result() | {"saved": saving.enabled}))
+
+    def _show(self, force: bool) -> None:
+        if self.config.enable_progress_bar and (force or time.monotonic() - self._shown > _PROGRESS_EVERY):
+            self._shown, logs = time.monotonic(), self.logs
+            values = logs.bar or dict(list(logs.latest.items())[:3])
+            parts = [f"{name} {value:.4g}" for name, value in values.items()] + throughput.describe(self._rates)
+            self.rank.tell("progress", {"step": self.position.step, "total": self._total, "text": " · ".join(parts)})
+
+
+def _overrides(each: Any, hook: str) -> bool:
+    return is_overridden(hook, each, parent=pl.Callback if isinstance(each, pl.Callback) else pl.LightningModule)
+
+
+def may_change_data(session: Session) -> bool:
+    """Whether a hook runs between epochs. It might alter the data set, which workers that persist would not see."""
+    hooks = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_validation_end")
+    own = [
+        each
+        for each in (session.module, *session.callbacks)
+        if not type(each).__module__.startswith("pytorch_lightning")
+    ]
+    return is_overridden("configure_callbacks", session.module) or any(
+        _overrides(e, hook) for e in own for hook in hooks
+    )

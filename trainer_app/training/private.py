@@ -1,0 +1,165 @@
+"""Every private part of Lightning, torchmetrics and torch that training relies on.
+
+tests/training/test_private.py fails when one moves.
+
+To Lightning, a batch is a whole optimizer step: the strategy runs its microbatches. So every counter, interval and
+hook of the Trainer is in steps, and is the same on every layout. The loops below only hand control to a `Driver`
+between steps, and never enter Lightning's own restart logic.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import pytorch_lightning as pl
+import torch
+import torch._dynamo  # optimizers import it lazily: pay once, before the ranks are forked
+from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
+from pytorch_lightning.utilities.combined_loader import CombinedLoader
+from torchmetrics import Metric
+
+from trainer_app.data.steps import Position, Steps
+
+
+class Driver(Protocol):
+    position: Position
+
+    def steps(self, reload: bool) -> Steps: ...
+    def begin_epoch(self) -> None: ...
+    def batches(self) -> Iterator[tuple[Any, bool]]:
+        """For each step left in the epoch, its first microbatch and whether it is the last."""
+
+    def after_step(self) -> None: ...
+    def between_steps(self) -> None: ...
+    def after_epoch(self, whole: bool) -> None: ...
+
+
+class _Fetcher:
+    """Lightning's fetcher reads ahead, and starts before a checkpoint is restored."""
+
+    def __init__(self, batches: Iterator[tuple[Any, bool]]) -> None:
+        self.batches, self.done = batches, False
+
+    def __next__(self) -> tuple[Any, int, int]:
+        self.done = True
+        batch, self.done = next(self.batches)
+        return batch, 0, 0
+
+
+class _EpochLoop(_TrainingEpochLoop):
+    driver: Driver
+    fetcher: _Fetcher
+
+    @property
+    def global_step(self) -> int:
+        """Lightning would count each optimizer of a module with manual optimization."""
+        module = self.trainer.lightning_module
+        return super().global_step if module is None or module.automatic_optimization else self.driver.position.step
+
+    def run(self, data_fetcher: Any) -> None:
+        self.fetcher = _Fetcher(self.driver.batches())
+        super().run(self.fetcher)  # type: ignore[arg-type]
+
+    def reset(self) -> None:
+        super().reset()
+        self.batch_progress.current.increment_by(self.driver.position.index)
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        pass
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        pass
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return False
+
+    def _num_ready_batches_reached(self) -> bool:
+        return self.batch_progress.is_last_batch
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        self.driver.after_step()
+        super().on_advance_end(data_fetcher)
+        if not self.batch_progress.is_last_batch:
+            self.driver.between_steps()
+
+
+class _Loop(_FitLoop):
+    epoch_loop: _EpochLoop
+
+    def setup_data(self) -> None:
+        every, epoch = self.trainer.reload_dataloaders_every_n_epochs, self.trainer.current_epoch
+        reload = self._combined_loader is not None and epoch != self._last_train_dl_reload_epoch
+        steps = self.epoch_loop.driver.steps(reload=bool(reload and every and epoch % every == 0))
+        self._combined_loader, self._last_train_dl_reload_epoch = CombinedLoader(steps), epoch
+        self.max_batches = steps.per_epoch or math.inf
+        self._data_fetcher = _Idle()  # type: ignore[assignment]
+
+    def on_advance_start(self) -> None:
+        self.epoch_loop.driver.begin_epoch()
+        if self.epoch_loop.driver.position.index:  # resumed inside an epoch, whose start hooks have run
+            self.epoch_progress.increment_ready()
+            self.epoch_progress.increment_started()
+        else:
+            super().on_advance_start()
+
+    def on_advance_end(self) -> None:
+        super().on_advance_end()
+        self.epoch_loop.driver.after_epoch(self.epoch_loop.fetcher.done or self.epoch_loop.batch_progress.is_last_batch)
+
+
+class _Idle:
+    def teardown(self) -> None:
+        pass
+
+
+def drive(trainer: pl.Trainer, driver: Driver) -> None:
+    """Installs the loops, with every counter at the driver's position."""
+    old, at = trainer.fit_loop, driver.position
+    trainer.fit_loop = loop = _Loop(trainer, old.min_epochs, old.max_epochs)
+    loop.epoch_loop = epochs = _EpochLoop(trainer, old.min_steps, old.max_steps)
+    epochs.driver = driver
+    loop.epoch_progress.increment_by(at.epoch)
+    epochs.batch_progress.total.increment_by(at.step)
+    epochs.automatic_optimization.optim_progress.optimizer.step.total.increment_by(at.step)
+    epochs._batches_that_stepped = at.step
+
+
+def validate(trainer: pl.Trainer) -> None:
+    """Runs the validation loop in the middle of `fit`."""
+    first = trainer._logger_connector._first_loop_iter
+    trainer.validating = True
+    trainer.lightning_module.on_validation_model_zero_grad()
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+    trainer._logger_connector._first_loop_iter = first
+
+
+def stops_early(trainer: pl.Trainer) -> bool:
+    """`should_stop`, once min_steps and min_epochs allow it."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
+def leave_signals_alone(trainer: pl.Trainer) -> None:
+    """Lightning's SIGTERM handler runs a collective."""
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
+def to_device(trainer: pl.Trainer, batch: Any) -> Any:
+    """What Lightning does to a batch before a step, the module's and the data module's hooks included."""
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    return trainer.strategy.batch_to_device(batch)
+
+
+def batch_value(metric: Metric) -> Any:
+    """What the metric's last `forward` returned, or None."""
+    return metric._forward_cache
+
+
+def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def on_compile(callback: Callable[[], None]) -> None:
+    """Calls back whenever torch.compile starts on something, which may be at any step."""
+    torch._dynamo.on_compile_start(lambda *_: callback())

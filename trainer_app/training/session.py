@@ -1,0 +1,133 @@
+"""One rank's model, data and Trainer, as every command needs them."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins import MixedPrecision, Precision
+from pytorch_lightning.utilities import disable_possible_user_warnings, rank_zero_only
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from trainer_app.control.group import Group
+from trainer_app.control.pulse import Phase
+from trainer_app.control.rank import Rank
+from trainer_app.data import seeds
+from trainer_app.errors import Refused
+from trainer_app.training import build, names, private
+from trainer_app.training.loaders import Loaders
+from trainer_app.training.logs import Logs
+from trainer_app.training.scoring import Scoring
+from trainer_app.training.strategy import StepStrategy
+
+# We apply these ourselves, in steps.
+_OURS = ("fast_dev_run", "overfit_batches", "enable_checkpointing", "plugins", "profiler")
+_NOISE = (
+    r".*isinstance\(treespec, LeafSpec\)",
+    r"You (passed in a `val_dataloader`|have overridden .* but have passed in a `LightningDataModule`)",
+    r"Attribute .* is an instance of `nn.Module`",
+    r"GPU available but not used",
+    r"Detected call of `lr_scheduler.step\(\)` before",
+    r"The ``compute`` method of metric .* was called before",
+)
+
+
+class Session:
+    def __init__(self, rank: Rank, split: str) -> None:
+        """`split` is the one that will be scored or predicted."""
+        self.rank, self.config = rank, rank.config
+        rank_zero_only.rank = rank.place.rank
+        names.unify()
+        _quieten()
+        self.group = Group(rank)
+        private.on_compile(lambda: rank.mark(Phase(rank.pulse.phase), slow=True))
+        if self.config.trainer.tf32 and self.group.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")
+        self.datamodule = build.datamodule(self.config)
+        self.module = build.model(self.config)
+        self.callbacks = build.callbacks(self.config)
+        seeds.seed_all(self.config.seed, self.group.device)
+        self.logs = Logs(self.group)
+        self.strategy = StepStrategy(rank, self.group, self.logs)
+        self.loaders = Loaders(rank, self.group, self.datamodule or self.module)
+        self.scoring = Scoring(self.strategy, self.loaders, split)
+        for owner in self.datamodule, self.module:
+            if owner is not None and is_overridden("prepare_data", owner):
+                self._isolate_preparing(owner)
+
+    def _isolate_preparing(self, owner: Any) -> None:
+        """It runs on one rank per node, which must not fall out of step at random; and a download may take hours."""
+        theirs = owner.prepare_data
+
+        def prepare_data() -> None:
+            self.rank.pulse.mark(Phase.STARTING, None)
+            with seeds.preserved():
+                theirs()
+            self.rank.mark(Phase.STARTING, slow=True)
+
+        owner.prepare_data = prepare_data
+
+    def require(self, *methods: str) -> None:
+        """Any one of them."""
+        if not any(is_overridden(method, self.module) for method in methods):
+            raise Refused(f"model._target_={self.config.model['_target_']} has no {methods[0]}().\nAdd one.")
+
+    def trainer(self, folder: Path, first: Sequence[pl.Callback], loggers: Sequence[Logger] = ()) -> pl.Trainer:
+        """`first` are the callbacks that run before the user's."""
+        config, device = self.config.trainer, self.group.device
+        extra, (steps, epochs) = config.extra, self.config.length
+        plugins = [build.instantiate(node, "trainer.plugins") for node in extra.get("plugins", [])]
+        if config.precision == "16-mixed" and device.type == "cpu":  # Lightning would use bf16 instead
+            plugins.append(MixedPrecision("16-mixed", "cpu"))
+        if config.sync_batchnorm and device.type == "cpu" and self.group.world > 1:
+            self.rank.warn("trainer.sync_batchnorm works on GPUs only. Here, BatchNorm sees one microbatch.")
+        profiler = extra.get("profiler")
+        arguments: dict[str, Any] = {
+            "num_sanity_val_steps": 0,
+            "enable_model_summary": False,
+            "enable_autolog_hparams": False,
+            "check_val_every_n_epoch": None if isinstance(config.val_check_interval, int) else 1,
+            **{name: value for name, value in extra.items() if name not in _OURS and not name.startswith("limit_")},
+        }
+        if arguments["check_val_every_n_epoch"] is not None or isinstance(config.val_check_interval, int):
+            arguments["val_check_interval"] = config.val_check_interval
+        callbacks = [self.scoring, *first, *self.callbacks]
+        trainer = pl.Trainer(
+            accelerator=device.type,
+            devices=self.rank.place.devices if device.type == "cpu" else [device.index],
+            num_nodes=self.rank.place.nodes,
+            strategy=self.strategy,
+            precision=None if any(isinstance(p, Precision) for p in plugins) else config.precision,  # type: ignore[arg-type]
+            plugins=plugins,
+            profiler=build.instantiate(profiler, "trainer.profiler") if isinstance(profiler, dict) else profiler,
+            logger=list(loggers),
+            callbacks=callbacks,
+            max_steps=steps or -1,
+            max_epochs=epochs or -1,
+            limit_val_batches=0 if extra.get("limit_val_batches") == 0 and self.config.command != "evaluate" else None,
+            log_every_n_steps=config.log_every_n_steps,
+            gradient_clip_val=config.gradient_clip_val,
+            sync_batchnorm=config.sync_batchnorm and device.type == "cuda" and self.group.world > 1,
+            deterministic=config.deterministic or None,  # type: ignore[arg-type]
+            enable_checkpointing=any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks),
+            enable_progress_bar=any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
+            use_distributed_sampler=False,
+            default_root_dir=folder,
+            **arguments,
+        )
+        private.leave_signals_alone(trainer)
+        self.logs.install(trainer)
+        return trainer
+
+
+def _quieten() -> None:
+    """Lightning's banners, tips and guesses, none of which applies to a Trainer that we set up."""
+    for name in "pytorch_lightning", "lightning_fabric":
+        logging.getLogger(name).setLevel(logging.WARNING)
+    disable_possible_user_warnings()
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)

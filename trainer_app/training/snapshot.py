@@ -1,0 +1,93 @@
+"""A checkpoint's content as plain data, and as a copy that training can run on past."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+from trainer_app.config import secrets
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_PLAIN = (type(None), bool, int, float, str, bytes, torch.Tensor, torch.dtype, torch.device)
+
+
+def _plain(value: Any) -> Any:
+    """Raises TypeError for what `torch.load(weights_only=True)` would refuse."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if type(value) not in _PLAIN:
+        raise TypeError(value)
+    return value
+
+
+def simplify(checkpoint: dict[str, Any]) -> list[str]:
+    """Leaves out the hyperparameters that are not plain data, and returns their names."""
+    left_out = []
+    for key in filter(checkpoint.__contains__, _HYPERPARAMETERS):
+        kept = {}
+        for name, value in checkpoint[key].items():
+            try:
+                kept[name] = secrets.mask(_plain(value))
+            except TypeError:
+                left_out.append(str(name))
+        checkpoint[key] = kept
+    for key in "hparams_type", "datamodule_hparams_type":
+        checkpoint.pop(key, None)
+    return left_out
+
+
+def rebuilt(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A deep copy with each tensor changed, and with Python's numbers for NumPy's."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        made = copy.copy(value)  # keeps a state dict's class and its _metadata
+        for key, item in value.items():
+            made[key] = rebuilt(item, change)
+        return made
+    if type(value) in (list, tuple):
+        return type(value)(rebuilt(item, change) for item in value)
+    return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
+
+
+def size(checkpoint: dict[str, Any]) -> int:
+    sizes: list[int] = []
+    rebuilt(checkpoint, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()))
+    return sum(sizes)
+
+
+class Copier:
+    """Holds one copy on the host, and reuses its memory: fresh pages cost more than the copying."""
+
+    def __init__(self) -> None:
+        self._buffers: list[torch.Tensor] = []
+
+    def copy(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        spare, self._buffers = self._buffers[::-1], []
+        copies: dict[Any, torch.Tensor] = {}  # tied weights stay one tensor
+
+        def one(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout != torch.strided or tensor.is_quantized or type(tensor) is not torch.Tensor:
+                return tensor.detach().to("cpu", copy=True)
+            key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if key not in copies:
+                buffer = spare.pop() if spare else None
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                self._buffers.append(buffer)
+                copies[key] = buffer.copy_(tensor.detach(), non_blocking=True)
+            return copies[key]
+
+        made: dict[str, Any] = rebuilt(checkpoint, one)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return made

@@ -1,0 +1,257 @@
+"""DDP in which Lightning's one batch is a whole optimizer step.
+
+Lightning runs the first microbatch as it would any batch. `backward` then runs the rest.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from pytorch_lightning.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer_app.control.group import Group
+from trainer_app.control.pulse import Phase
+from trainer_app.control.rank import Rank
+from trainer_app.data import seeds
+from trainer_app.data.loading import Micro
+from trainer_app.data.steps import Step
+from trainer_app.errors import Failed, Refused
+from trainer_app.training import private, states
+from trainer_app.training.cluster import Cluster
+from trainer_app.training.finite import Losses
+from trainer_app.training.logs import Logs
+from trainer_app.training.throughput import Throughput
+from trainer_app.training.weighting import Weighting, nothing
+
+_UNUSED = "Set trainer.find_unused_parameters=true, or list them in freeze."
+
+
+class StepStrategy(DDPStrategy):
+    lightning_module: pl.LightningModule
+
+    def __init__(self, rank: Rank, group: Group, logs: Logs) -> None:
+        super().__init__(parallel_devices=[group.device] * rank.place.devices, cluster_environment=Cluster(rank.place))
+        self.rank, self.group, self.logs = rank, group, logs
+        self.losses, self.throughput = Losses(), Throughput(group.device)
+        self.before_setup: Callable[[], None] = lambda: None
+        self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
+        self.slow = True  # until the first step is done
+        self._ddp: DistributedDataParallel | None = None
+        self._trained: list[torch.Tensor] = []
+        self._undo_filler: Callable[[], None] | None = None
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        self.precision_plugin.convert_module(self.lightning_module)
+        self.before_setup()
+        super().setup(trainer)
+
+    def configure_ddp(self) -> None:
+        module, config = self.lightning_module, self.rank.config.trainer
+        self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if not self._trained:
+            raise Refused("the model has no parameter to train.\nCheck freeze and the model's requires_grad.")
+        if config.compile:
+            mode = config.compile if isinstance(config.compile, str) else None
+            module.training_step = torch.compile(module.training_step, mode=mode)  # type: ignore[method-assign]
+        if self.world_size == 1:
+            return
+        automatic = module.automatic_optimization
+        self.model = self._ddp = DistributedDataParallel(
+            module,
+            device_ids=self.determine_ddp_device_ids(),
+            find_unused_parameters=config.find_unused_parameters or not automatic,
+            bucket_cap_mb=config.bucket_cap_mb,  # type: ignore[arg-type]
+            gradient_as_bucket_view=automatic,
+        )
+        if config.compress_gradients:
+            self._ddp.register_comm_hook(None, bf16_compress_hook)
+        # The first parameter's gradient comes last. From there on this rank only waits, and is not the stuck one.
+        self._trained[0].register_post_accumulate_grad_hook(lambda _: self.mark(Phase.UPDATING))
+        if not self._ddp.find_unused_parameters and not any(
+            getattr(m, "sparse", False) is True for m in module.modules()
+        ):
+            # DDP regroups its buckets after its first backward pass, which changes the order of its sums. Get that
+            # over with, or the first step after a resume would round differently from the same step in one go.
+            self._through_ddp(lambda: nothing(self._trained)).backward()
+            module.zero_grad()
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint, self.checkpoint = self.checkpoint, None
+        return checkpoint or super().load_checkpoint(*args, **kwargs)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.precision_plugin.convert_module(self.lightning_module)  # or float64 weights would pass through float32
+        try:
+            super().load_model_state_dict(checkpoint, strict)
+        except RuntimeError as error:
+            raise Refused(
+                f"the checkpoint is of another model: {' '.join(str(error).split())[:600]}\n"
+                "Give ckpt_path the model that it was trained with, or take the weights that fit with init_from."
+            ) from None
+
+    def mark(self, phase: Phase) -> None:
+        self.rank.mark(phase, self.slow)
+
+    def seed(self, *names: object) -> None:
+        seeds.seed_all(seeds.derive(self.rank.config.seed, *names), self.group.device)
+
+    def begin_step(self, steps: Iterator[Step], number: int) -> Step | None:
+        """Loads the next step's first microbatch, which is then `self.micro`."""
+        self.throughput.start_step()
+        self.rank.pulse.turn += 1
+        self.mark(Phase.LOADING)
+        if (step := next(steps, None)) is not None:
+            self._step, self._number = step, number
+            self._micros: list[Micro] = []  # kept, because an optimizer such as LBFGS runs the step several times
+            self._take(0)
+            self.throughput.loaded()
+        return step
+
+    def _take(self, turn: int) -> None:
+        if turn == len(self._micros):
+            self._micros.append(next(self._step.micros))
+        self.micro, self._turn = self._micros[turn], turn
+        self.logs.stage, self.logs.size = "train", len(self.micro.indices)
+        self.seed("step", self._number, turn * self.world_size + self.global_rank)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._arguments = args[1:]
+        if not self.lightning_module.automatic_optimization:
+            return self._manual_step(*args)
+        if self._turn:
+            self._take(0)
+        self._weighting = Weighting(self._step.samples, self.group)
+        return self._forward(args[0])
+
+    def _manual_step(self, *args: Any) -> Any:
+        self.mark(Phase.FORWARD)
+        undo = None if self.micro.indices else states.remember(self.lightning_module)
+        output = super().training_step(*args)
+        if undo:
+            undo()
+        return output
+
+    def _forward(self, batch: Any) -> Any:
+        self.mark(Phase.FORWARD)
+        if not self.micro.indices and not self._undo_filler:
+            self._undo_filler = states.remember(self.lightning_module)
+        last = self._turn + 1 == self._step.rounds
+        with (
+            self.precision_plugin.train_step_context(),
+            nullcontext() if last or not self._ddp else self._ddp.no_sync(),
+        ):
+            return self._through_ddp(lambda: self._weigh(batch))
+
+    def _through_ddp(self, function: Callable[[], Any]) -> Any:
+        if self._ddp is None:
+            return function()
+        attributes = vars(self.lightning_module)
+        own = attributes.pop("forward", None)
+
+        def once() -> Any:
+            del attributes["forward"]
+            attributes.update({} if own is None else {"forward": own})
+            return function()
+
+        attributes["forward"] = once
+        try:
+            return self._ddp()
+        except RuntimeError as error:
+            if "Expected to have finished reduction" in str(error):
+                raise Failed(f"some parameters got no gradient in step {self._number - 1}.\n{_UNUSED}") from None
+            raise
+
+    def _weigh(self, batch: Any) -> Any:
+        """Runs the module's step, and notes what its loss weighs. A step that returns None leaves its samples out."""
+        output = None if self.micro.batch is None else self.lightning_module.training_step(batch, *self._arguments)
+        parts = output if isinstance(output, Mapping) else {"loss": output}
+        if "loss" not in parts or not isinstance(parts["loss"], torch.Tensor | None):
+            raise Failed(f"training_step returned {output!r:.200}.\nReturn the loss, a dict with a 'loss', or None.")
+        count, size = parts.get("weight"), len(self.micro.indices)
+        self._counted = count is not None
+        weight = 0.0 if parts["loss"] is None else float(1 if count is None else count)
+        if not weight >= 0:
+            raise Failed(f"training_step returned the weight {weight}.\nReturn the count that its loss is a mean over.")
+        self._weight = (weight if self._counted else weight * size) if size else 0.0
+        if not weight:  # a mean over nothing is NaN, and so would its gradient be
+            return {**parts, "loss": nothing([p for p in self.lightning_module.parameters() if p.requires_grad])}
+        return output
+
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        module, step = self.lightning_module, self._step
+        if not module.automatic_optimization:
+            self.losses.note(self._number, self.micro.indices, closure_loss)
+            factor = len(self.micro.indices) * self.world_size / step.samples
+            return super().backward(closure_loss * factor, optimizer, *args, **kwargs)
+        self._weighted_losses = []
+        for turn in range(step.rounds):
+            loss = closure_loss if turn == 0 else self._next_loss(turn)
+            last = turn + 1 == step.rounds
+            self.mark(Phase.BACKWARD)
+            if self._weight:
+                self.losses.note(self._number, self.micro.indices, loss)
+                self._weighted_losses.append((loss.detach(), self._weight))
+            if last:
+                self.throughput.ready()
+            factor = self._weighting.factor(self._weight, self._counted, last, module.parameters())
+            super().backward(loss if factor == 1 else loss * factor, optimizer, *args, **kwargs)
+        self._after_backward()
+        return closure_loss.detach()
+
+    def _next_loss(self, turn: int) -> torch.Tensor:
+        self.rank.pulse.turn += 1
+        self.mark(Phase.LOADING)
+        self.throughput.loading()
+        self._take(turn)
+        self.throughput.loaded()
+        batch = self.micro.batch
+        output = self._forward(None if batch is None else private.to_device(self.lightning_module.trainer, batch))
+        loss: torch.Tensor = output["loss"] if isinstance(output, Mapping) else output
+        return loss
+
+    def _after_backward(self) -> None:
+        module = self.lightning_module
+        self.mark(Phase.UPDATING)
+        if self._undo_filler:
+            self._undo_filler()
+            self._undo_filler = None
+        if self.slow and self._ddp and not self._ddp.find_unused_parameters:
+            unused = [name for name, p in module.named_parameters() if p.requires_grad and p.grad is None]
+            if unused:
+                raise Failed(f"{len(unused)} parameters got no gradient, such as {', '.join(unused[:5])}.\n{_UNUSED}")
+        if not self._weighting.total:  # every microbatch was left out: without gradients, no parameter moves
+            module.zero_grad()
+        if self._weighting.kinds[True]:
+            self.throughput.tokens += self._weighting.own
+        self.logs.size = len(self._micros[0].indices)
+        self.seed("update", self._number)  # alike on all ranks, for an optimizer or a hook that draws noise
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def whole() -> Any:
+            loss = closure()
+            if not self._weighting.total:
+                return None
+            if isinstance(optimizer, torch.optim.LBFGS):  # it steers by the loss, which must be the whole step's
+                own = sum(float(value) * weight for value, weight in self._weighted_losses)
+                return torch.tensor(self.group.sum([own])[0] / self._weighting.total, dtype=torch.float64)
+            return loss
+
+        automatic = self.lightning_module.automatic_optimization
+        return super().optimizer_step(optimizer, whole if automatic else closure, *args, **kwargs)
+
+    def on_validation_start(self) -> None:
+        for buffer in self.lightning_module.buffers() if self._ddp else ():
+            dist.broadcast(buffer, 0)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Not through DDP, whose forward pass is a collective: ranks may have unequal numbers of batches."""
+        with self.precision_plugin.val_step_context():
+            return self.lightning_module.validation_step(*args, **kwargs)
