@@ -23,6 +23,7 @@ from trainer_app.launch import environment, processes
 
 Entry = Callable[..., dict[str, Any]]
 DUMP = signal.SIGWINCH if not hasattr(signal, "SIGRTMIN") else signal.SIGRTMIN
+_FRAMEWORK = ("trainer_app", "pytorch_lightning", "lightning_fabric", "torch", "hydra", "importlib")
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
 
 
@@ -53,6 +54,14 @@ def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, inter
         threading.Event().wait()
 
 
+def _traceback(error: BaseException) -> str:
+    """From the user's own first frame on, where there is one."""
+    start = error.__traceback__
+    while start and start.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORK:
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__))
+
+
 def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
     import torch
 
@@ -67,7 +76,7 @@ def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
         return Outcome.of(error)
     except BaseException as error:
         summary = "".join(traceback.format_exception_only(error)).strip()
-        trace = f"{who} raised an exception:\n{''.join(traceback.format_exception(error))}"
+        trace = f"{who} raised an exception:\n{_traceback(error)}"
         outcome = Outcome("failed", f"{who} raised {summary}", "exception", trace)
         if is_out_of_memory(error):
             outcome.cause = "memory"
