@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from trainer_app.commands import dispatch
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import Sweep
-from trainer_app.config import compose, private
+from trainer_app.config import compose, private, saved
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
@@ -30,7 +30,8 @@ def run(arguments: list[str]) -> int:
     if arguments == [remote.FLAG]:
         dispatch.as_remote_agent()
         return 0
-    sys.argv[1:] = arguments = _without_local_rank(arguments)
+    arguments = _without_local_rank(arguments)
+    sys.argv[1:] = saved.deferred(arguments)
     outcomes = [Outcome("finished")]
 
     def task(composed: DictConfig) -> None:

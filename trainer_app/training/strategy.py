@@ -31,6 +31,11 @@ from trainer_app.training.weighting import Weighting, nothing
 _UNUSED = "Set trainer.find_unused_parameters=true, or list them in freeze."
 
 
+def _compress(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Under its own name, torch allows this hook with NCCL alone, though Gloo has bf16 too."""
+    return bf16_compress_hook(group, bucket)
+
+
 class StepStrategy(DDPStrategy):
     lightning_module: pl.LightningModule
 
@@ -72,7 +77,7 @@ class StepStrategy(DDPStrategy):
             gradient_as_bucket_view=automatic,
         )
         if config.compress_gradients:
-            self._ddp.register_comm_hook(None, bf16_compress_hook)
+            self._ddp.register_comm_hook(None, _compress)
         # The first parameter's gradient comes last. From there on this rank only waits, and is not the stuck one.
         self._trained[0].register_post_accumulate_grad_hook(lambda _: self.mark(Phase.UPDATING))
         if not self._ddp.find_unused_parameters and not any(
