@@ -196,14 +196,14 @@ class StepStrategy(DDPStrategy):
             self.losses.note(self._number, self.micro.indices, closure_loss)
             factor = len(self.micro.indices) * self.world_size / step.samples
             return super().backward(closure_loss * factor, optimizer, *args, **kwargs)
-        self._weighted_losses = []
+        self.weighted_losses = []
         for turn in range(step.rounds):
             loss = closure_loss if turn == 0 else self._next_loss(turn)
             last = turn + 1 == step.rounds
             self.mark(Phase.BACKWARD)
             if self._weight:
                 self.losses.note(self._number, self.micro.indices, loss)
-                self._weighted_losses.append((loss.detach(), self._weight))
+                self.weighted_losses.append((loss.detach(), self._weight))
             if last:
                 self.throughput.ready()
             factor = self._weighting.factor(self._weight, self._counted, last, module.parameters())
@@ -245,7 +245,7 @@ class StepStrategy(DDPStrategy):
             if not self._weighting.total:
                 return None
             if isinstance(optimizer, torch.optim.LBFGS):  # it steers by the loss, which must be the whole step's
-                own = sum(float(value) * weight for value, weight in self._weighted_losses)
+                own = sum(float(value) * weight for value, weight in self.weighted_losses)
                 return torch.tensor(self.group.sum([own])[0] / self._weighting.total, dtype=torch.float64)
             return loss
 
