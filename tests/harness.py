@@ -39,11 +39,11 @@ def _forked(arguments, cwd, env, out, err):
     sys.exit(run(arguments))
 
 
-def until(condition, seconds=60, what="the condition"):
+def until(condition, seconds=60, what="the condition", every=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what} did not come true in {seconds} s"
-        time.sleep(0.02)
+        time.sleep(every)
     return value
 
 
