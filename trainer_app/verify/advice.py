@@ -1,0 +1,69 @@
+"""Each cause in words, with its fix."""
+
+from trainer_app.verify.trace import Cause
+
+_SEEDED = "Draw from torch, numpy.random or random, which are seeded, and keep no generator of your own."
+_WORDS = {
+    "batch_norm": (
+        "BatchNorm{} normalizes over a microbatch, whose size depends on the layout.\n"
+        "Use GroupNorm or LayerNorm; or on GPUs, trainer.sync_batchnorm=true with no accumulation."
+    ),
+    "dropout": (
+        "dropout{} draws other masks on another layout. Such runs are equally good, but not equal.\n"
+        "Set its rate to 0 to verify the rest."
+    ),
+    "random_step": (
+        "training_step draws random numbers, which are seeded by microbatch and so differ between layouts.\n"
+        "Draw them in the data set's __getitem__, where they follow the sample."
+    ),
+    "random_collate": (
+        "the collate function draws random numbers, which depend on how a step is cut into microbatches.\n"
+        "Draw them in the data set's __getitem__, where they follow the sample."
+    ),
+    "summed": (
+        "a summed loss: it grows with the number of samples in a microbatch.\n"
+        'Return the mean over the batch from training_step, as with reduction="mean".'
+    ),
+    "token_mean": (
+        "a token mean without its weight: the loss is a mean over a count that varies between samples.\n"
+        'Return {{"loss": mean, "weight": count}} from training_step.'
+    ),
+    "mixing": (
+        "a loss that mixes samples: one sample's loss depends on the others in its microbatch, as in a contrastive\n"
+        "loss, a statistic of the batch or unmasked padding. Remove that, or keep the microbatch the same size."
+    ),
+    "unseeded_step": "randomness outside our seeds, in the training step{}.\n" + _SEEDED,
+    "unseeded_data": "randomness outside our seeds, in the data{}.\n" + _SEEDED,
+    "unseeded_start": "randomness outside our seeds, in the initial weights.\n" + _SEEDED,
+    "moving_state": (
+        "the loss depends on state that changes with every microbatch{}.\n"
+        "Change it once a step, in on_train_batch_end, or derive it from self.global_step."
+    ),
+    "moving_buffer": (
+        "a buffer{} follows the microbatches that its own rank sees.\n"
+        "Update it once a step, from values that are reduced over the ranks."
+    ),
+    "unsaved_state": (
+        "state that is kept outside the checkpoint{}.\n"
+        "Make it a persistent buffer, or keep it with on_save_checkpoint and on_load_checkpoint."
+    ),
+    "own_order": (
+        "the iterable{} shards itself, so its order depends on the ranks and the workers.\n"
+        "Have it yield every sample on every rank, or use a map-style data set."
+    ),
+    "order": (
+        "the data{} has another length or order on this layout.\n"
+        "Give every rank the whole data set and a sampler that ignores the ranks: sharing it out is done for you."
+    ),
+    "rate": "the learning rate depends on the layout.\nDo not scale it by the ranks: the global batch is the same.",
+    "manual": "manual optimization gets no weighting by tokens, and its loss is not examined.\nReturn a plain mean.",
+    "unknown": (
+        "none that the experiments know.\n"
+        "Look for code that reads the rank, the world size or the size of a microbatch. "
+        "If it may be rounding, try trainer.precision=64-true."
+    ),
+}
+
+
+def explain(cause: Cause) -> str:
+    return _WORDS[cause.kind].format(f" ({cause.where})" if cause.where else "")

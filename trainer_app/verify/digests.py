@@ -1,0 +1,52 @@
+"""Short digests of samples and of state. Equal content gives an equal digest in any process."""
+
+import hashlib
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer_app.data.stream import pack
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+
+
+def digest(value: Any) -> str:
+    hashed = hashlib.blake2b(digest_size=8)
+    for piece in _pieces(value):
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    """Containers are walked, because a pickle of one also records which of its items are the same object."""
+    if isinstance(value, torch.Tensor):
+        yield pack(value.detach().cpu().to_dense().as_subclass(torch.Tensor))
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    elif isinstance(value, SCALARS):
+        yield f"{value!r},".encode()
+    elif isinstance(value, set | frozenset):
+        yield from _pieces(sorted(map(digest, value)))
+    elif isinstance(value, Mapping | list | tuple | deque):
+        yield f"[{len(value)}]".encode()
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _pieces(item)
+    elif isinstance(value, GENERATORS):
+        yield from _pieces(_state(value))
+    else:
+        with suppress(Exception):  # what cannot be pickled is not compared
+            yield pack(value)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

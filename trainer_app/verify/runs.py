@@ -1,0 +1,116 @@
+"""The four short runs: on the layout, on one process, and on the layout again with a stop and a resume."""
+
+import signal
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainer_app.config.parse import parse
+from trainer_app.config.schema import Config
+from trainer_app.control import signals
+from trainer_app.control.console import Quiet
+from trainer_app.control.outcome import Ended, Outcome
+from trainer_app.launch.agent import Agent
+from trainer_app.plan.batch import ceil_div, fits_itself
+from trainer_app.verify.trace import Trace
+
+ENTRY = "trainer_app.verify.record:main"
+STEPS = 4
+_DOING = {
+    "layout": "on the layout",
+    "reference": "on one process",
+    "stopped": "up to the stop",
+    "resumed": "after the resume",
+}
+
+
+def _changed(config: Config, **groups: dict[str, Any]) -> Config:
+    return parse(config.raw | {name: config.raw[name] | changes for name, changes in groups.items()})
+
+
+def _out_of_memory(outcome: Outcome) -> bool:
+    """The kernel's way of saying so is SIGKILL."""
+    if outcome.cause == "memory":
+        return not outcome.value["evaluating"]
+    return outcome.cause == "crash" and "SIGKILL" in (outcome.error or "")
+
+
+@dataclass
+class Runs:
+    """Every agent calls the same methods. Only the first may `read`."""
+
+    agent: Agent
+    scratch: Path  # node 0's
+    start: dict[str, str | None]  # the checkpoint or the initial weights that the user gave
+    fitted: int | None = None
+
+    def __post_init__(self) -> None:
+        trainer = {"max_time": None, "enable_progress_bar": False, "profiler": None}
+        self.config = _changed(self.agent.config, logger={"kind": "csv"}, checkpoint={"monitor": None}, trainer=trainer)
+
+    def read(self, role: str) -> Trace:
+        return Trace.read(self.scratch / f"{role}.json")
+
+    def _run(self, role: str, steps: int, config: Config, **where: Any) -> Outcome:
+        """What the ranks print is left out: it would be the plan of a run that never happens, four times."""
+        agent = self.agent
+        folder = self.scratch / ("stopped" if role == "resumed" else role)
+        if agent.first:
+            folder.mkdir(exist_ok=True)
+        args = {"scratch": str(self.scratch), "role": role, "steps": steps, "folder": str(folder), **where}
+        before, agent.config, agent.console = (agent.config, agent.console), config, Quiet()
+        agent.facts.clear()
+        try:
+            return agent.run(ENTRY, args, saves=role == "stopped", alone=role == "reference")
+        finally:
+            agent.config, agent.console = before
+
+    def _require(self, role: str, outcome: Outcome) -> None:
+        if outcome.status == "stopped":
+            number = outcome.signal or signal.SIGTERM
+            raise Ended(replace(outcome, signal=number, text=f"stopped by {signals.name(number)}, with no verdict"))
+        if outcome.status != "finished":
+            raise Ended(replace(outcome, text=f"verify could not train {_DOING[role]}" * (role != "layout")))
+
+    def _fitting(self, role: str, steps: int, config: Config) -> tuple[Outcome, int | None]:
+        """Halves the microbatch until it fits, where the config leaves it to memory."""
+        fitted = None
+        while True:
+            outcome = self._run(role, steps, config, fitted=fitted, **self.start)
+            if not (_out_of_memory(outcome) and fits_itself(config)):
+                return outcome, fitted
+            facts = self.agent.share(lambda: self.agent.facts)
+            if facts.get("micro", 1) == 1 or not facts["splits"]:
+                return outcome, fitted
+            fitted = ceil_div(facts["micro"], 2)
+
+    def layout(self) -> tuple[int, int]:
+        """Returns G, and the number of steps, which is less than `STEPS` in a shorter run."""
+        outcome, self.fitted = self._fitting("layout", STEPS, self.config)
+        self._require("layout", outcome)
+        size, steps = self.agent.share(lambda: ((trace := self.read("layout")).size, len(trace.steps)))
+        return size, steps
+
+    def reference(self, size: int, steps: int) -> bool:
+        """False if one device cannot hold it, however the step is cut."""
+        data = {"global_batch_size": size, "per_device_batch_size": "auto"}
+        config = _changed(self.config, data=data, trainer={"accumulate_grad_batches": "auto"})
+        outcome, _ = self._fitting("reference", steps, config)
+        if _out_of_memory(outcome):
+            return False
+        self._require("reference", outcome)
+        return True
+
+    def stop_and_resume(self, stop: int, steps: int) -> None:
+        outcome = self._run("stopped", stop, self.config, fitted=self.fitted, **self.start)
+        if outcome.status != "stopped" or self.agent.share(lambda: self._is_cut_short(stop)):
+            self._require("stopped", outcome)
+        where = {"checkpoint": str(self.scratch / "stopped" / "checkpoints" / "last.ckpt"), "same_run": True}
+        # The checkpoint is the one that this command has just written, in a folder of its own.
+        trusting = parse(self.config.raw | {"trust_checkpoint": True})
+        self._require("resumed", self._run("resumed", steps - stop, trusting, fitted=self.fitted, **where))
+
+    def _is_cut_short(self, stop: int) -> bool:
+        """Whether the stop was the user's, and not ours."""
+        began = (self.scratch / "stopped.json").exists()
+        return bool(self.agent.requests.number) or not began or len(self.read("stopped").steps) < stop
