@@ -5,6 +5,7 @@ Every agent of a job calls the same methods in the same order.
 """
 
 import gc
+import math
 import os
 import pkgutil
 import platform
@@ -63,7 +64,8 @@ class Agent:
         self.first = topology.index == 0
         self.requests = signals.Requests()
         self.facts: dict[str, Any] = {}  # what rank 0 last said of the run
-        self.same_versions = True
+        self.same_versions = self.checks_interface = True
+        self.deadline = math.inf  # for the whole job: an agent that the others then wait for is named
         self.timeout = config.launcher.timeout
         self._listener = listener
         self._hub: BaseProcess | None = None
@@ -124,7 +126,7 @@ class Agent:
         topology, started = self.topology, time.monotonic()
         chosen = {"launcher.interface": self.config.launcher.interface, **os.environ}
         for source in "launcher.interface", "GLOO_SOCKET_IFNAME":
-            if name := chosen.get(source):
+            if self.checks_interface and (name := chosen.get(source)):
                 network.check_interface(name, source)
         port = self._host_hub() if self.first else None
         self.address, ports = rendezvous.locate(topology, port, self.timeout)
@@ -137,7 +139,7 @@ class Agent:
                     f"port {ports[0]} is in use on {socket.gethostname()}.\nSet another launcher.master_port."
                 )
             error = f"cannot reach node 0 at {self.address}:{ports[0]} within {self.timeout:g} s: {channel}."
-            fix = "Start it there, check launcher.master_addr and the firewall, or raise launcher.timeout."
+            fix = "Start it there, check launcher.master_addr, open launcher.master_port, or raise launcher.timeout."
             raise Ended(Outcome("failed", f"{error}\n{fix}", "lost"))
         self.link = Link(channel, self.address, self.console)
         self._ends = [network.plain(end[0]) for end in (channel.socket.getsockname(), channel.socket.getpeername())]
@@ -170,7 +172,7 @@ class Agent:
         if listener is None:
             return None
         with listener:
-            self._hub = processes.fork(lambda: Hub(listener, topology.token, self.timeout, self.same_versions).serve())
+            self._hub = processes.fork(lambda: Hub(listener, topology.token, self.timeout, self.same_versions).serve(self.deadline))
             return int(listener.getsockname()[1])
 
     def share(self, produce: Callable[[], T]) -> T:
@@ -182,10 +184,11 @@ class Agent:
         values = self.link.ask(round="collect", value=value)
         return cast(list[T], values) if self.first else []
 
-    def gpus(self) -> list[int | None]:
+    def gpus(self, visible: int | None = None) -> list[int | None]:
         """A GPU or None for each of this agent's ranks. The first call checks that the nodes are alike."""
         if not self._gpus:
-            visible = hardware.visible_gpus() if self.config.trainer.accelerator != "cpu" else 0
+            if visible is None:
+                visible = hardware.visible_gpus() if self.config.trainer.accelerator != "cpu" else 0
             self._gpus = hardware.assign(self.config.trainer, self.topology, self.seat, visible)
             kind = "CPU" if self._gpus[0] is None else "GPU"
             self.link.ask(round="agree", value=f"{len(self._gpus)} {kind} ranks")

@@ -63,12 +63,10 @@ def _traceback(error: BaseException) -> str:
 
 
 def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
-    import torch
-
     who = f"rank {rank.place.rank} on {socket.gethostname()}"
     try:
-        with suppress(ValueError):
-            torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"].partition(",")[0])))
+        with suppress(ValueError, KeyError):  # a torch that is still to be imported reads the variable itself
+            sys.modules["torch"].set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"].partition(",")[0])))
         return Outcome("finished", value=entry(rank, **args))
     except Failed as error:
         if isinstance(error, Refused) and rank.begun:

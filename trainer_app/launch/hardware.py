@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +55,14 @@ def _tasks_here() -> int:
     return len(os.environ.get("SLURM_GTIDS", "0").split(","))
 
 
+def has_gpu_devices() -> bool:
+    """Whether the kernel offers any: NVIDIA's, AMD's, Tegra's or WSL's."""
+    return any(any(Path("/dev").glob(name)) for name in ("nvidia[0-9]*", "kfd", "nvhost-gpu", "nvgpu", "dxg"))
+
+
 def visible_gpus() -> int:
+    if "torch" not in sys.modules and not has_gpu_devices():  # not worth the import
+        return 0
     import torch
 
     if not (torch.version.cuda or torch.version.hip):

@@ -41,7 +41,7 @@ class Hub:
         self.reports: dict[int, tuple[float, bool, list[int]]] = {}  # when, whether overdue, and how far
         self.told: set[str] = set()
 
-    def serve(self) -> None:
+    def serve(self, last: float = math.inf) -> None:
         """Returns once the job has ended and all who are still to come have been told why."""
         self.selector.register(self.listener, selectors.EVENT_READ)
         while not (self.ending and (self.arrivals >= (self.expected or 0) or time.monotonic() > self.deadline)):
@@ -50,6 +50,7 @@ class Hub:
                     self._read(key.fileobj)
                 else:
                     self._accept()
+            self.deadline = min(self.deadline, last)
             self._watch_clock()
 
     def _accept(self) -> None:

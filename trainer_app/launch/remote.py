@@ -41,7 +41,7 @@ def ssh_command(host: str, config: Config) -> list[str]:
     command = ["env", *(f"{name}={value}" for name, value in early.items() if value), *_AGENT]
     options = {
         "BatchMode": "yes",
-        "ConnectTimeout": max(1, int(min(config.launcher.timeout, 20))),
+        "ConnectTimeout": max(1, int(min(config.launcher.timeout / 2, 20))),
         "ServerAliveInterval": 5,
         "ServerAliveCountMax": 4,
     }
