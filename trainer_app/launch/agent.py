@@ -172,7 +172,9 @@ class Agent:
         if listener is None:
             return None
         with listener:
-            self._hub = processes.fork(lambda: Hub(listener, topology.token, self.timeout, self.same_versions).serve(self.deadline))
+            self._hub = processes.fork(
+                lambda: Hub(listener, topology.token, self.timeout, self.same_versions).serve(self.deadline)
+            )
             return int(listener.getsockname()[1])
 
     def share(self, produce: Callable[[], T]) -> T:
