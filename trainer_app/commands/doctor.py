@@ -1,0 +1,13 @@
+"""command=doctor: checks the machines and the network between them, without training."""
+
+from trainer_app.commands.job import Job
+from trainer_app.control.outcome import Outcome
+from trainer_app.doctor import reduce, script
+from trainer_app.launch.agent import Agent
+
+ENTRY = reduce.ENTRY
+prepare = script.prepare
+
+
+def run(agent: Agent, job: Job) -> Outcome:
+    return script.examine(agent)

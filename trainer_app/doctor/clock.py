@@ -1,0 +1,82 @@
+"""Keeps the doctor within launcher.timeout, counted from the start of the process."""
+
+import json
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from trainer_app.control.channel import Channel
+from trainer_app.control.outcome import Ended, Outcome
+from trainer_app.launch import processes
+from trainer_app.launch.agent import Agent
+
+_STARTED_FROM_AFAR = ("ssh", "sbatch", "salloc")  # another process had to start first, and then start this one
+_LEAST = 1.0  # seconds that the agents get to meet, and again to part, however short the timeout
+
+
+def _age() -> float:
+    """The time that this process took to come here. A long wait before an exec, or an earlier job, does not count."""
+    busy = time.process_time()
+    with suppress(OSError, AttributeError):
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return min(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 1 + 4 * busy)
+    return busy
+
+
+def _reserve(timeout: float) -> float:
+    return min(3.0, max(_LEAST, timeout / 12))
+
+
+def schedule(agent: Agent) -> None:
+    """Sets when the roll call ends, and when an agent that does not answer is named. Checks end with the former."""
+    timeout, age = agent.config.launcher.timeout, _age()
+    reserve = _reserve(timeout)
+    spent = age + (age + reserve) * (agent.topology.launcher in _STARTED_FROM_AFAR)
+    agent.timeout = round(max(_LEAST, timeout - spent - 2 * reserve), 1)
+    agent.deadline = time.monotonic() + agent.timeout + reserve
+
+
+def end_of_checks(agent: Agent) -> float:
+    """The same moment on every agent: that of the one with the least time left."""
+    own = agent.deadline - _reserve(agent.config.launcher.timeout) - time.monotonic()
+    left = agent.collect(own)
+    return agent.share(lambda: min(left)) + time.monotonic()
+
+
+@contextmanager
+def alarm(agent: Agent) -> Iterator[None]:
+    """The hub names an agent that falls silent. This is for when the hub's own node does."""
+
+    def ring(*_: object) -> None:
+        error = "node 0, or a node that it waits for, did not answer in time."
+        raise Ended(Outcome("failed", f"{error}\nSee node 0's output, or raise launcher.timeout.", "lost"))
+
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, max(0.0, agent.deadline - time.monotonic()) + _LEAST / 2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def within(deadline: float, function: Callable[[], Any]) -> Any:
+    """Calls it in a child, which may hang or crash. Returns its JSON, or None if that did not come in time."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        child = processes.fork(lambda: theirs.sendall(json.dumps({"value": function()}).encode() + b"\n"))
+        theirs.close()
+        channel = Channel(ours)
+        try:
+            while channel.open and wait([ours], max(0.0, deadline - time.monotonic())):
+                for message in channel.receive():
+                    return message["value"]
+            return None
+        finally:
+            processes.end(child)

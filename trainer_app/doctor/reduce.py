@@ -1,0 +1,113 @@
+"""A real all-reduce, on ranks that are started as training's are."""
+
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from trainer_app.control.outcome import Ended
+from trainer_app.control.rank import Rank
+from trainer_app.doctor import slowness
+from trainer_app.doctor.findings import Findings, rate, size
+from trainer_app.doctor.survey import Survey
+from trainer_app.launch.agent import Agent
+from trainer_app.plan.batch import count
+
+ENTRY = "trainer_app.doctor.reduce:main"
+_STUCK = 90.0  # seconds in one stage, after which it is not waited for
+_SUSPECT = 8.0  # with less, a stage that has not ended may only have lacked time
+_FIX = (
+    "Set launcher.interface, and open the high ports between all nodes. "
+    "On GPUs, +launcher.env.NCCL_DEBUG=INFO with command=train shows why; "
+    "try +launcher.env.NCCL_IB_DISABLE=1 or +launcher.env.NCCL_P2P_DISABLE=1."
+)
+_STAGES = {"connecting": "the ranks do not connect", "reducing": "the all-reduce does not end"}
+
+
+def _work(rank: Rank, state: dict[str, Any]) -> None:
+    def reach(stage: str, **results: Any) -> None:
+        state.update(results, stage=stage, since=time.monotonic())
+
+    try:
+        from trainer_app.control.group import Group
+        from trainer_app.doctor import measure
+
+        reach("connecting")
+        group = Group(rank)
+        reach("reducing", backend=group.backend, world=group.world)
+        reach("timing", latency=measure.latency(group))
+        reach("timing", links=measure.links(group, rank.place.nodes))
+        reach("done", bandwidth=measure.bus_bandwidth(group) if group.world > 1 else None)
+    except Exception as error:
+        state["error"] = " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def main(rank: Rank, deadline: float, pipe: int) -> dict[str, Any]:
+    """Says how far it came through `pipe`, which works when the network does not.
+
+    A collective cannot be interrupted, so the work is a thread's.
+    """
+    state: dict[str, Any] = {"stage": "importing", "since": time.monotonic()}
+    thread = threading.Thread(target=_work, args=(rank, state), daemon=True)
+    thread.start()
+    while thread.is_alive() and time.monotonic() < min(deadline, state["since"] + _STUCK):
+        thread.join(0.02)
+    os.write(pipe, json.dumps(state | {"waited": time.monotonic() - state["since"]}).encode() + b"\n")
+    return {}
+
+
+def check(
+    agent: Agent, own: Survey, surveys: list[Survey], deadline: float, findings: Findings
+) -> list[tuple[str, str]]:
+    """Returns rows to show. Those, `surveys` and `findings` are the first agent's."""
+    agent.gpus(own.visible)
+    ours, theirs = os.pipe()
+    os.set_blocking(ours, False)
+    said = b""
+    try:
+        outcome = agent.run(ENTRY, {"deadline": deadline, "pipe": theirs})
+        with suppress(BlockingIOError):
+            said = os.read(ours, 2**20)
+    finally:
+        os.close(ours)
+        os.close(theirs)
+    if outcome.status == "stopped" or outcome.cause == "lost":
+        raise Ended(outcome)
+    states = agent.collect([json.loads(line) for line in said.splitlines()])
+    if not agent.first:
+        return []
+    if outcome.error:
+        findings.fault("the all-reduce", outcome.error)
+        return []
+    return _judge([(survey, state) for survey, own in zip(surveys, states, strict=True) for state in own], findings)
+
+
+def _judge(ranks: list[tuple[Survey, dict[str, Any]]], findings: Findings) -> list[tuple[str, str]]:
+    states = [state for _, state in ranks]
+    errors = [(survey.who, state["error"]) for survey, state in ranks if "error" in state]
+    waiting = [(survey, state) for survey, state in ranks if state["stage"] in _STAGES]
+    for who, error in errors[:1]:
+        findings.fault(who, f"the all-reduce failed: {error}\n{_FIX}")
+    importing = [(survey, state) for survey, state in ranks if state["stage"] == "importing"]
+    if not errors and importing:  # the others wait for those
+        findings.no_time("the all-reduce")
+        for who in dict.fromkeys(survey.who for survey, state in importing if state["waited"] >= _STUCK):
+            findings.fault(who, f"importing torch takes over {_STUCK:g} s.\nInstall it on a faster file system.")
+    elif not errors and waiting and all(state["waited"] >= _SUSPECT for _, state in waiting):
+        stage = min((state["stage"] for _, state in waiting), key=list(_STAGES).index)
+        for who in dict.fromkeys(survey.who for survey, state in waiting if state["stage"] == stage):
+            findings.fault(who, f"{_STAGES[stage]}.\n{_FIX}")
+    elif not errors and any(state["stage"] != "done" for state in states):
+        findings.no_time("the all-reduce" if waiting else "the bandwidth")
+    rows, first = [], states[0]
+    if "latency" in first:
+        parts = [f"{count(first['world'], 'rank')} over {first['backend']}", f"latency {first['latency'] * 1e3:.3g} ms"]
+        if first.get("bandwidth"):
+            parts.append(f"bus bandwidth {rate(first['bandwidth'][0])} at {size(first['bandwidth'][1])}")
+        rows.append(("reduce", " · ".join(parts)))
+    if links := {(a, b): speed for state in states for a, b, speed in state.get("links", [])}:
+        rows.append(("links", f"{rate(min(links.values()))} to {rate(max(links.values()))} between neighbouring nodes"))
+        slowness.judge(links, {survey.node: survey.who for survey, _ in ranks}, first["backend"], findings)
+    return rows
