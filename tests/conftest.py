@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -5,6 +6,13 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTI
 import pytest  # noqa: E402
 
 from tests.harness import App  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _cpu_unless_marked(request, monkeypatch):
+    """On a machine with GPUs, only the tests that ask for them see them."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture
@@ -18,4 +26,5 @@ def app(tmp_path):
 def module_app(tmp_path_factory):
     """For runs that several tests compare against."""
     with App(tmp_path_factory.mktemp("shared")) as made:
+        made.env = functools.partial(made.env, CUDA_VISIBLE_DEVICES="")
         yield made

@@ -269,3 +269,27 @@ class BreakTemporaryFolder(pl.Callback):
         import tempfile
 
         tempfile.tempdir = "/proc/no-such-folder"
+
+
+class WithToken(toy.Net):
+    def __init__(self, token):
+        super().__init__()
+        self.save_hyperparameters()
+        toy.record("token", len(token))
+        print("my token is", token)
+
+
+class Hungry(toy.Net):
+    """Each sample takes a tenth of the GPU."""
+
+    def training_step(self, batch, batch_idx):
+        tenth = torch.cuda.get_device_properties(self.device).total_memory // 10
+        torch.empty(len(batch[0]) * tenth, dtype=torch.uint8, device=self.device)
+        return super().training_step(batch, batch_idx)
+
+
+class NeverWaiting(toy.Net):
+    """Raises if the host waits for the GPU anywhere from step 12 to step 18."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")

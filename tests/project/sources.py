@@ -100,8 +100,6 @@ class Module(pl.LightningDataModule):
             return self._loader(self.train, batch_size=size, sampler=data.WeightedRandomSampler(weights, 36))
         if kind == "batches":
             return self._loader(self.train, batch_sampler=[[3, 1, 4], [15, 9, 2], [6, 5, 35], [8, 7, 0]])
-        if kind == "unbatched":
-            return self._loader(self.train, batch_size=None)
         return self._loader(self.train, batch_size=size, shuffle=True, num_workers=3)
 
     def val_dataloader(self):
@@ -126,3 +124,8 @@ class SlowOnRankOne(toy.Points):
     def __getitem__(self, index):
         time.sleep(0.1 * (os.environ["RANK"] == "1"))
         return super().__getitem__(index)
+
+
+class Unbatched(pl.LightningDataModule):
+    def train_dataloader(self):
+        return data.DataLoader(toy.Points(), batch_size=None)

@@ -63,12 +63,12 @@ def _starting_point(agent: Agent, job: Job, folder: RunFolder) -> dict[str, Any]
         given = existing_file("ckpt_path", config.ckpt_path)
         return where | {"checkpoint": given, "init_from": existing_file("init_from", config.init_from)}
     if config.ckpt_path not in (None, saved.get("ckpt_path")):
-        given = Path(existing_file("ckpt_path", config.ckpt_path) or "")
-        if not given.parent.samefile(folder.checkpoints):
+        named = Path(existing_file("ckpt_path", config.ckpt_path) or "")
+        if not named.parent.samefile(folder.checkpoints):
             raise Refused(
                 f"{folder.path} already holds a run.\nGive ckpt_path a new run_dir, or leave it out to continue."
             )
-        own = own if agent.facts.get("begun") else given
+        own = own if agent.facts.get("begun") else named
     return where | {"checkpoint": str(own), "same_run": True}
 
 

@@ -60,12 +60,14 @@ def explain(error: Exception) -> Refused:
         group, _, option = error.missing_cfg_file.rpartition("/")
         options = f"Choose from {', '.join(error.options)}, or add" if error.options else "Add"
         return Refused(f"there is no {group or 'config'}={option}.\n{options} your own with --config-dir.")
+    if match := re.match(r"In '((experiment|debug)/[^']+)': Could not override '\w+@\2", text):
+        return Refused(f"{match[1]}.yaml lacks its header.\nMake this its first line: # @package _global_")
     if match := re.match(r"Could not override '([^']+)'", text):
         parent = getattr(error.__cause__, "parent_node", None)
         group = match[1].rpartition(".")[0]
-        siblings = [f"{group}.{name}" for name in parent] if group and isinstance(parent, DictConfig) else []
+        siblings = [f"{group}.{name!s}" for name in parent] if group and isinstance(parent, DictConfig) else []
         return unknown.refusal(match[1], siblings)
     if isinstance(error, OmegaConfBaseException) and error.full_key:
-        return Refused(f"{error.full_key}: {text.splitlines()[0]}\nCorrect that value.")
+        return Refused(f"{error.full_key!s}: {text.splitlines()[0]}\nCorrect that value.")
     cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
     return Refused(text + cause)

@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from typing import IO, Any
+from typing import Any, TextIO
 
 from trainer_app.control.outcome import Outcome
 
@@ -21,7 +21,7 @@ def labelled(label: str, text: str) -> str:
 class Console:
     """Events are `line`, `warn`, `stdout` and `stderr` with a text, and `progress` with step, total and text."""
 
-    def __init__(self, out: IO[str] | None = None, err: IO[str] | None = None) -> None:
+    def __init__(self, out: TextIO | None = None, err: TextIO | None = None) -> None:
         self.out, self.err = out or sys.stdout, err or out or sys.stderr
         self._bar = False  # one is on the last line of the terminal
         self._mid_line = False  # a rank's output is
@@ -48,7 +48,7 @@ class Console:
         if outcome.text:
             self.line(outcome.text)
 
-    def _write(self, stream: IO[str], text: str) -> None:
+    def _write(self, stream: TextIO, text: str) -> None:
         with suppress(OSError):  # a closed terminal or a full log must not end the run
             if self._bar:
                 self._bar = False

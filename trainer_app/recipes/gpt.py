@@ -65,8 +65,8 @@ class GPT(pl.LightningModule):
         self.log(f"{split}/loss", loss, prog_bar=True, batch_size=len(batch[0]))
         return loss
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self._step(batch, "train")
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor | int]:
+        return {"loss": self._step(batch, "train"), "weight": batch[1].numel()}
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._step(batch, "val")

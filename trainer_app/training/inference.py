@@ -60,9 +60,8 @@ class _Inference(pl.Callback):
         self.rank.tell(
             "line", table([("layout", layout), ("data", data), ("weights", f"{self.path} · step {self.step:,}")])
         )
-        self._total = (
-            sum(len(each) for each in passes) if all(isinstance(each, IndexedPass) for each in passes) else None
-        )  # type: ignore[arg-type]
+        sized = [each for each in passes if isinstance(each, IndexedPass)]
+        self._total = sum(map(len, sized)) if len(sized) == len(passes) else None
         self.rank.begun = True
 
     def _advance(self, *args: Any, **kwargs: Any) -> None:

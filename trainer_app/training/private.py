@@ -22,8 +22,8 @@ from trainer_app.data.steps import Position, Steps
 
 
 class Driver(Protocol):
-    position: Position
-
+    @property
+    def position(self) -> Position: ...
     def steps(self, reload: bool) -> Steps: ...
     def begin_epoch(self) -> None: ...
     def batches(self) -> Iterator[tuple[Any, bool]]:
@@ -87,7 +87,8 @@ class _Loop(_FitLoop):
     epoch_loop: _EpochLoop
 
     def setup_data(self) -> None:
-        every, epoch = self.trainer.reload_dataloaders_every_n_epochs, self.trainer.current_epoch
+        every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        epoch = self.trainer.current_epoch
         reload = self._combined_loader is not None and epoch != self._last_train_dl_reload_epoch
         steps = self.epoch_loop.driver.steps(reload=bool(reload and every and epoch % every == 0))
         self._combined_loader, self._last_train_dl_reload_epoch = CombinedLoader(steps), epoch

@@ -76,7 +76,7 @@ class Resuming(pl.Callback):
         if not state:
             at.samples = at.step * steps.batch.size
             return
-        pairs = {"data.global_batch_size": (state["global_batch_size"], steps.batch.size)}
+        pairs: dict[str, tuple[Any, Any]] = {"data.global_batch_size": (state["global_batch_size"], steps.batch.size)}
         varies = self.session.config.trainer.extra.get("reload_dataloaders_every_n_epochs") or steps.source.batched
         if not (varies and at.index == 0) and None not in (state["samples_per_epoch"], steps.length):
             pairs[f"the length of {steps.source.key}"] = state["samples_per_epoch"], steps.length

@@ -40,7 +40,7 @@ class Session:
     def __init__(self, rank: Rank, split: str) -> None:
         """`split` is the one that will be scored or predicted."""
         self.rank, self.config = rank, rank.config
-        rank_zero_only.rank = rank.place.rank
+        rank_zero_only.rank = rank.place.rank  # type: ignore[attr-defined]
         names.unify()
         _quieten()
         self.group = Group(rank)

@@ -23,8 +23,8 @@ def remember(module: nn.Module) -> Callable[[], None]:
     states = [(metric, copy.deepcopy(metric.metric_state)) for metric in _metrics(module).values()]
 
     def restore() -> None:
-        for buffer, old in buffers:
-            buffer.detach().copy_(old)
+        for buffer, content in buffers:
+            buffer.detach().copy_(content)
         for metric, state in states:
             for name, old in state.items():
                 # An empty list keeps a tensor of no length, so that gathering it knows the type and the shape.

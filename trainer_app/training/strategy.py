@@ -73,7 +73,7 @@ class StepStrategy(DDPStrategy):
             module,
             device_ids=self.determine_ddp_device_ids(),
             find_unused_parameters=config.find_unused_parameters or not automatic,
-            bucket_cap_mb=config.bucket_cap_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=config.bucket_cap_mb,
             gradient_as_bucket_view=automatic,
         )
         if config.compress_gradients:
