@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.helpers import Bed
 from tests.harness import ROOT, until
 
 TESTBED = ROOT / "scripts" / "testbed"
@@ -44,7 +45,7 @@ class Cluster:
     def clear(self):
         if jobs := self.queue():
             subprocess.run(["scancel", *jobs], env=self.env, timeout=60)
-        until(lambda: not self.queue(), 60, "an empty queue")
+        until(lambda: not self.queue(), 60, "an empty queue", every=0.2)
 
 
 @pytest.fixture(scope="session")
@@ -70,3 +71,10 @@ def cluster():
     finally:
         subprocess.run([TESTBED, "down", folder], timeout=120)
         shutil.rmtree(folder)
+
+
+@pytest.fixture
+def bed(app, cluster):
+    """`app` on the test bed. The queue is emptied afterwards."""
+    yield Bed(app, cluster)
+    cluster.clear()

@@ -30,10 +30,10 @@ def make_folder(job: Job) -> tuple[Path, list[Path]]:
         RunFolder(path).check()
         return path, naming.make(path)
     except OSError as error:
-        raise _unwritable(error) from None
+        raise unwritable(error) from None
 
 
-def _unwritable(error: OSError) -> Refused:
+def unwritable(error: OSError) -> Refused:
     return Refused(f"cannot write to {error.filename}: {error.strerror}.\nGive a run_dir that you can write to.")
 
 
@@ -65,7 +65,7 @@ def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
             claim = Claim(RunFolder(first), RunFolder(own))
             claim.own.logs.mkdir(exist_ok=True)
         except OSError as error:
-            raise _unwritable(error) from None
+            raise unwritable(error) from None
         yield claim
     finally:
         if not (claim and claim.keep) and (held or not agent.first):

@@ -13,7 +13,7 @@ from trainer_app.commands.job import Job
 from trainer_app.control.console import BriefRelay, Console, Quiet, Relay
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
-from trainer_app.launch import environment, hardware, rehearsal, remote, requeue
+from trainer_app.launch import environment, hardware, rehearsal, remote
 from trainer_app.launch.agent import Agent, load
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import Topology, detect
@@ -67,11 +67,8 @@ def _execute(job: Job, console: Console, topology: Topology | None) -> Outcome:
     if topology.role != "agent":
         outcome = remote.run(config, topology, job.to_json(), console)
         console.conclude(outcome)
-    else:
-        outcome = _serve(Agent(config, topology, console if topology.index == 0 else Quiet(errors=True)), job)
-    if topology.index == 0 and outcome.status == "stopped" and (said := requeue.after_stop(outcome.signal)):
-        console.line(said)
-    return outcome
+        return outcome
+    return _serve(Agent(config, topology, console if topology.index == 0 else Quiet(errors=True)), job)
 
 
 def _serve(agent: Agent, job: Job) -> Outcome:
@@ -109,18 +106,18 @@ def in_queue(content: dict[str, Any]) -> Outcome:
     """In a job that submitit started."""
     job = Job.from_json(content)
     sys.path.insert(0, os.getcwd())
-    on_slurm = os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
-    inside = replace(job.config, launcher=replace(job.config.launcher, kind="auto" if on_slurm else "local"))
+    if job.config.launcher.kind != "slurm":
+        return execute(job, Console())
     try:
-        topology = detect(inside, os.environ)
+        topology = detect(replace(job.config, launcher=replace(job.config.launcher, kind="auto")), os.environ)
     except Failed as error:
+        Console().conclude(Outcome.of(error))
         return Outcome.of(error)
-    return execute(job, Console(), replace(topology, launcher="slurm") if on_slurm else topology)
+    return execute(job, Console(), replace(topology, launcher="slurm"))
 
 
 def as_remote_agent() -> None:
     """In a process that `launch.remote` started. The outcome travels back as an event."""
-    content, topology = remote.receive()
-    job = Job.from_json(content)
-    console = Relay() if topology.index == 0 else BriefRelay()
-    _serve(Agent(job.config, topology, console), job)
+    with remote.received() as (content, topology):
+        job = Job.from_json(content)
+        _serve(Agent(job.config, topology, Relay() if topology.index == 0 else BriefRelay()), job)

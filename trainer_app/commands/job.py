@@ -29,13 +29,25 @@ class Job:
 
     @property
     def overridden(self) -> list[str]:
-        return [key_of(argument) for argument in self.arguments if not argument.startswith("-")]
+        return [key_of(override) for override in split(self.arguments)[1]]
 
     def command(self, *without: str, **more: object) -> str:
         """The command line, less some keys and with others, whose dots are written as two underscores."""
         added = {name.replace("__", "."): value for name, value in more.items()}
-        kept = [argument for argument in self.arguments if key_of(argument) not in (*without, *added)]
+        flags, overrides = split(self.arguments)  # Hydra takes no flag between two overrides
+        kept = flags + [override for override in overrides if key_of(override) not in (*without, *added)]
         return f"{PROGRAM} {shlex.join(secrets.mask(kept) + [f'{key}={quoted(str(v))}' for key, v in added.items()])}"
+
+
+def split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The flags that say where the config is, with their values, and the overrides."""
+    flags, overrides, rest = [], [], iter(arguments)
+    for argument in rest:
+        if argument.startswith(("--config-", "-cd", "-cn", "-cp")):
+            flags += [argument] if "=" in argument else [argument, next(rest, "")]
+        elif not argument.startswith("-"):
+            overrides.append(argument)
+    return flags, overrides
 
 
 def key_of(override: str) -> str:

@@ -40,7 +40,9 @@ def real_nodes(job: Job, nodes: int) -> str:
     ])  # fmt: skip
 
 
-def run(job: Job, topology: Topology, console: Console) -> Outcome:
+def run(
+    job: Job, topology: Topology, console: Console, parameters: resources.Parameters = resources.from_launcher
+) -> Outcome:
     config, decided, workers = job.config, stated_batch(job, topology), stated_workers(job.config)
     folder = Path(config.run_dir) if config.run_dir else OUTPUTS / safe(config.name) / "DATE"
     rows = [
@@ -49,7 +51,7 @@ def run(job: Job, topology: Topology, console: Console) -> Outcome:
     ]
     script = ""
     if topology.role == "submit":
-        script = resources.script(resources.from_launcher(config), folder)
+        script = resources.script(parameters(config), folder)
         rows.append(("launch", "sbatch, with this script:"))
     elif topology.role == "ssh":
         rows.append(

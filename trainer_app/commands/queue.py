@@ -7,7 +7,6 @@ from typing import Any
 from trainer_app.commands import train
 from trainer_app.commands.claim import make_folder
 from trainer_app.commands.job import Job
-from trainer_app.config.schema import Config
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
@@ -19,11 +18,15 @@ Work = Callable[[dict[str, Any]], Outcome]
 _LEAVE_NO_RUN = ("verify", "doctor")
 
 
+def _in_use(folder: Path) -> bool:
+    return bool(lock.holder(folder) or RunFolder(folder).read("plan"))
+
+
 def run(
     jobs: list[Job],
     console: Console,
     work: Work,
-    parameters: Callable[[Config], dict[str, Any]] = resources.from_launcher,
+    parameters: resources.Parameters = resources.from_launcher,
 ) -> list[Outcome]:
     """Submits all, so that they run side by side. A job that is not waited for ends as finished, with no value."""
     asked = [parameters(job.config) for job in jobs]
@@ -60,9 +63,9 @@ def run(
                 console.conclude(outcome)
             if outcome.status == "stopped" and signal:
                 outcome.signal = signal
-            if outcome.status == "refused" or (
-                outcome.status == "finished" and jobs[number].config.command in _LEAVE_NO_RUN
-            ):
+            scratch = outcome.status == "finished" and jobs[number].config.command in _LEAVE_NO_RUN
+            # While this job was in the queue, another may have begun to train in the folder.
+            if made and (scratch or outcome.status == "refused") and not _in_use(made[0]):
                 remove(made)
             outcomes[number] = outcome
     return [outcomes.get(number, Outcome("finished", value={"submitted": True})) for number in range(len(jobs))]

@@ -3,6 +3,7 @@
 Hydra's sweeper chooses the jobs. Its basic and submitit launchers hand them to `Sweep.launch`.
 """
 
+import math
 import os
 import sys
 import tempfile
@@ -16,8 +17,9 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from trainer_app.commands import dispatch
-from trainer_app.commands.job import Job, key_of
+from trainer_app.commands import dispatch, plan
+from trainer_app.commands.claim import unwritable
+from trainer_app.commands.job import Job, key_of, split
 from trainer_app.config import compose
 from trainer_app.config.schema import Config
 from trainer_app.control.console import Console, Quiet
@@ -72,68 +74,86 @@ class Sweep:
         typed = OverridesParser.create().parse_overrides(list(self.master.hydra.overrides.task))
         fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
         swept = {key_of(o): o.partition("=")[2] for o in overrides if key_of(o).partition("@")[0] not in fixed}
-        flags = [argument for argument in sys.argv[1:] if argument.startswith("--config")]
-        return naming.job_name(swept), Job(compose.load(composed, hydra), overrides + flags)
+        job = Job(compose.load(composed, hydra), split(sys.argv[1:])[0] + overrides)
+        if self.launcher != "basic":
+            self._check_one_layout(job.config)
+            kind = "slurm" if self.launcher == "submitit_slurm" else "local"
+            job = job.with_config(launcher=job.config.raw["launcher"] | {"kind": kind})
+        if job.config.launcher.kind == "slurm" and not (job.config.launcher.wait or self._is_grid):
+            raise Refused("this sweeper needs each job's objective, but launcher.wait=false.\nLeave that out.")
+        return naming.job_name(swept), job
 
-    def _open(self, config: Config) -> Path:
-        if self.folder is None:
-            stated = config.run_dir or (self.stated_folder if self.stated_folder != "." else None)
-            if config.command != "train":
-                self.folder = Path(stated or naming.OUTPUTS / naming.safe(config.name) / "DATE").expanduser()
-            elif stated and RunFolder(Path(stated).expanduser()).read("plan"):
+    @property
+    def _is_grid(self) -> bool:
+        return bool(self.master.hydra.sweeper._target_.endswith(".BasicSweeper"))
+
+    def _open(self, config: Config, first_node: bool) -> None:
+        """With no folder stated, other nodes learn each job's from node 0."""
+        stated = config.run_dir or (self.stated_folder if self.stated_folder != "." else None)
+        self.folder = Path(stated).expanduser() if stated else None
+        try:
+            if config.command == "plan":
+                self.folder = self.folder or naming.OUTPUTS / naming.safe(config.name) / "DATE"
+            elif self.folder and RunFolder(self.folder).read("plan"):
                 raise Refused(f"run_dir={stated} is one run's folder.\nWith -m, give the folder above the jobs'.")
-            else:
-                self.folder = Path(stated).expanduser() if stated else None
-                if self.folder is None:
-                    self.folder, self.made = naming.new_folder(config.name, sys.argv[1:], os.environ)
-                else:
-                    self.made = naming.make(self.folder)
-        return self.folder
+            elif first_node and self.folder:
+                self.made = naming.make(self.folder)
+            elif first_node and config.command not in ("verify", "doctor"):
+                self.folder, self.made = naming.new_folder(config.name, sys.argv[1:], os.environ)
+        except OSError as error:
+            raise unwritable(error) from None
+
+    def _placed(self, name: str, job: Job) -> Job:
+        if self.folder is None:
+            return replace(job, sweep="sweep")
+        folder = self.folder.absolute()
+        return replace(job.with_config(run_dir=str(self.folder / name)), sweep=f"{folder.parent.name}/{folder.name}")
 
     def launch(self, loader: Any, batch: list[list[str]], first: int) -> list[JobReturn]:
         """Checks every job of the batch before any starts."""
         named = [self._compose(loader, overrides, first + number) for number, overrides in enumerate(batch)]
         if detect(named[0][1].config, os.environ).index:  # another node of a sweep that a launcher started everywhere
             self.console = Quiet()
-        queued = self.launcher != "basic" or any(job.config.launcher.kind == "slurm" for _, job in named)
-        if self.launcher != "basic":
-            self._check_one_layout([job.config for _, job in named])
-        folder = self._open(named[0][1].config)
-        jobs = {
-            name: replace(job.with_config(run_dir=str(folder / name)), sweep=f"{folder.parent.name}/{folder.name}")
-            for name, job in named
-            if name not in self.rows
-        }
-        if queued and named[0][1].config.command != "plan":
-            self._queue(jobs)
-        else:
-            for name, job in jobs.items():
-                if job.config.format != "json":
-                    self.console.line(f"\njob {len(self.rows) + 1}: {name}")
-                self._note(name, job, dispatch.execute(job, Console()))
-        if signal := max((outcome.signal for _, outcome in self.rows.values()), default=0):
-            raise Ended(Outcome("stopped", signal=signal))
+        if not self.rows:
+            self._open(named[0][1].config, not isinstance(self.console, Quiet))
+        queued = {}
+        for name, job in named:
+            if name in self.rows:
+                continue
+            job = self._placed(name, job)
+            submitted = self.launcher != "basic" or job.config.launcher.kind == "slurm"
+            if submitted and job.config.command != "plan":
+                queued[name] = job
+            else:
+                self._run_here(name, job)
+        self._queue(queued)
+        self._heed_signals()
         return [self._job_return(name, overrides) for (name, _), overrides in zip(named, batch, strict=True)]
 
-    def _note(self, name: str, job: Job, outcome: Outcome) -> None:
-        self.rows[name] = job, outcome
-        if outcome.signal and self.launcher == "basic" and job.config.launcher.kind != "slurm":
-            raise Ended(Outcome("stopped", signal=outcome.signal))
+    def _run_here(self, name: str, job: Job) -> None:
+        if job.config.format != "json":
+            self.console.line(f"\njob {len(self.rows) + 1}: {name}")
+        if self.launcher == "submitit_slurm":  # only a plan comes here
+            self.rows[name] = job, plan.run(job, dispatch.check(job, self.console), self.console, self._parameters)
+        else:
+            self.rows[name] = job, dispatch.execute(job, Console())
+        self._heed_signals()
 
-    def _check_one_layout(self, configs: list[Config]) -> None:
-        for config in configs:
-            layout = config.trainer.num_nodes or 1, config.trainer.devices or 1
-            self.layout = self.layout or layout
-            if layout != self.layout:
-                raise Refused(
-                    f"hydra/launcher={self.launcher} holds one set of resources, but the jobs differ in "
-                    "trainer.devices or trainer.num_nodes.\nUse launcher=slurm, which asks for each job's own."
-                )
-            if config.launcher.kind != "auto":
-                raise Refused(
-                    f"launcher={config.launcher.kind} and hydra/launcher={self.launcher} are both set.\nUse one."
-                )
-            self._parameters(config)
+    def _heed_signals(self) -> None:
+        if signal := max((outcome.signal for _, outcome in self.rows.values()), default=0):
+            raise Ended(Outcome("stopped", signal=signal))
+
+    def _check_one_layout(self, config: Config) -> None:
+        layout = config.trainer.num_nodes or 1, config.trainer.devices or 1
+        self.layout = self.layout or layout
+        if layout != self.layout:
+            raise Refused(
+                f"hydra/launcher={self.launcher} holds one set of resources, but the jobs differ in "
+                "trainer.devices or trainer.num_nodes.\nUse launcher=slurm, which asks for each job's own."
+            )
+        if config.launcher.kind != "auto":
+            raise Refused(f"launcher={config.launcher.kind} and hydra/launcher={self.launcher} are both set.\nUse one.")
+        self._parameters(config)
 
     def _parameters(self, config: Config) -> dict[str, Any]:
         if self.launcher == "basic":
@@ -159,7 +179,7 @@ class Sweep:
                 dispatch.check(job, self.console)
                 valid[name] = job
             except Failed as error:
-                self._note(name, job, Outcome.of(error))
+                self.rows[name] = job, Outcome.of(error)
                 self.console.conclude(self.rows[name][1])
         outcomes = queue.run(list(valid.values()), self.console, dispatch.in_queue, self._parameters)
         self.rows |= {name: (job, outcome) for (name, job), outcome in zip(valid.items(), outcomes, strict=True)}
@@ -169,12 +189,17 @@ class Sweep:
         value = objective(job, outcome)
         result = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
         result.return_value = value
-        # The basic sweeper would end at a failed job. Another needs to know that there is no value.
-        if value is None and not self.master.hydra.sweeper._target_.endswith(".BasicSweeper"):
-            why = (
-                outcome.error
-                or f"objective={job.config.objective or 'val/loss'} is not logged.\nName a metric that is."
-            )
+        # Sweepers end at the first job that is marked as failed, so Optuna gets the worst value for it instead.
+        if value is not None or self._is_grid:
+            return result
+        direction = self.master.hydra.sweeper.get("direction")
+        worst = {"minimize": math.inf, "maximize": -math.inf}.get(getattr(direction, "name", direction))
+        name, metrics = job.config.objective or "val/loss", outcome.value.get("metrics", {})
+        if worst and (outcome.error or name in metrics):
+            result.return_value = worst
+        else:
+            logged = f"Name one that is: {', '.join(metrics)}." if metrics else "Log it in the model."
+            why = outcome.error or f"objective={name} is not logged.\n{logged}"
             result.status, result.return_value = JobStatus.FAILED, Failed(why)
         return result
 
@@ -183,9 +208,9 @@ class Sweep:
         outcomes = [outcome for _, outcome in self.rows.values()]
         ran = [outcome for outcome in outcomes if outcome.status != "refused"]
         command = next((job.config.command for job, _ in self.rows.values()), "plan")
-        if not ran:
+        if self.made and not any(path.is_dir() for path in self.made[0].iterdir()):
             remove(self.made)
-        elif self.folder and command == "train" and not isinstance(self.console, Quiet):
+        elif ran and self.folder and command == "train" and not isinstance(self.console, Quiet):
             for file in Path(self.scratch.name).glob("*.yaml"):
                 (self.folder / file.name).write_bytes(file.read_bytes())
         self.scratch.cleanup()
@@ -203,7 +228,8 @@ class Sweep:
             )
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*table, f"in {self.folder}; give that as run_dir to continue or to report"])
+        kept = self.folder is not None and self.folder.exists()
+        return "\n".join(table + [f"in {self.folder}; give that as run_dir to continue or to report"] * kept)
 
 
 def objective(job: Job, outcome: Outcome) -> float | None:

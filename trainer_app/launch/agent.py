@@ -12,6 +12,7 @@ import platform
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from multiprocessing.process import BaseProcess
@@ -28,7 +29,7 @@ from trainer_app.launch import child, environment, hardware, network, processes,
 from trainer_app.launch.hub import Hub
 from trainer_app.launch.link import Link
 from trainer_app.launch.ranks import RankProcess
-from trainer_app.launch.requeue import TimeLimit
+from trainer_app.launch.requeue import TimeLimit, after_stop
 from trainer_app.launch.rollcall import Card, Seat
 from trainer_app.launch.supervise import Supervisor
 from trainer_app.plan.topology import LOOPBACK, Topology
@@ -67,7 +68,7 @@ class Agent:
         self.same_versions = self.checks_interface = True
         self.deadline = math.inf  # for the whole job: an agent that the others then wait for is named
         self.timeout = config.launcher.timeout
-        self._listener = listener
+        self._listener, self._token = listener, rendezvous.next_token(topology)
         self._hub: BaseProcess | None = None
         self._gpus: list[int | None] = []
         self._time_limit = TimeLimit(config.launcher.grace) if self.first else None
@@ -81,7 +82,7 @@ class Agent:
                     self._join()
                     outcome = work(self)
                     self._show(outcome)
-                    self._part()
+                    self._part(outcome)
             except Failed as error:
                 outcome = self._quit(Outcome.of(error))
             except signals.Interrupted as stop:
@@ -98,12 +99,14 @@ class Agent:
         self.requests.patient = True
         self.console.conclude(outcome)
 
-    def _part(self) -> None:
-        """No agent leaves before the first has written the result: a launcher may kill the rest when one exits."""
-        try:
-            self.link.ask(round="share", value=None)
-        except Ended:
-            return
+    def _part(self, outcome: Outcome) -> None:
+        """No agent leaves before the first has done its last duties: a launcher may kill the rest when one exits."""
+        if self.first and outcome.status == "stopped" and (said := after_stop(outcome.signal)):
+            self.console.line(said)
+        asked = 0 if self.requests.number in signals.REQUEUE else self.requests.number
+        with suppress(Ended):
+            asked = self.link.ask(round="most", value=asked)
+        outcome.signal = outcome.signal or asked  # one that came too late to stop this job still stops a sweep
 
     def _quit(self, outcome: Outcome) -> Outcome:
         self._show(outcome)
@@ -129,10 +132,10 @@ class Agent:
             if self.checks_interface and (name := chosen.get(source)):
                 network.check_interface(name, source)
         port = self._host_hub() if self.first else None
-        self.address, ports = rendezvous.locate(topology, port, self.timeout)
+        self.address, ports = rendezvous.locate(topology, self._token, port, self.timeout)
         taken = self.first and port is None  # by a second node 0, or by a stranger
         patience = 3 if taken else self.timeout
-        channel = rendezvous.connect(self.address, ports, topology.token, started + patience, self._notice)
+        channel = rendezvous.connect(self.address, ports, self._token, started + patience, self._notice)
         if isinstance(channel, str):
             if taken:
                 raise Refused(
@@ -150,7 +153,7 @@ class Agent:
             topology.node,
             host=socket.gethostname(),
             cpus=f"{hardware.machine()} {hardware.affinity()}",
-            gpus=os.environ.get("CUDA_VISIBLE_DEVICES", "all"),
+            gpus=hardware.gpus_in_view(),
             versions=versions() if topology.count > 1 else {},
             config=self.config.raw,
         )
@@ -167,13 +170,12 @@ class Agent:
 
     def _host_hub(self) -> int | None:
         topology = self.topology
-        ports = (0,) if topology.shared_port else topology.ports
-        listener = self._listener or network.listen(ports, network.is_loopback(topology.address))
+        listener = self._listener or network.listen(topology.ports, network.is_loopback(topology.address))
         if listener is None:
             return None
         with listener:
             self._hub = processes.fork(
-                lambda: Hub(listener, topology.token, self.timeout, self.same_versions).serve(self.deadline)
+                lambda: Hub(listener, self._token, self.timeout, self.same_versions).serve(self.deadline)
             )
             return int(listener.getsockname()[1])
 

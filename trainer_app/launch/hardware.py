@@ -55,6 +55,12 @@ def _tasks_here() -> int:
     return len(os.environ.get("SLURM_GTIDS", "0").split(","))
 
 
+def gpus_in_view() -> str:
+    """The same for processes of one host that see the same GPUs. Under Slurm's cgroups, each task's own is number 0."""
+    allowed = [path.name for path in sorted(Path("/dev").glob("nvidia[0-9]*")) if os.access(path, os.R_OK)]
+    return " ".join([os.environ.get("CUDA_VISIBLE_DEVICES", "all"), *allowed])
+
+
 def has_gpu_devices() -> bool:
     """Whether the kernel offers any: NVIDIA's, AMD's, Tegra's or WSL's."""
     return any(any(Path("/dev").glob(name)) for name in ("nvidia[0-9]*", "kfd", "nvhost-gpu", "nvgpu", "dxg"))

@@ -101,7 +101,8 @@ class Hub:
         if "quit" in message:
             self._end(Outcome(**message["quit"]))
         elif "report" in message:
-            self.reports[index] = (time.monotonic(), *message["report"])
+            overdue, position = message["report"]
+            self.reports[index] = time.monotonic(), overdue, position
         elif "round" in message:
             self.answers[index] = message["value"]
             if message["round"] == "done":
@@ -119,6 +120,8 @@ class Hub:
     def _decide(self, kind: str, values: list[Any]) -> None:
         if kind == "done":
             values = [asdict(worst(Outcome(**value) for value in values))]
+        elif kind == "most":
+            values = [max(values)]
         elif kind == "agree":
             for index, value in enumerate(values):
                 if value != values[0]:

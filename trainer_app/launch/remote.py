@@ -15,7 +15,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import wait
 from typing import IO, Any, cast
@@ -32,6 +33,7 @@ FLAG = "--agent"
 _AGENT = [sys.executable, "-m", "trainer_app", FLAG]
 _BEAT, _SILENCE = 2.0, 60.0
 _LAST_SAVE = 20.0  # seconds that an agent gets to save once its lifeline has ended
+_LAST_WORD = 5.0  # and to leave once the job is over
 
 
 def ssh_command(host: str, config: Config) -> list[str]:
@@ -88,7 +90,7 @@ class _Started:
             text, is_event, event = line.decode(errors="replace").partition(EVENT)
             self.said = [*self.said, text.strip()][-20:] if text.strip() else self.said
             with suppress(ValueError):
-                kind, content = json.loads(event) if is_event else ("", None)
+                kind, content = json.loads(event) if is_event else ("", {})
                 if kind == "outcome":
                     self.outcomes[fd == cast(IO[bytes], self.process.stdout).fileno()] = Outcome(**content)
                 elif kind:
@@ -136,33 +138,45 @@ def run(config: Config, topology: Topology, job: dict[str, Any], console: Consol
 def _follow(started: list[_Started], console: Console) -> Outcome:
     asked: list[int] = []
     lost: _Started | None = None
+    sent, by_request = 0, False  # an agent that is still starting dies of a signal without a word
     next_beat, deadline = 0.0, float("inf")
     with signals.handled(asked.append):
         while (open_ := {fd: each for each in started for fd in each.pending}) and time.monotonic() < deadline:
             for fd in cast(list[int], wait(list(open_), 0.1)):
                 open_[fd].read(fd, console)
             if lost is None and (lost := next((s for s in started if not s.pending and not s.outcomes), None)):
+                by_request = any(number not in signals.REQUEUE for number in asked)
                 asked.append(signal.SIGTERM)
-                deadline = time.monotonic() + _LAST_SAVE
-            while asked or time.monotonic() > next_beat:
-                next_beat, line = time.monotonic() + _BEAT, str(int(asked.pop(0))) if asked else ""
+                deadline = min(deadline, time.monotonic() + _LAST_SAVE)
+            if any(first or each.cause == "lost" for s in started for first, each in s.outcomes.items()):
+                deadline = min(deadline, time.monotonic() + _LAST_WORD)  # ssh and srun wait long for a dead node
+            while asked[sent:] or time.monotonic() > next_beat:
+                lines, next_beat = [str(int(number)) for number in asked[sent:]], time.monotonic() + _BEAT
+                sent += len(lines)
                 for each in started:
-                    each.send(line)
-    if lost:
-        return lost.failure()
+                    each.send("\n".join(lines))
     outcomes = [each.outcomes[first] for first in (True, False) for each in started if first in each.outcomes]
-    return outcomes[0]
+    number = next((number for number in asked if number not in signals.REQUEUE), 0)
+    if lost and not by_request:
+        return lost.failure()
+    outcome = outcomes[0] if outcomes else Outcome("stopped", text="stopped before the ranks started")
+    outcome.signal = outcome.signal or number
+    return outcome
 
 
-def receive() -> tuple[dict[str, Any], Topology]:
+@contextmanager
+def received() -> Iterator[tuple[dict[str, Any], Topology]]:
     """In an agent that `run` started: takes the orders, and keeps hold of the lifeline."""
     stdin = os.fdopen(os.dup(0), "rb", buffering=0)
     orders = json.loads(stdin.readline())
     os.environ.update(orders["env"])
     over_ssh = "index" in orders
-    processes.fork(_hold_lifeline, stdin, os.getpid(), _SILENCE if over_ssh else None)
+    lifeline = processes.fork(_hold_lifeline, stdin, os.getpid(), _SILENCE if over_ssh else None)
     index = orders["index"] if over_ssh else int(os.environ["SLURM_PROCID"])
-    return orders["job"], Topology(**orders["topology"] | {"index": index})
+    try:
+        yield orders["job"], Topology(**orders["topology"] | {"index": index})
+    finally:
+        processes.end(lifeline)
 
 
 def _hold_lifeline(stdin: IO[bytes], agent: int, silence: float | None) -> None:

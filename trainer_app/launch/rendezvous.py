@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import itertools
 import multiprocessing
 import os
 import socket
@@ -18,26 +19,27 @@ from trainer_app.plan.topology import Topology
 
 GREETING = "trainer_app"
 _FIRST_NOTICE, _NOTICE_EVERY = 2.0, 30.0
+_meetings = itertools.count()
 
 
-def locate(topology: Topology, own_port: int | None, timeout: float) -> tuple[str, tuple[int, ...]]:
+def next_token(topology: Topology) -> str:
+    """A sweep meets once per job, and an agent that is ahead must not join the hub of the job before."""
+    return f"{topology.token}#{next(_meetings)}"
+
+
+def locate(topology: Topology, token: str, own_port: int | None, timeout: float) -> tuple[str, tuple[int, ...]]:
     """The hub's address and the ports that it may be on. `own_port` is where this agent hosts it."""
     address = topology.address or _first_mpi_host()
-    if topology.shared_port:
-        return address, (_through_torchrun(address, topology.ports[0], own_port, timeout),)
+    if topology.store:
+        return address, (_through_torchrun(*topology.store, token, own_port, timeout),)
     return address, (own_port,) if own_port else topology.ports
 
 
-_meetings = 0  # a sweep meets once per job
-
-
-def _through_torchrun(address: str, port: int, own_port: int | None, timeout: float) -> int:
-    global _meetings
-    _meetings += 1
+def _through_torchrun(address: str, port: int, token: str, own_port: int | None, timeout: float) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch.distributed as dist
 
-    key = f"{GREETING}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{_meetings}"
+    key = f"{GREETING}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{token}"
     try:
         store = dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
         if own_port:

@@ -18,7 +18,9 @@ def margin(limit: float, grace: float) -> int:
 
 def _scontrol(*arguments: str) -> str | None:
     try:
-        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=20, check=True).stdout
+        with signals.blocked():  # Slurm signals all of the job's processes, this one too
+            done = subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=20, check=True)
+        return done.stdout
     except (OSError, subprocess.SubprocessError):
         return None
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainer_app.launch.requeue import margin
 from trainer_app.plan.batch import ceil_div
 from trainer_app.runs.naming import safe
 
+Parameters = Callable[[Config], dict[str, Any]]
 _AUTO_CPUS = 4
 _LAYOUT = ("nodes", "ntasks", "ntasks-per-node", "array", "output", "error")
 
@@ -85,7 +87,7 @@ def from_hydra(config: Config, settings: dict[str, Any], typed: set[str]) -> dic
     passed = ("partition", "qos", "comment", "constraint", "exclude", "account", "setup", "mem_per_gpu", "mem_per_cpu")
     parameters |= {name: stated[name] for name in (*passed, "gpus_per_node") if name in stated}
     parameters |= {"time": minutes, "signal_delay_s": margin(minutes * 60, stated["signal_delay_s"])}
-    options = {name: stated[name] for name in ("gres", "cpus_per_gpu") if name in stated}
+    options: dict[str, Any] = {name: stated[name] for name in ("gres", "cpus_per_gpu") if name in stated}
     if "cpus_per_task" in stated or "cpus_per_gpu" in stated:
         parameters["cpus_per_task"] = stated.get("cpus_per_task", 0) * tasks or None
     if "mem_gb" in stated:

@@ -2,11 +2,12 @@
 
 import atexit
 import os
+import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,23 @@ _OVER = {
     "TIMEOUT",
 }
 _SLOWEST_POLL = 30.0
+# What a job that we are submitting from has set. The user's SBATCH_ACCOUNT and the like are not among them.
+_INHERITED = re.compile(
+    r"(SLURM(?!_(CONF|CLUSTERS$|JWT$))D?|SUBMITIT|TORCHELASTIC|OMPI_COMM_WORLD|PMIX?)_\w+"
+    r"|(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+)
+
+
+@contextmanager
+def _afresh() -> Iterator[None]:
+    """Jobs ignore SIGINT until they handle it: submitit's local controller answers Ctrl-C by killing its task."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if _INHERITED.fullmatch(name)}
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        os.environ.update(hidden)
 
 
 def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: str | None) -> Outcome:
@@ -41,10 +59,11 @@ def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: 
     if local := where.cluster == "local":  # that executor hides the GPUs
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
-    signal.signal(signal.SIGCONT, signal.SIG_DFL)
+    for number in signal.SIGCONT, signal.SIGTERM:  # submitit only logs these
+        signal.signal(number, signal.SIG_DFL)
     with signals.handled(lambda _: None, signals.REQUEUE):
         outcome = work(job)
-    for number in signals.REQUEUE:  # submitit's handler would requeue a second time
+    for number in signals.STOP:  # the outcome has yet to be stored, and submitit would requeue a second time
         signal.signal(number, signal.SIG_IGN)
     if where.global_rank == 0:  # once submitit has stored the outcome, let the scheduler see the status too
         again = local and outcome.signal in signals.REQUEUE
@@ -62,7 +81,7 @@ class Submitted:
         try:
             executor = (submitit.LocalExecutor if self.local else submitit.SlurmExecutor)(folder_in(run_dir))
             executor.update_parameters(**parameters)
-            with submitit.helpers.clean_env():
+            with _afresh():
                 self.job = executor.submit(_task, work, job, gpus)
         except FailedJobError as error:
             raise Refused(f"Slurm rejected the job:\n{str(error).strip()}") from None
@@ -140,4 +159,7 @@ def wait(jobs: list[Submitted], console: Console, follow: bool) -> int:
                 _refresh(live)
             if follow:
                 jobs[0].show_log(console)
+            for job in live if not follow else ():
+                if job.state in _OVER:
+                    console.line(f"job {job.id} has ended")
     return requests.number

@@ -34,7 +34,7 @@ class Topology:
     address: str | None = LOOPBACK  # None: ask MPI
     ports: tuple[int, ...] = (0,)  # agent 0 listens on the first that is free; 0 is any
     token: str = ""  # tells this job from another on the same port
-    shared_port: bool = False  # torchrun's own store holds the port
+    store: tuple[str, int] | None = None  # torchrun's, through which agent 0 tells the others its port
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,9 @@ def _started_by(names: _Variables, config: Config, env: Env) -> Topology:
     topology = Topology(name, index=index, count=total, per_rank=per_rank, nodes=nodes, devices=devices, node=node)
     topology = _meeting(topology, config, env, address, [env[key] for key in names.job if key in env])
     if total > 1 and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return replace(topology, address=env["MASTER_ADDR"], ports=(int(env["MASTER_PORT"]),), shared_port=True)
+        store = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        address = config.launcher.master_addr or address or store[0]
+        return replace(topology, address=address, ports=(config.launcher.master_port or 0,), store=store)
     if topology.address is None and name != "mpirun":
         raise Refused(f"{names.index} and {names.count} are set, but not MASTER_ADDR.\nSet it to rank 0's address.")
     return topology

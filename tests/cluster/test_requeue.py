@@ -1,0 +1,78 @@
+"""Time limits, requeues and cancellations. No job is given a run_dir. Each test runs its jobs side by side."""
+
+import pytest
+
+from tests.cluster.helpers import SECONDS, job_ids
+from tests.harness import COMMAND
+from tests.launch.helpers import SLOW
+from tests.oracle import Plain, arguments
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(480)]
+LONG = [*arguments(epochs=40), SLOW, "trainer.accelerator=cpu", "launcher.grace=20"]  # 200 s until it is restarted
+
+
+def submit(bed, ways, minutes):
+    """{way: job id}, and the commands that wait for theirs. A job's name is its way."""
+    hydras = ["-m", "hydra/launcher=submitit_slurm", f"hydra.launcher.timeout_min={minutes}"]
+    submitting = {
+        "slurm": ["launcher=slurm", f"launcher.time=00:{minutes:02}:00", "trainer.num_nodes=2"],
+        "submitit": [*hydras, "hydra.launcher.signal_delay_s=20"],
+    }
+    scripts = {
+        "plain": ("", []),
+        "signal": ("--nodes=2 --signal=USR1@20", []),
+        "srun": ("", ["srun"]),
+        "exec": ("--signal=B:USR1@20", ["exec"]),
+        "exec-2": ("--nodes=2", ["exec"]),
+    }
+    jobs, waiting = {}, []
+    for way in ways:
+        if way in submitting:
+            waiting.append(bed.start(*submitting[way], *LONG, f"name={way}"))
+            (jobs[way],) = job_ids(waiting[-1])
+        else:
+            options, before = scripts[way]
+            jobs[way] = bed.sbatch(f"--time={minutes} {options}", [*before, *COMMAND, *LONG, f"name={way}"])
+    return jobs, waiting
+
+
+def run_of(app, way):
+    (folder,) = app.cwd.glob(f"outputs/{way}/*")
+    return app[folder / "job" if way == "submitit" else folder]
+
+
+def check_continued_once(app, bed, jobs, waiting):
+    plain = Plain(epochs=40)
+    for way, job in jobs.items():
+        assert bed.ended(job, seconds=2 * SECONDS)["Restarts"] == "1", way
+        assert bed.log(job).count("continuing from step") == 1, f"{way}:\n{bed.log(job)}"
+        assert plain.gap(run_of(app, way)) < 1e-9, way
+        assert list(run_of(app, way).curve("train/loss")) == list(range(1, 201)), way
+    for started in waiting:
+        started.wait()
+
+
+def test_a_time_limit_requeues_once(app, bed):
+    check_continued_once(app, bed, *submit(bed, ["slurm", "submitit", "plain", "signal", "exec"], minutes=2))
+
+
+def test_scontrol_requeue_continues_from_the_step_that_it_interrupted(app, bed):
+    jobs, waiting = submit(bed, ["slurm", "submitit", "exec", "exec-2", "srun", "plain", "signal"], minutes=30)
+    for job in jobs.values():
+        bed.training(job)
+    bed.cluster.call("scontrol", "requeue", ",".join(jobs.values()))
+    check_continued_once(app, bed, jobs, waiting)
+
+
+def test_scancel_saves_and_does_not_requeue(app, bed):
+    jobs, waiting = submit(bed, ["slurm", "exec", "exec-2", "srun", "plain", "signal"], minutes=30)
+    for job in jobs.values():
+        bed.training(job)
+    bed.cluster.call("scancel", *jobs.values())
+    for way, job in jobs.items():
+        assert bed.ended(job, "CANCELLED")["Restarts"] == "0"
+        run = run_of(app, way)
+        assert (run.path / "result.json").exists(), f"{way}:\n{bed.log(job)}"
+        assert Plain(steps=run.result["global_step"], epochs=None).gap(run) < 1e-9, way
+    for started in waiting:
+        started.wait(143)

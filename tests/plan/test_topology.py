@@ -1,0 +1,103 @@
+"""From each launcher's variables to a topology."""
+
+import pytest
+
+from tests.launch.helpers import config_of
+from trainer_app.errors import Refused
+from trainer_app.plan.topology import detect
+
+JOB = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "gpu[08-09]"}
+BATCH = JOB | {"SLURMD_NODENAME": "gpu08"}
+MASTER = {"MASTER_ADDR": "head", "MASTER_PORT": 1234}
+TORCHRUN = MASTER | {
+    "TORCHELASTIC_RUN_ID": "x",
+    "RANK": 5,
+    "WORLD_SIZE": 8,
+    "LOCAL_WORLD_SIZE": 4,
+    "GROUP_RANK": 1,
+    "GROUP_WORLD_SIZE": 2,
+}
+
+
+def step(task, tasks, nodes=2):
+    counts = {"SLURM_PROCID": task, "SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_NUM_NODES": nodes}
+    where = {"SLURM_STEP_ID": 0, "SLURM_NODEID": task * nodes // tasks, "SLURM_STEP_NODELIST": "gpu[08-09]"}
+    return BATCH | counts | where
+
+
+def mpi(rank, size, local):
+    return {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": size, "OMPI_COMM_WORLD_LOCAL_SIZE": local}
+
+
+def found(env, overrides=""):
+    return detect(config_of(overrides), {name: str(value) for name, value in env.items()})
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "expected"),
+    [
+        ({}, "", "local agent 0/1 1x1 127.0.0.1"),
+        ({}, "trainer.num_nodes=2", "rehearsal rehearse 0/2 2x1 127.0.0.1"),
+        (MASTER | {"NODE_RANK": 1}, "trainer.num_nodes=2 trainer.devices=4", "manual agent 1/2 2x4 head"),
+        (TORCHRUN, "", "torchrun agent 5/8 2x4 head"),
+        (TORCHRUN | step(1, 2), "", "torchrun agent 5/8 2x4 head"),
+        (TORCHRUN, "launcher.kind=local", "local agent 0/1 1x1 127.0.0.1"),
+        (MASTER | {"RANK": 2, "WORLD_SIZE": 6}, "", "env agent 2/6 NonexNone head"),
+        (MASTER | {"RANK": 2, "WORLD_SIZE": 6}, "trainer.devices=2", "env agent 2/6 3x2 head"),
+        (step(5, 8), "", "srun agent 5/8 2x4 gpu08"),
+        (step(1, 2), "trainer.devices=4", "srun agent 1/2 2x4 gpu08"),
+        (step(1, 2) | {"SLURM_GPUS_PER_NODE": "a100:8"}, "", "srun agent 1/2 2x8 gpu08"),
+        (step(1, 2) | {"SLURM_GPUS_ON_NODE": 8}, "trainer.accelerator=cpu", "srun agent 1/2 2x1 gpu08"),
+        (step(0, 1, nodes=1), "launcher.node_rank=1", "srun agent 1/2 2x1 gpu08"),
+        (BATCH | {"SLURM_NTASKS": 8}, "", "sbatch srun 0/2 2x4 gpu08"),
+        (BATCH | {"SLURM_JOB_NODELIST": "a", "SLURM_NTASKS": 1}, "trainer.devices=2", "sbatch agent 0/1 1x2 127.0.0.1"),
+        (JOB | {"SLURM_JOB_NODELIST": "a"}, "", "salloc srun 0/1 1x1 127.0.0.1"),
+        (BATCH | {"SLURM_STEP_ID": 0xFFFFFFFA}, "", "salloc srun 0/2 2x1 gpu08"),
+        (mpi(3, 4, 2), "", "mpirun agent 3/4 2x2 None"),
+        (mpi(3, 4, 4), "", "mpirun agent 3/4 1x4 127.0.0.1"),
+        (mpi(1, 2, 1) | step(0, 1, nodes=1), "trainer.devices=4", "mpirun agent 1/2 2x4 None"),
+        ({"PMI_RANK": 1, "PMI_SIZE": 4, "MPI_LOCALNRANKS": 2}, "launcher.master_addr=a", "mpirun agent 1/4 2x2 a"),
+    ],
+)
+def test_what_is_not_set_comes_from_the_launcher(env, overrides, expected):
+    t = found(env, overrides)
+    assert f"{t.launcher} {t.role} {t.index}/{t.count} {t.nodes}x{t.devices} {t.address}" == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "words"),
+    [
+        (TORCHRUN, "trainer.num_nodes=1", "trainer.num_nodes=1, but torchrun started 8 processes on 2 nodes"),
+        (TORCHRUN, "trainer.devices=2", "trainer.devices=2, but .* 4 on each"),
+        (TORCHRUN, "launcher.node_rank=0", "launcher.node_rank=0, but torchrun made this node 1"),
+        (step(0, 4), "trainer.devices=4", "trainer.devices=4, but srun .* 2 on each"),
+        (step(0, 3), "", "3 processes, which the nodes do not share evenly"),
+        (mpi(0, 4, 4), "trainer.num_nodes=2", "trainer.num_nodes=2, but mpirun started 4 processes on 1 node"),
+        (BATCH, "trainer.num_nodes=5", "trainer.num_nodes=5, but Slurm allocated 2 nodes"),
+        (MASTER | {"RANK": 0, "WORLD_SIZE": 6}, "trainer.devices=4", "trainer.devices=4 does not make WORLD_SIZE=6"),
+        (MASTER | {"RANK": 2, "WORLD_SIZE": 2}, "", "RANK=2 is not below WORLD_SIZE=2"),
+        (MASTER | {"RANK": "one", "WORLD_SIZE": 2}, "", "RANK=one is not a whole number"),
+        ({"RANK": 0, "WORLD_SIZE": 2}, "", "not MASTER_ADDR"),
+        (MASTER, "trainer.num_nodes=2", "this node's rank is not"),
+        ({"NODE_RANK": 1}, "trainer.num_nodes=2", "node 0's address is not set"),
+        (MASTER | {"NODE_RANK": 2}, "trainer.num_nodes=2", "the node rank is 2, but trainer.num_nodes=2"),
+        (MASTER | {"NODE_RANK": 1}, "", "trainer.num_nodes is not set"),
+    ],
+)
+def test_a_contradiction_is_refused(env, overrides, words):
+    with pytest.raises(Refused, match=words):
+        found(env, overrides)
+
+
+def test_the_tasks_of_a_step_derive_the_same_ports_and_another_step_other_ones():
+    first, second, other = found(step(0, 2)), found(step(1, 2)), found(step(0, 2) | {"SLURM_STEP_ID": 1})
+    assert (first.ports, first.token) == (second.ports, second.token)
+    assert first.ports != other.ports and first.token != other.token
+    assert found(step(0, 2), "launcher.master_port=1234").ports == (1234,)
+
+
+@pytest.mark.parametrize(("nodes", "address"), [(1, "127.0.0.1"), (2, "head")])
+def test_torchrun_keeps_its_port_and_one_node_meets_on_loopback(nodes, address):
+    layout = {"GROUP_WORLD_SIZE": nodes, "LOCAL_WORLD_SIZE": 8 // nodes, "TORCHELASTIC_USE_AGENT_STORE": True}
+    topology = found(TORCHRUN | layout)
+    assert (topology.address, topology.ports, topology.store) == (address, (0,), ("head", 1234))
