@@ -63,7 +63,8 @@ def run(
                 console.conclude(outcome)
             if outcome.status == "stopped" and signal:
                 outcome.signal = signal
-            scratch = outcome.status == "finished" and jobs[number].config.command in _LEAVE_NO_RUN
+            shown = outcome.status == "finished" or (alone and each.reported)  # else its log holds the cause
+            scratch = shown and jobs[number].config.command in _LEAVE_NO_RUN
             # While this job was in the queue, another may have begun to train in the folder.
             if made and (scratch or outcome.status == "refused") and not _in_use(made[0]):
                 remove(made)
