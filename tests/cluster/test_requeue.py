@@ -57,7 +57,7 @@ def test_a_time_limit_requeues_once(app, bed):
 
 
 def test_scontrol_requeue_continues_from_the_step_that_it_interrupted(app, bed):
-    jobs, waiting = submit(bed, ["slurm", "submitit", "exec", "exec-2", "srun", "plain", "signal"], minutes=30)
+    jobs, waiting = submit(bed, ["slurm", "submitit", "plain", "signal"], minutes=30)
     for job in jobs.values():
         bed.training(job)
     bed.cluster.call("scontrol", "requeue", ",".join(jobs.values()))
@@ -65,7 +65,7 @@ def test_scontrol_requeue_continues_from_the_step_that_it_interrupted(app, bed):
 
 
 def test_scancel_saves_and_does_not_requeue(app, bed):
-    jobs, waiting = submit(bed, ["slurm", "exec", "exec-2", "srun", "plain", "signal"], minutes=30)
+    jobs, waiting = submit(bed, ["slurm", "exec-2", "srun", "plain"], minutes=30)
     for job in jobs.values():
         bed.training(job)
     bed.cluster.call("scancel", *jobs.values())

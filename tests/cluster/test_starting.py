@@ -1,13 +1,14 @@
 """Each way that Slurm or MPI starts the command ends with the plain loop's weights."""
 
 import shlex
+import signal
 
 import pytest
 
 from tests.cluster.helpers import SECONDS, TRAIN
 from tests.harness import COMMAND
-from tests.launch.helpers import AWKWARD, QUOTED, check, witness, witnessed
-from tests.oracle import arguments
+from tests.launch.helpers import AWKWARD, QUOTED, SLOW, check, witness, witnessed
+from tests.oracle import Plain, arguments
 
 pytestmark = pytest.mark.cluster
 MPIRUN = ["mpirun", "-x", "PYTHONPATH", "--host", "node1:2,node2:2"]
@@ -60,9 +61,13 @@ def test_mpirun_with_a_process_per_gpu(app, bed):
     check(app["run"], "mpirun", 2, 2)
 
 
-def test_mpirun_on_one_machine(app, bed):
-    bed.on("node1", "mpirun", "--oversubscribe", "-np", "2", *TRAIN).wait(0, SECONDS)
-    check(app["run"], "mpirun", 1, 2)
+def test_mpirun_on_one_machine_passes_a_stop_on(app, bed):
+    started = bed.on("node1", "mpirun", "--oversubscribe", "-np", "2", *TRAIN, "trainer.max_epochs=100", SLOW)
+    bed.training()
+    next(process for process in app.processes() if process.name() == "mpirun").send_signal(signal.SIGUSR1)
+    started.wait(128 + signal.SIGUSR1)
+    assert app["run"].plan["world_size"] == 2
+    assert Plain(steps=app["run"].result["global_step"], epochs=None).gap(app["run"]) < 1e-9
 
 
 def test_one_process_per_rank_finds_its_node_at_the_roll_call(app, bed):
