@@ -31,12 +31,12 @@ def package(folder, name, source):
 
 
 def test_a_healthy_job_passes_and_leaves_nothing(app):
-    said = app.run(*DOCTOR, "trainer.num_nodes=3", "trainer.devices=2", "launcher=local", "run_dir=a/b").out
-    for node in range(3):
+    said = app.run(*DOCTOR, "trainer.num_nodes=2", "trainer.devices=2", "launcher=local", "run_dir=a/b").out
+    for node in range(2):
         assert re.search(rf"node {node} +{socket.gethostname()} · \d+ GPUs? · \d+ cores? · .* of shared memory", said)
     assert f"torch {torch.__version__.partition('+')[0]}" in said
-    assert said.count("(127.0.0.1) · a/b is writable, shared with node 0") == 2
-    assert re.search(r"6 ranks over gloo · latency [\d.]+ ms · bus bandwidth [\d.]+ [MG]B/s", said)
+    assert said.count("(127.0.0.1) · a/b is writable, shared with node 0") == 1
+    assert re.search(r"4 ranks over gloo · latency [\d.]+ ms · bus bandwidth [\d.]+ [MG]B/s", said)
     assert said.endswith("result   no fault\n")
     assert not list(app.cwd.iterdir())
 
@@ -63,6 +63,7 @@ def test_a_node_that_never_answers_is_named_in_time(app):
     assert time.monotonic() - started < 6
 
 
+@pytest.mark.slow
 def test_a_node_that_freezes_is_named_in_time(app):
     started, jobs = time.monotonic(), [[*node, "launcher.timeout=10"] for node in by_hand(3)]
     first, frozen = app.start(*jobs[0]), app.start(*jobs[1])

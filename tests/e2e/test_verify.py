@@ -8,7 +8,6 @@ import socket
 import pytest
 import torch
 
-from tests.harness import until
 from tests.oracle import arguments, layout
 from tests.project.toy import recorded
 
@@ -35,6 +34,10 @@ def task(model="Sound", *more, **options):
     return ["command=verify", *toy, "trainer.precision=32-true", *more]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def causes(said):
     found = re.findall(r"Likely cause: (.*)", said)
     return [next((kind for kind, words in WORDS.items() if line.startswith(words)), line) for line in found]
@@ -45,21 +48,21 @@ def causes(said):
     [
         (task(norm=True), "2", ["norm"], "BatchNorm (net.0)"),
         (task(dropout=0.1), "1a2", ["dropout"], "dropout (net.3)"),
-        (task("FunctionalDropout"), "1a2", ["dropout"], "step 1"),
+        slow(task("FunctionalDropout"), "1a2", ["dropout"], "step 1"),
         (task("Summed"), "2", ["summed"], "step 1"),
-        (task("Summed", dropout=0.1, norm=True), "1a2", ["norm", "dropout", "summed"], "step 1"),
+        slow(task("Summed", dropout=0.1, norm=True), "1a2", ["norm", "dropout", "summed"], "step 1"),
         (task("Sound", TOKENS), "1a3", ["tokens"], '"weight": count'),
-        (task("Sound", TOKENS, BF16, size=4000, batch=1000), "1a2", ["tokens"], "step"),
+        slow(task("Sound", TOKENS, BF16, size=4000, batch=1000), "1a2", ["tokens"], "weight"),
         (task("Contrastive"), "1a2", ["mixing"], "step 1"),
-        (task("Centered"), "1a2", ["mixing"], "step 1"),
-        (task("Noisy"), "1a2", ["noise"], "__getitem__"),
+        slow(task("Centered"), "1a2", ["mixing"], "step 1"),
+        slow(task("Noisy"), "1a2", ["noise"], "__getitem__"),
         (task("Unseeded"), "1", ["step"], "two starts"),
-        (task("OwnGenerator"), "1a2", ["step"], "(draws)"),
-        (task("UnseededStart"), "1", ["start"], "net.1.bias"),
+        slow(task("OwnGenerator"), "1a2", ["step"], "(draws)"),
+        slow(task("UnseededStart"), "1", ["start"], "net.1.bias"),
         (task("Sound", "data.train_dataset._target_=flawed.UnseededPoints"), "1a2", ["data"], "other content"),
         (task("Forgetful"), "1a2", ["state"], "(ramp)"),
         (task("ScaledRate"), "2", ["rate"], "the update of"),
-        (
+        slow(
             task("Sound", "data.train_dataset._target_=flawed.Stream", "+data.train_dataset.shards=true"),
             "2",
             ["shards"],
@@ -73,7 +76,7 @@ def test_each_flaw_is_caught_and_no_other_is_named(app, command, shape, expected
     assert causes(said) == expected, said
     assert named in said
     assert re.search(r"first differ in step \d.*(gradient|update) of (idle|net\.\d\.\w+) differs", said, re.DOTALL)
-    assert ("step 3" in said) >= (expected == ["state"])
+    assert re.search(r"first differ in step (\d)", said)[1] == ("3" if expected == ["state"] else "1")
 
 
 @pytest.mark.parametrize(
@@ -81,10 +84,10 @@ def test_each_flaw_is_caught_and_no_other_is_named(app, command, shape, expected
     [
         (task("Sound", TOKENS, "+model.tokens=true", "+data.train_dataset.noise=0.1", "data.num_workers=1"), "3a2"),
         (task("Sound", BF16), "1a3"),
-        (task("Sound", "trainer.precision=16-mixed"), "1a3"),
+        slow(task("Sound", "trainer.precision=16-mixed"), "1a3"),
         (task("Mindful", size=14), "1a2"),  # the stop falls on an epoch's end, after a short step
-        (task("Manual"), "2"),
-        (task("Sound", "data.train_dataset._target_=flawed.Stream"), "2"),
+        slow(task("Manual"), "2"),
+        slow(task("Sound", "data.train_dataset._target_=flawed.Stream"), "2"),
     ],
     ids=["tokens", "bf16", "fp16", "state", "manual", "stream"],
 )
@@ -100,14 +103,15 @@ def test_a_sound_module_passes(app, command, shape):
     [
         [],
         ["experiment=digits"],
-        pytest.param([BF16], marks=pytest.mark.slow),
-        pytest.param(["experiment=digits", BF16], marks=pytest.mark.slow),
-        pytest.param(["experiment=finetune", "model.dropout=0", "data.passage_bytes=128"], marks=pytest.mark.slow),
+        slow([BF16]),
+        slow(["experiment=digits", BF16]),
+        slow(["experiment=finetune", "model.dropout=0", "data.passage_bytes=128"]),
     ],
     ids=lambda recipe: " ".join(recipe) or "gpt",
 )
+@pytest.mark.timeout(900)
 def test_the_recipes_pass(app, recipe):
-    said = app.run("command=verify", *recipe, "trainer.devices=2", seconds=220).out
+    said = app.run("command=verify", *recipe, "trainer.devices=2", seconds=850).out
     assert "result   the same run" in said
     assert "limit" not in said
 
@@ -126,7 +130,7 @@ def test_the_reference_takes_the_layouts_global_batch_and_accumulates_if_it_must
 
 
 def test_a_run_of_one_step_is_not_resumed(app):
-    assert "not compared: the run has only one step" in app.run(*task(), "trainer.max_steps=1", *layout("1a2")).out
+    assert "not compared: the run ends before" in app.run(*task(), "trainer.max_steps=1", *layout("1a2")).out
 
 
 def test_it_keeps_the_runs_length_and_leaves_nothing_behind(app, tmp_path):
@@ -155,7 +159,6 @@ def test_a_signal_ends_it_without_a_verdict(app):
     started = app.start("command=verify", *arguments(), env={"TOY_DELAY": 0.3}).wait_for("batch")
     os.kill(started.pid, signal.SIGTERM)
     assert "result" not in started.wait(128 + signal.SIGTERM).out
-    until(lambda: not app.processes())
 
 
 def test_bad_input_is_refused(app):

@@ -11,9 +11,10 @@ _LEAST_SHARED = 256 * 2**20  # a container's default is 64 MiB
 _SHARED_PER_RANK = 64 * 2**20
 
 
-def row(survey: Survey, nodes: int) -> tuple[str, str]:
+def row(survey: Survey, config: Config) -> tuple[str, str]:
     shared = "no /dev/shm" if survey.shared_memory is None else f"{size(survey.shared_memory)} of shared memory"
     gpus = "GPUs not checked" if survey.visible is None else count(survey.visible, "GPU")
+    gpus = "GPUs not used" if config.trainer.accelerator == "cpu" else gpus
     lines = [f"{survey.host} · {gpus} · {count(survey.cores, 'core')} · {shared}"]
     lines += [f"GPU {n}: {g['name']}, {size(g['free'])} of {size(g['total'])} free" for n, g in enumerate(survey.gpus)]
     lines.append(" · ".join(f"{name} {version}" for name, version in survey.versions.items()))
@@ -21,7 +22,7 @@ def row(survey: Survey, nodes: int) -> tuple[str, str]:
     network = f"interface {survey.interface or 'auto'} ({survey.address or 'no address'})"
     network += f" · InfiniBand {', '.join(active) or 'down'}" * bool(survey.adapters)
     folder = "not checked" if survey.unwritable is None else "not writable" if survey.unwritable else "writable"
-    if nodes > 1 and survey.node and survey.shared is not None:
+    if survey.node and survey.shared is not None:
         folder += ", shared with node 0" if survey.shared else ", not shared"
     return f"node {survey.node}", "\n".join([*lines, f"{network} · {survey.folder} is {folder}"])
 

@@ -66,9 +66,10 @@ def check(agent: Agent, own: Survey, surveys: list[Survey], deadline: float, fin
     try:
         # With all nodes on one host, the listener is on loopback, whichever interface was chosen.
         usable = own.address if agent.seat.hub and not own.interface_fault else None
-        entries = agent.collect([own.node, [usable or own.route, own.route, port]] if own.leads else None)
-        book = agent.share(lambda: [entry for _, entry in sorted(filter(None, entries))])
-        results = agent.collect(clock.within(deadline, lambda: _calls(own.node, book, patience)) if own.leads else [])
+        entries: list[Any] = agent.collect([own.node, [usable or own.route, own.route, port]] if own.leads else None)
+        book: list[list[Any]] = agent.share(lambda: [entry for _, entry in sorted(filter(None, entries))])
+        made: Any = clock.within(deadline, lambda: _calls(own.node, book, patience)) if own.leads else []
+        results = agent.collect(made)
     finally:
         if listener and server:
             listener.close()
@@ -95,7 +96,7 @@ def _fault(target: Survey, port: int, failures: list[tuple[Survey, str, str]]) -
         )
     return (
         f"blocked ports: {callers} cannot reach {target.address or target.route}:{port} ({obstacle}).\n"
-        f"launcher.master_port is open, but the ranks also listen on ports {_range()}. "
+        f"launcher.master_port is open, but the ranks also listen on ports {_range()}.\n"
         "Open those between the nodes, or set launcher.interface to a network without the firewall."
     )
 

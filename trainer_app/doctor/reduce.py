@@ -19,9 +19,9 @@ ENTRY = "trainer_app.doctor.reduce:main"
 _STUCK = 90.0  # seconds in one stage, after which it is not waited for
 _SUSPECT = 8.0  # with less, a stage that has not ended may only have lacked time
 _FIX = (
-    "Set launcher.interface, and open the high ports between all nodes. "
-    "On GPUs, +launcher.env.NCCL_DEBUG=INFO with command=train shows why; "
-    "try +launcher.env.NCCL_IB_DISABLE=1 or +launcher.env.NCCL_P2P_DISABLE=1."
+    "Set launcher.interface, and open the high ports between all nodes.\n"
+    "On GPUs, +launcher.env.NCCL_DEBUG=INFO with command=train shows why.\n"
+    "Try +launcher.env.NCCL_IB_DISABLE=1 or +launcher.env.NCCL_P2P_DISABLE=1."
 )
 _STAGES = {"connecting": "the ranks do not connect", "reducing": "the all-reduce does not end"}
 

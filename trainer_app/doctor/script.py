@@ -27,7 +27,7 @@ def examine(agent: Agent) -> Outcome:
         survey.add_gpus(own, agent, deadline)
         surveys = [Survey(**each) for each in agent.collect(asdict(own))]
         if agent.first:
-            agent.console.line(table([machines.row(each, nodes) for each in surveys if each.leads]))
+            agent.console.line(table([machines.row(each, agent.config) for each in surveys if each.leads]))
             machines.judge(surveys, agent.config, findings)
         reachable = nodes == 1 or ports.check(agent, own, surveys, deadline, findings)
         if not agent.share(lambda: reachable and machines.can_start(surveys)):

@@ -9,9 +9,7 @@ _ALWAYS_SLOW = 15e6  # Ethernet at 100 Mbit/s
 # Gloo's speed also depends on how busy the cores are, so only a wide gap, to below a gigabit, is put down to a link.
 _GLOO_GAP, _GLOO_ENOUGH = 8, 60e6
 _NCCL_GAP = 3
-_FIX = (
-    "Check its cable, its link speed and its other traffic, set launcher.interface, or leave it out (launcher.exclude)."
-)
+_FIX = "Check its link and its other traffic, set launcher.interface, or leave it out with launcher.exclude."
 
 
 def judge(links: Links, names: dict[int, str], backend: str, findings: Findings) -> None:

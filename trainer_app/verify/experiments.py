@@ -71,12 +71,13 @@ class _Bench:
         seeds.seed_host(seed)
         return self.steps.source.collate([_copy(sample) for sample in samples])
 
-    def _varies(self, samples: list[Any], **how: Any) -> bool:
-        first, *others = self.loss(samples)[0], *(self.loss(samples, **how)[0] for _ in range(2))
+    def _varies(self, samples: list[Any], tries: tuple[int, ...] = (0, 0, 0), restore: bool = True) -> bool:
+        """`tries` are seeds."""
+        first, *others = (self.loss(samples, seed, restore)[0] for seed in tries)
         return any(abs(other - first) > self.noise * abs(first) for other in others)
 
     def _is_random(self, samples: list[Any]) -> bool:
-        return any(self._varies(samples, seed=seed) for seed in (1, 2))
+        return self._varies(samples, (0, 1, 2))
 
     def run(self) -> None:
         samples = list(itertools.islice(self.steps.upcoming(Position()), _SAMPLES))
@@ -91,7 +92,7 @@ class _Bench:
             self.found.append(Cause("unseeded_step", ", ".join(generators)))
             return
         norms = self._without_batch_norm(some)
-        if self._varies(some, restore=False):
+        if self._held and self._varies(some, restore=False):
             self.found.append(Cause("moving_state", ", ".join(n for n in moved if n.rpartition(".")[0] not in norms)))
         collated = [digest(self._collated(some, seed)) for seed in (0, 0, 1, 2)]
         if collated[0] == collated[1] and len(set(collated)) > 1:
@@ -114,14 +115,15 @@ class _Bench:
     def _without_batch_norm(self, samples: list[Any]) -> list[str]:
         """Bypasses the layers that normalize over the batch, and names those that the step calls."""
         called: list[str] = []
-        for name in announce.batch_norms(self.module):
+        for name in (names := announce.batch_norms(self.module)):
 
             def bypass(features: torch.Tensor, name: str = name) -> torch.Tensor:
                 called.append(name)
                 return features
 
             self.module.get_submodule(name).forward = bypass
-        self.loss(samples)
+        if names:
+            self.loss(samples)
         self.found += [Cause("batch_norm", name) for name in called[:1]]
         return called
 

@@ -11,23 +11,29 @@ _SHARE = 0.05  # of the whole model's norm, added to each tensor's: a gradient t
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A copy on the host, in at least float32."""
+    """On the host, in at least float32. It may share the tensor's memory."""
     tensor = tensor.detach().to_dense().cpu()
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True).flatten()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).flatten()
 
 
-def sketch(tensor: Tensor) -> Tensor:
+def _sketch(tensor: Tensor) -> Tensor:
     """A large tensor folded with fixed random signs, which keeps norms and distances to about one percent."""
     values = flat(tensor)
     if len(values) <= _SKETCH:
-        return values
+        return values.clone()
     rows = torch.nn.functional.pad(values, (0, -len(values) % _SKETCH)).view(-1, _SKETCH)
-    signs = torch.randint(2, (len(rows), 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return rows.mul_(signs).sum(0)
+    signs = torch.randint(2, (len(rows),), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return (rows * signs[:, None]).sum(0)
+
+
+def sketches(tensors: Tensors) -> Tensors:
+    return {name: _sketch(tensor) for name, tensor in tensors.items()}
 
 
 def _norm(tensor: Tensor) -> float:
+    if 1e-15 < (quick := float(torch.linalg.vector_norm(tensor))) < math.inf:
+        return quick
     return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=torch.float64))
 
 
@@ -56,7 +62,7 @@ def of_updates(ours: Tensors, theirs: Tensors, before: Tensors, gradients: Tenso
     for name, gradient in gradients.items():
         if name in theirs and name in before and ours[name].shape == theirs[name].shape:
             own, other, old, weight = flat(ours[name]), flat(theirs[name]), flat(before[name]), flat(gradient)
-            last_bit = torch.finfo(ours[name].dtype).eps * own.abs()
-            distances[name] = _norm(weight * ((own - other).abs() - last_bit).clamp(min=0))
-            sizes[name] = max(_norm(weight * (own - old)), _norm(weight * (other - old)))
+            beyond_last_bit = (own - other).abs_().sub_(own.abs(), alpha=torch.finfo(ours[name].dtype).eps)
+            distances[name] = _norm(beyond_last_bit.clamp_(min=0).mul_(weight))
+            sizes[name] = max(_norm((own - old).mul_(weight)), _norm((other - old).mul_(weight)))
     return _relative(distances, sizes, _SHARE)

@@ -19,6 +19,7 @@ from trainer_app.data.stream_steps import StreamSteps
 from trainer_app.errors import Failed
 from trainer_app.plan.plan import Plan
 from trainer_app.training.fit import Training
+from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
 from trainer_app.verify import attributes, experiments, gaps
 from trainer_app.verify.gaps import Tensors
@@ -56,6 +57,12 @@ class Recorder(pl.Callback):
             raise Failed(f"cannot write {path}: {error}\nSet TMPDIR to a folder with room for the weights.") from None
         return {}
 
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Drops a ModelCheckpoint of the user's, or of the module's, which may point into a real run."""
+        callbacks: list[pl.Callback] = vars(trainer)["callbacks"]
+        kept = [each for each in callbacks if isinstance(each, Saving) or not isinstance(each, pl.callbacks.Checkpoint)]
+        vars(trainer)["callbacks"] = kept
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         steps, place = self.session.loaders.steps(), self.session.rank.place
         batch = steps.batch
@@ -72,7 +79,7 @@ class Recorder(pl.Callback):
             own_order=isinstance(steps, StreamSteps) and (steps.stream.sharded or steps.how.workers > 1),
         )
         if self.first and self.role != "resumed":
-            own = {name: gaps.sketch(each) for name, each in pl_module.named_parameters()}
+            own = gaps.sketches(dict(pl_module.named_parameters()))
             if theirs := self._exchange("initial", weights=own):
                 self.trace.initial = gaps.between(own, theirs["weights"], share=0)
 
@@ -128,36 +135,35 @@ class Recorder(pl.Callback):
             loss_size=sum(abs(loss) * weight for loss, weight in losses) / total,
             rates=self._rates,
             attributes=self._attributes,
-            overflowed=not all(each.isfinite().all() for each in self._gradients.values()),
+            overflowed=not all(each.sum().isfinite() for each in self._gradients.values()),
         )
         self.trace.steps.append(step)
         weights, buffers = self._state()
-        sketches = {name: gaps.sketch(each) for name, each in self._gradients.items()}
+        sketches = gaps.sketches(self._gradients)
         if not (theirs := self._exchange(f"step-{step.step}", gradients=sketches, weights=weights, buffers=buffers)):
             return
         step.gradients = gaps.between(sketches, theirs["gradients"])
-        step.weights = gaps.of_updates(weights, theirs["weights"], self._before, self._gradients)
-        sides = [{name: gaps.sketch(each) for name, each in side.items()} for side in (buffers, theirs["buffers"])]
-        step.buffers = gaps.between(*sides, share=0)
+        step.buffers = gaps.between(gaps.sketches(buffers), gaps.sketches(theirs["buffers"]), share=0)
         stored = theirs["weights"] | theirs["buffers"]
         step.unequal = [name for name, own in (weights | buffers).items() if not _equal(own, stored.get(name))]
+        unequal = set(step.unequal)
+        if unequal:
+            step.weights = gaps.of_updates(weights, theirs["weights"], self._before, self._gradients)
         for name, own in weights.items():
-            if name in step.unequal and name in stored and stored[name].shape == own.shape:
+            if name in unequal and name in stored and stored[name].shape == own.shape:
                 own.copy_(stored[name])
 
 
 def _equal(own: torch.Tensor, other: torch.Tensor | None) -> bool:
     if other is None or (own.shape, own.dtype) != (other.shape, other.dtype):
         return False
-    return torch.allclose(own.cpu().to_dense(), other.to_dense(), rtol=0, atol=0, equal_nan=True)
+    own, other = own.cpu().to_dense(), other.to_dense()
+    return own.equal(other) or bool(own.isnan().any() and torch.allclose(own, other, rtol=0, atol=0, equal_nan=True))
 
 
 def main(rank: Rank, scratch: str, role: str, steps: int, **where: Any) -> dict[str, Any]:
     """`role` is layout, which is the first run, reference, stopped or resumed. `scratch` is a folder on node 0."""
     training = Training(rank, **where)
-    session = training.session
-    # A user's own ModelCheckpoint may point into a real run.
-    session.callbacks = [each for each in session.callbacks if not isinstance(each, pl.callbacks.Checkpoint)]
     training.saving.enabled = role == "stopped"
-    training.run(Recorder(session, Path(scratch), role, steps))
+    training.run(Recorder(training.session, Path(scratch), role, steps))
     return {}

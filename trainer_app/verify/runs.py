@@ -101,14 +101,17 @@ class Runs:
         self._require("reference", outcome)
         return True
 
-    def stop_and_resume(self, stop: int, steps: int) -> None:
+    def stop_and_resume(self, stop: int, steps: int) -> bool:
+        """False if the run ended by itself before the stop, which the first one did not."""
         outcome = self._run("stopped", stop, self.config, fitted=self.fitted, **self.start)
         if outcome.status != "stopped" or self.agent.share(lambda: self._is_cut_short(stop)):
             self._require("stopped", outcome)
+            return False
         where = {"checkpoint": str(self.scratch / "stopped" / "checkpoints" / "last.ckpt"), "same_run": True}
         # The checkpoint is the one that this command has just written, in a folder of its own.
         trusting = parse(self.config.raw | {"trust_checkpoint": True})
         self._require("resumed", self._run("resumed", steps - stop, trusting, fitted=self.fitted, **where))
+        return True
 
     def _is_cut_short(self, stop: int) -> bool:
         """Whether the stop was the user's, and not ours."""

@@ -25,9 +25,8 @@ def verify(agent: Agent, start: dict[str, str | None]) -> Outcome:
             layout = runs.read("layout")
             agent.console.line(table([("layout", layout.layout), ("batch", layout.split)]))
         compared = runs.reference(size, steps)
-        if steps > 1:
-            runs.stop_and_resume(steps // 2, steps)
-        return Outcome(**agent.share(lambda: asdict(_Judge(runs, compared, resumed=steps > 1).outcome())))
+        resumed = steps > 1 and runs.stop_and_resume(steps // 2, steps)
+        return Outcome(**agent.share(lambda: asdict(_Judge(runs, compared, resumed).outcome())))
 
 
 class _Judge:
@@ -42,7 +41,7 @@ class _Judge:
 
     def outcome(self) -> Outcome:
         limit = 0 if self.exact else self.limit
-        if self.resumed and (found := verdict.of_repeat(self.layout, self.runs.read("stopped"), limit)):
+        if len(self.layout.steps) > 1 and (found := verdict.of_repeat(self.layout, self.runs.read("stopped"), limit)):
             # Nothing else can be told from runs that differ anyway.
             self.faults.append(("two starts on this layout are not the same run", found))
         else:
@@ -89,7 +88,7 @@ class _Judge:
 
     def _resume(self, limit: float) -> None:
         if not self.resumed:
-            self.rows.append(("resume", "not compared: the run has only one step"))
+            self.rows.append(("resume", "not compared: the run ends before it can be stopped"))
             return
         resumed = self.runs.read("resumed")
         stop = resumed.steps[0].step - 1
