@@ -8,7 +8,7 @@ from tests.launch.helpers import SLOW
 from tests.oracle import Plain, arguments
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(480)]
-LONG = [*arguments(epochs=40), SLOW, "trainer.accelerator=cpu", "launcher.grace=20"]  # 200 s until it is restarted
+LONG = [*arguments(epochs=24), SLOW, "trainer.accelerator=cpu", "launcher.grace=20"]  # 120 s until it is restarted
 
 
 def submit(bed, ways, minutes):
@@ -42,12 +42,12 @@ def run_of(app, way):
 
 
 def check_continued_once(app, bed, jobs, waiting):
-    plain = Plain(epochs=40)
+    plain = Plain(epochs=24)
     for way, job in jobs.items():
         assert bed.ended(job, seconds=2 * SECONDS)["Restarts"] == "1", way
         assert bed.log(job).count("continuing from step") == 1, f"{way}:\n{bed.log(job)}"
         assert plain.gap(run_of(app, way)) < 1e-9, way
-        assert list(run_of(app, way).curve("train/loss")) == list(range(1, 201)), way
+        assert list(run_of(app, way).curve("train/loss")) == list(range(1, 121)), way
     for started in waiting:
         started.wait()
 

@@ -1,13 +1,14 @@
 """Submits jobs through submitit, follows them, and cancels them when asked to stop."""
 
 import atexit
+import io
 import os
 import re
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _OVER = {
     "TIMEOUT",
 }
 _SLOWEST_POLL = 30.0
+CANCELLING = tuple(number for number in signals.STOP if number != signal.SIGHUP)  # a closed terminal cancels nothing
 # What a job that we are submitting from has set. The user's SBATCH_ACCOUNT and the like are not among them.
 _INHERITED = re.compile(
     r"(SLURM(?!_(CONF|CLUSTERS$|JWT$))D?|SUBMITIT|TORCHELASTIC|OMPI_COMM_WORLD|PMIX?)_\w+"
@@ -42,14 +44,21 @@ _INHERITED = re.compile(
 
 @contextmanager
 def _afresh() -> Iterator[None]:
-    """Jobs ignore SIGINT until they handle it: submitit's local controller answers Ctrl-C by killing its task."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if _INHERITED.fullmatch(name)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """For starting submitit's local controller, which would answer it by killing its task before that has saved."""
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
-        os.environ.update(hidden)
 
 
 def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: str | None) -> Outcome:
@@ -81,10 +90,13 @@ class Submitted:
         try:
             executor = (submitit.LocalExecutor if self.local else submitit.SlurmExecutor)(folder_in(run_dir))
             executor.update_parameters(**parameters)
-            with _afresh():
+            # submitit prints sbatch's complaint as well as raising it.
+            with _afresh(), redirect_stderr(io.StringIO()), _ignoring_ctrl_c() if self.local else signals.blocked():
                 self.job = executor.submit(_task, work, job, gpus)
         except FailedJobError as error:
-            raise Refused(f"Slurm rejected the job:\n{str(error).strip()}") from None
+            said = str(error).strip().replace("sbatch: error: ", "")
+            fix = "Correct the launcher keys; command=plan shows the script."
+            raise Refused(f"Slurm rejected the job:\n{said}\n{fix}") from None
         except RuntimeError:
             raise Refused("Slurm's commands are not on the PATH.\nRun this on a login node of the cluster.") from None
         self.id = str(self.job.job_id)
@@ -140,26 +152,25 @@ def _refresh(jobs: list[Submitted]) -> None:
                 each.state = states.get(each.id, "COMPLETED")
 
 
-def wait(jobs: list[Submitted], console: Console, follow: bool) -> int:
-    """Returns when all have left the queue, with the signal that cancelled them or 0. SIGHUP leaves them running."""
-    requests, cancelled = signals.Requests(patient=True), False
+def wait(jobs: list[Submitted], console: Console, requests: signals.Requests, follow: bool) -> None:
+    """Returns when all have left the queue. A request to stop cancels them."""
+    cancelled = False
     started = last_poll = time.monotonic()
-    with signals.handled(requests.note, tuple(number for number in signals.STOP if number != signal.SIGHUP)):
-        while (live := [job for job in jobs if job.state not in _OVER]) and not requests.at_once:
-            time.sleep(0.25)
-            if requests.number and not cancelled:
-                cancelled = True
-                console.line(f"cancelling {', '.join(job.id for job in live)}; a job that is training saves first")
-                for job in live:
-                    job.cancel()
-            now = time.monotonic()
-            eager = cancelled or any(job.reported and job.state != "PENDING" for job in live)
-            if now - last_poll > (0.5 if eager else min(_SLOWEST_POLL, 1 + (now - started) / 20)):
-                last_poll = now
-                _refresh(live)
-            if follow:
-                jobs[0].show_log(console)
-            for job in live if not follow else ():
+    while (live := [job for job in jobs if job.state not in _OVER]) and not requests.at_once:
+        time.sleep(0.25)
+        if requests.number and not cancelled:
+            cancelled = True
+            console.line(f"cancelling {', '.join(job.id for job in live)}; a job that is training saves first")
+            for job in live:
+                job.cancel()
+        now = time.monotonic()
+        eager = cancelled or any(job.reported and job.state != "PENDING" for job in live)
+        if now - last_poll > (0.5 if eager else min(_SLOWEST_POLL, 1 + (now - started) / 20)):
+            last_poll = now
+            _refresh(live)
+        if follow:
+            jobs[0].show_log(console)
+        else:
+            for job in live:
                 if job.state in _OVER:
                     console.line(f"job {job.id} has ended")
-    return requests.number
