@@ -105,7 +105,7 @@ def test_a_sound_module_passes(app, command, shape):
         ["experiment=digits"],
         slow([BF16]),
         slow(["experiment=digits", BF16]),
-        slow(["experiment=finetune", "model.dropout=0", "data.passage_bytes=128"]),
+        slow(["experiment=finetune", "model.dropout=0", "data.passage_bytes=128", "data.global_batch_size=4"]),
     ],
     ids=lambda recipe: " ".join(recipe) or "gpt",
 )
