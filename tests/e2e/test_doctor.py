@@ -56,8 +56,8 @@ def test_a_torch_that_takes_too_long_to_import_is_not_waited_for(app, tmp_path):
 
 
 def test_a_node_that_never_answers_is_named_in_time(app):
-    started = time.monotonic()
     nodes = [app.start(*node, "launcher.timeout=6") for node in by_hand(3)[::2]]
+    started = time.monotonic()  # not before: the harness's first start imports Lightning
     assert "node 1 did not join" in nodes[0].wait(1).err
     nodes[1].wait(1)
     assert time.monotonic() - started < 6
@@ -65,8 +65,9 @@ def test_a_node_that_never_answers_is_named_in_time(app):
 
 @pytest.mark.slow
 def test_a_node_that_freezes_is_named_in_time(app):
-    started, jobs = time.monotonic(), [[*node, "launcher.timeout=10"] for node in by_hand(3)]
+    jobs = [[*node, "launcher.timeout=10"] for node in by_hand(3)]
     first, frozen = app.start(*jobs[0]), app.start(*jobs[1])
+    started = time.monotonic()
     first.wait_for("waiting for node 2")
     os.kill(frozen.pid, signal.SIGSTOP)
     try:
