@@ -3,9 +3,16 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
-import pytest  # noqa: E402
+import pytest
 
-from tests.harness import App  # noqa: E402
+from tests.harness import App
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if "not cluster" in config.option.markexpr:
+        terminalreporter.write_line(
+            "Skipped here: the tests on Slurm, Open MPI and sshd (-m cluster), and the long ones (-m slow)."
+        )
 
 
 @pytest.fixture(autouse=True)

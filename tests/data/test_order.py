@@ -1,11 +1,14 @@
+import random
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_app.data import seeds
+from trainer_app.data.loading import Fetch
 from trainer_app.data.order import Shuffled
 from trainer_app.data.passes import IndexedPass
 from trainer_app.data.source import Source
@@ -82,3 +85,17 @@ def test_a_packed_view_holds_only_its_own_elements():
     samples = [rows[3], rows[5, 1], rows[:0], rows[:2, 1]]
     assert len(pack(samples)) < 1000
     assert all(a.equal(b) for a, b in zip(pickle.loads(pack(samples)), samples, strict=True))
+
+
+class RarelyRandom:
+    def __getitem__(self, index):
+        return (random.random(), np.random.rand()) if index == 5 else torch.rand(()).item()
+
+
+def test_a_sample_draws_the_same_whatever_was_loaded_before():
+    def load(*batches):
+        fetch = Fetch(Source("data", "train", RarelyRandom(), list, 1), seed=0)
+        return [fetch[0, indices] for indices in batches][-1]
+
+    assert load([0, 1], [2, 3], [5, 6]) == load([5, 6]) == load([5, 0], [5, 6])
+    assert load([0, 1], [6]) == load([5, 6])[1:]

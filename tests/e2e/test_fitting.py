@@ -34,7 +34,7 @@ def test_a_stated_split_is_never_changed(app):
 
 
 def test_workers_follow_each_splits_cost(app):
-    task = [*arguments(batch=4, epochs=1), "data.val_dataset._target_=sources.Slow", "data.num_workers=auto"]
+    task = [*arguments(batch=4, epochs=1), "data.val_dataset._target_=sources.OpensOnFirstUse", "data.num_workers=auto"]
     run = app.train(*task)
     assert run.plan["num_workers"]["train"] == 0 < run.plan["num_workers"]["val"]
     assert "0 workers per rank (only" in run.said

@@ -293,3 +293,83 @@ class NeverWaiting(toy.Net):
 
     def on_train_batch_start(self, batch, batch_idx):
         torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")
+
+
+class SetUpEachEpoch(toy.Net):
+    """Its hooks set attributes and modes, step by hand, and reset a metric."""
+
+    def __init__(self):
+        super().__init__(dropout=0.5)
+        self.best = torchmetrics.MaxMetric()
+
+    def on_train_start(self):
+        self.best.reset()
+
+    def on_train_epoch_start(self):
+        self.factor = 1 + self.current_epoch
+        self.net[3].eval()
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.factor
+
+    def on_validation_epoch_end(self):
+        self.best.update(-self.global_step)
+        self.log("best", self.best.compute())
+
+
+class Unfreezing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[1])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.make_trainable(module.net[1])
+
+
+class Gathering(toy.Net):
+    def on_validation_epoch_start(self):
+        self.indices = []
+
+    def validation_step(self, batch, batch_idx):
+        self.indices.append(batch[3])
+
+    def on_validation_epoch_end(self):
+        self.logger.experiment.add_image("picture", None)
+        toy.record("gathered", self.all_gather(torch.cat(self.indices)).flatten().tolist())
+
+
+class GatheringInStep(toy.Net):
+    def training_step(self, batch, batch_idx):
+        self.all_gather(batch[3])
+        return super().training_step(batch, batch_idx)
+
+
+class Swapping(pl.Callback):
+    """Validates with other weights, which are its own state."""
+
+    bias = None
+
+    def on_train_start(self, trainer, module):
+        self.bias = 3.0
+
+    def on_validation_start(self, trainer, module):
+        module.net[4].bias.data += self.bias
+
+    def on_validation_end(self, trainer, module):
+        module.net[4].bias.data -= self.bias
+
+    def state_dict(self):
+        return {"bias": self.bias}
+
+    def load_state_dict(self, state):
+        self.bias = state["bias"]
+
+
+class ZeroAtTheEnd(pl.Callback):
+    def on_train_end(self, trainer, module):
+        module.net[4].weight.data.zero_()
+
+
+def accumulating():
+    return pl.callbacks.GradientAccumulationScheduler({1: 2})

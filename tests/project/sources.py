@@ -129,3 +129,14 @@ class SlowOnRankOne(toy.Points):
 class Unbatched(pl.LightningDataModule):
     def train_dataloader(self):
         return data.DataLoader(toy.Points(), batch_size=None)
+
+
+class OpensOnFirstUse(Slow):
+    """As data sets over HDF5 or LMDB do, so that each worker gets a handle of its own."""
+
+    opened_by = None
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return super().__getitem__(index)

@@ -32,6 +32,7 @@ def test_the_attributes_exist():
         (trainer._logger_connector, ["_first_loop_iter"]),
         (trainer._signal_connector, ["register_signal_handlers"]),
         (pl.LightningModule, ["_on_before_batch_transfer"]),
+        (pl.LightningModule(), ["_current_fx_name"]),
         (torch._dynamo, ["on_compile_start"]),
     ]:
         assert [name for name in names if not hasattr(owner, name)] == []

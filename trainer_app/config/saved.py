@@ -11,6 +11,7 @@ from trainer_app.config.compare import flatten, moved
 
 _OF_THE_RUN = ("model", "data", "seed", "name")
 _INSIDE = re.compile(r"\+{0,2}((model|data)\.[^=]*=.*)", re.DOTALL)
+_REMOVED = re.compile(r"~((model|data)\.[^=]*)(=.*)?")
 
 
 def _keys(arguments: list[str]) -> set[str]:
@@ -22,6 +23,7 @@ def deferred(arguments: list[str]) -> list[str]:
     if not {"command=evaluate", "command=predict"} & set(arguments) or "experiment" in _keys(arguments):
         return arguments
     chosen = _keys(arguments)
+    arguments = [each for each in arguments if not ((match := _REMOVED.fullmatch(each)) and match[2] not in chosen)]
     return [
         f"++{match[1]}" if (match := _INSIDE.fullmatch(each)) and match[2] not in chosen else each for each in arguments
     ]
@@ -41,9 +43,12 @@ def adopt(saved: dict[str, Any], given: dict[str, Any], arguments: list[str]) ->
     if "experiment" in typed:
         return raw
     raw |= {key: copy.deepcopy(saved[key]) for key in _OF_THE_RUN if key not in typed}
+    if "callbacks" not in typed:  # one may swap in other weights, such as an average
+        raw["callbacks"] = saved.get("callbacks", {}) | raw["callbacks"]
     if not typed & {"trainer", "trainer.precision"}:
         raw["trainer"]["precision"] = saved["trainer"]["precision"]
     inside = [each for each in arguments if (match := _INSIDE.fullmatch(each)) and match[2] not in typed]
+    inside += [each for each in arguments if (match := _REMOVED.fullmatch(each)) and match[2] not in typed]
     for override in OverridesParser.create().parse_overrides(inside):
         key, value = override.key_or_group, override.value()
         *groups, leaf = key.split(".")
@@ -53,6 +58,9 @@ def adopt(saved: dict[str, Any], given: dict[str, Any], arguments: list[str]) ->
             node = node[name]
         if leaf not in node and not (override.is_add() or override.is_force_add()):
             raise unknown.refusal(key, flatten(raw))
+        if override.is_delete():
+            del node[leaf]
+            continue
         node[leaf] = _merged(node.get(leaf), flatten(given).get(key, value) if "${" in str(value) else value)
     return with_path(raw, saved["data"].get("path"), raw["data"].get("path")) if "data" not in typed else raw
 

@@ -1,7 +1,7 @@
 """From indices to collated microbatches, in this process or in workers."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,23 +31,55 @@ class Loading:
 
 
 class Fetch(data.Dataset[Any]):
-    """Takes (epoch, indices). What a sample draws at random depends on the seed, the epoch and the sample alone."""
+    """Takes (epoch, indices). What a sample draws at random depends on the seed, the epoch and the sample alone.
+
+    Seeding Python's and NumPy's streams costs more than loading a cheap sample, so it stops once a microbatch has not
+    touched them. If a later one does after all, it is loaded again with them seeded, and they stay seeded.
+    """
 
     def __init__(self, source: Source, seed: int) -> None:
         self.source, self.seed = source, seed
+        self._draws: bool | None = None
 
-    def sample(self, epoch: int, index: Any) -> Any:
-        seeds.seed_host(seeds.derive(self.seed, self.source.split, epoch, index))
+    def sample(self, epoch: int, index: Any, seed: Callable[[int], object] = seeds.seed_host) -> Any:
+        seed(seeds.derive(self.seed, self.source.split, epoch, index))
         try:
             return self.source.dataset[index]
         except Exception as error:
             error.__notes__ = [f"while loading sample {index!r} of {self.source.key}"]
             raise
 
+    def glimpse(self, epoch: int, indices: Iterable[Any]) -> Iterator[Any]:
+        """Samples that are looked at and not trained on."""
+        return (self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices)
+
+    def _batch(self, epoch: int, indices: Sequence[Any]) -> Any:
+        if self._draws is None:
+            return self._watched(epoch, indices)
+        if not self._draws:
+            before = seeds.slow_streams()
+            samples = [self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices]
+            batch = self.source.collate(samples)
+            if seeds.slow_streams() == before:
+                return batch
+            self._draws = True
+        return self.source.collate([self.sample(epoch, index) for index in indices])
+
+    def _watched(self, epoch: int, indices: Sequence[Any]) -> Any:
+        states = []
+
+        def seed(number: int) -> None:
+            states.append(seeds.slow_streams())  # as the sample before left them
+            seeds.seed_host(number)
+            states.append(seeds.slow_streams())
+
+        batch = self.source.collate([self.sample(epoch, index, seed) for index in indices])
+        self._draws = states[1::2] != [*states[2::2], seeds.slow_streams()]
+        return batch
+
     def __getitem__(self, request: tuple[int, Sequence[Any]]) -> Any:
-        epoch, indices = request
         try:
-            return self.source.collate([self.sample(epoch, index) for index in indices])
+            return self._batch(*request)
         except Failed as error:  # as a value, since DataLoader would fold a traceback into its text
             return error
 

@@ -39,9 +39,6 @@ class Pass:
             self.pending.append(micro.indices)
             yield micro.batch
 
-    def upcoming(self) -> Iterator[Any]:
-        raise NotImplementedError
-
     def _micros(self) -> Iterator[Micro]:
         raise NotImplementedError
 
@@ -58,8 +55,8 @@ class IndexedPass(Pass):
             raise empty(source.key)
 
     def upcoming(self) -> Iterator[Any]:
-        fetch = Fetch(self.source, self.how.seed)
-        return (fetch.sample(0, self.order[position]) for gap in gaps(self.done, self.total) for position in gap)
+        positions = itertools.chain.from_iterable(gaps(self.done, self.total))
+        return Fetch(self.source, self.how.seed).glimpse(0, map(self.order.__getitem__, positions))
 
     def _share(self) -> tuple[range, int]:
         """Among the samples still to do: this rank's, and its number of batches."""
@@ -92,9 +89,6 @@ class StreamPass(Pass):
     def __init__(self, stream: Stream, name: str, batch_size: int, group: Group, most: int | None) -> None:
         super().__init__(stream.source, name, batch_size, stream.seed, group)
         self.stream, self.most = stream, most
-
-    def upcoming(self) -> Iterator[Any]:
-        return self.stream.read(0, workers=1)
 
     def _own(self) -> Iterator[tuple[int, Any]]:
         rank, world, done = self.group.rank, self.group.world, sorted(self.done)

@@ -21,6 +21,12 @@ def seed_host(number: int) -> None:
     torch.default_generator.manual_seed(number)
 
 
+def slow_streams() -> object:
+    """Where Python's and NumPy's streams stand, for comparing."""
+    _, keys, *place = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), place
+
+
 def seed_all(number: int, device: torch.device) -> None:
     seed_host(number)
     if device.type == "cuda":

@@ -116,10 +116,9 @@ class IndexedSteps(Steps):
         return self._ordered[1]
 
     def upcoming(self, at: Position) -> Iterator[Any]:
-        fetch, (epoch, order) = Fetch(self.source, self.seed), self._ordered
-        return (
-            fetch.sample(epoch, order[i]) for i in range(min(at.index * self.batch.size, len(order) - 1), len(order))
-        )
+        epoch, order = self._ordered
+        positions = range(min(at.index * self.batch.size, len(order) - 1), len(order))
+        return Fetch(self.source, self.seed).glimpse(epoch, map(order.__getitem__, positions))
 
     def _cuts(self, order: Sequence[Any], first: int) -> Iterator[tuple[int, list[tuple[Sequence[Any], bool]]]]:
         """For each step, its size and this rank's microbatches, each with whether it is real."""

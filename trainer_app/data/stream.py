@@ -14,7 +14,6 @@ from trainer_app.control.group import Group
 from trainer_app.data import loading, seeds
 from trainer_app.data.loading import Loading
 from trainer_app.data.source import Source, empty
-from trainer_app.data.workers import Cost, measure
 from trainer_app.errors import Failed, Refused
 
 _CHUNK = 16  # samples read at once, and under one seed. Stored runs rely on it.
@@ -60,17 +59,6 @@ class _Chunks(data.IterableDataset[Any]):
             yield error
 
 
-class _Measured(data.IterableDataset[Any]):
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            yield measure(self.dataset)
-        except Failed as error:
-            yield error
-
-
 @dataclass
 class Stream:
     source: Source
@@ -92,12 +80,6 @@ class Stream:
     def peek(self, workers: int = 1) -> list[bytes]:
         """The first chunk of each worker. Reading in a worker leaves this process's data set as it was."""
         return list(itertools.islice(self._chunks(0, workers), workers))
-
-    def cost(self) -> Cost:
-        """Measured in a worker, for the same reason."""
-        probe = loading.loader(_Measured(self.source.dataset), self.source, Loading(self.seed, workers=1))
-        cost: Cost = next(loading.items(probe))
-        return cost
 
     def divides_among_workers(self) -> bool:
         first = self.peek(2)

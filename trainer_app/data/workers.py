@@ -3,11 +3,15 @@
 import itertools
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainer_app.data import seeds
+from torch.utils import data
+
+from trainer_app.data import loading
+from trainer_app.data.source import Source
+from trainer_app.errors import Failed
 
 _MOST_SECONDS, _MOST_SAMPLES = 0.5, 16
 _CHEAP = 0.002  # seconds a microbatch: about what receiving one from a worker costs
@@ -25,14 +29,30 @@ class Cost:
 def measure(samples: Iterable[Any]) -> Cost:
     """Stops after half a second or 16 samples. The first also pays for opening files, so it counts only alone."""
     marks = [(time.perf_counter(), time.thread_time())]
-    with seeds.preserved():
-        for _ in itertools.islice(samples, _MOST_SAMPLES):
-            marks.append((time.perf_counter(), time.thread_time()))
-            if len(marks) > 2 and marks[-1][0] - marks[0][0] > _MOST_SECONDS:
-                break
+    for _ in itertools.islice(samples, _MOST_SAMPLES):
+        marks.append((time.perf_counter(), time.thread_time()))
+        if len(marks) > 2 and marks[-1][0] - marks[0][0] > _MOST_SECONDS:
+            break
     spans = sorted((b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(marks[1:] if len(marks) > 2 else marks))
     spans = spans[: max(1, len(spans) * 7 // 8)]  # the slowest were likely interrupted
     return Cost(*(sum(span[column] for span in spans) / max(1, len(spans)) for column in (0, 1)))
+
+
+class _Measured(data.IterableDataset[Any]):
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self.samples = samples
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield measure(self.samples)
+        except Failed as error:
+            yield error
+
+
+def probe(source: Source, samples: Iterable[Any]) -> Cost:
+    """Measures in a worker. A data set that opens its files on first use must not do so before workers are forked."""
+    cost: Cost = next(loading.items(loading.loader(_Measured(samples), source, loading.Loading(0, workers=1))))
+    return cost
 
 
 def choose(cost: Cost, microbatch: int, cores: int) -> tuple[int, str]:

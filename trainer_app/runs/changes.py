@@ -13,7 +13,7 @@ _TRAINED = re.compile(
     r"|data\.(shuffle|drop_last|(train_dataset|module|collate_fn)(\..*)?)"
 )
 # A data module's loader settings are replaced by ours, so they define nothing.
-_LOADING = re.compile(r"data\.module\.(num_workers|pin_memory|persistent_workers|prefetch_factor)")
+_LOADING = re.compile(r"data\.module\.(batch_size|num_workers|pin_memory|persistent_workers|prefetch_factor)")
 
 
 def refusal(changed: dict[str, tuple[Any, Any]], folder: object) -> Refused:

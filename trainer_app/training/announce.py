@@ -10,6 +10,14 @@ from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.training.session import Session
 
+# Lightning's callbacks that read neither a step's batch nor its values.
+BLIND = (
+    pl.callbacks.ProgressBar,
+    pl.callbacks.WeightAveraging,
+    pl.callbacks.DeviceStatsMonitor,
+    pl.callbacks.Timer,
+    pl.callbacks.ModelCheckpoint,
+)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
@@ -42,6 +50,10 @@ def _limits(session: Session) -> list[str]:
     module, steps, found = session.module, session.loaders.steps(), []
     if names := batch_norms(module):
         found.append(f"BatchNorm ({names[0]}) sees a microbatch, so the weights depend on the layout")
+        if steps.length and steps.length % steps.batch.size == 1 and not steps.source.drop_last:
+            found.append("an epoch's last step has one sample, which BatchNorm may refuse: see data.drop_last")
+    if steps.batch.accumulation > 1 and session.hooked("on_train_batch_end", but=BLIND):
+        found.append("on_train_batch_end runs once per step, and gets only the first microbatch")
     if names := dropouts(module):
         found.append(f"dropout ({names[0]}) draws other masks on another layout")
     if not module.automatic_optimization:

@@ -73,6 +73,8 @@ def instantiate(node: dict[str, Any], key: str) -> Any:
         cause: BaseException = error
         while isinstance(cause, InstantiationException) and cause.__cause__:
             cause = cause.__cause__
+    if isinstance(cause, InstantiationException):
+        raise Refused(f"Hydra cannot build {key}:\n{cause}")
     raise cause
 
 

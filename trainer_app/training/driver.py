@@ -5,10 +5,11 @@ position and Lightning's own state are all that it takes to go on.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning import callbacks
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app.control.outcome import Ended, Outcome
@@ -16,6 +17,7 @@ from trainer_app.control.pulse import Phase
 from trainer_app.data.steps import Position, Step, Steps
 from trainer_app.errors import Failed, Refused
 from trainer_app.training import announce, finite, private, throughput
+from trainer_app.training.announce import BLIND
 from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
 
@@ -30,6 +32,8 @@ class Driver(pl.Callback):
         self.session, self.saving = session, saving
         self.rank, self.group, self.logs, self.strategy = session.rank, session.group, session.logs, session.strategy
         self.config = session.config.trainer
+        self.catch_up: Callable[[pl.Trainer], None] | None = None  # for a run that resumes
+        self.strategy.after_training = self._after_training
         self._signal = 0
         self._out_of_time = self._save_time = self._voted = False
         self._validated = -1  # the step whose weights were last validated
@@ -55,11 +59,21 @@ class Driver(pl.Callback):
                 f"Leave out trainer.gradient_clip_val, and let each device take its share of "
                 f"data.global_batch_size={steps.batch.size} at once, or use more devices."
             )
-        hooked = [pl_module, *(each for each in trainer.callbacks if each is not self)]  # type: ignore[attr-defined]
+        self._refuse_callbacks()
         # Values are gathered at logged steps only, unless something may steer by them at every step.
-        self._watched = any(_overrides(each, "on_train_batch_end") for each in hooked) or any(
+        self._watched = self.session.hooked("on_train_batch_end", but=BLIND) or any(
             config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs
         )
+
+    def _refuse_callbacks(self) -> None:
+        for each in self.session.users_callbacks():
+            if isinstance(each, callbacks.GradientAccumulationScheduler):
+                raise Refused("GradientAccumulationScheduler would change the global batch.\nRemove that callback.")
+            if isinstance(each, callbacks.StochasticWeightAveraging) and announce.batch_norms(self.session.module):
+                raise Refused(
+                    "StochasticWeightAveraging adds an epoch of one step for BatchNorm, which is not supported.\n"
+                    "Use Lightning's WeightAveraging callback."
+                )
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._started = self.saving.saved_at = time.monotonic()
@@ -73,12 +87,21 @@ class Driver(pl.Callback):
     def begin_epoch(self) -> None:
         self._epoch = self.position.epoch
         self.strategy.seed("epoch", self._epoch)
+        catch_up, self.catch_up = self.catch_up, None
+        if catch_up:
+            catch_up(self.trainer)
+            self.strategy.seed("epoch", self._epoch)
 
     def batches(self) -> Iterator[tuple[Any, bool]]:
         steps = self.session.loaders.steps().epoch(self.position)
         while step := self.strategy.begin_step(steps, self.position.step + 1):
             self.step, self._index = step, self.position.index + 1
             self.logs.step.tallies = {}
+            if self.trainer.accumulate_grad_batches != 1:
+                raise Failed(
+                    "a hook set trainer.accumulate_grad_batches, which would change the global batch.\n"
+                    "Remove that, and set data.global_batch_size."
+                )
             batch = self.strategy.micro.batch
             yield {} if batch is None else batch, step.last  # Lightning would skip the step on this rank alone
 
@@ -182,6 +205,22 @@ class Driver(pl.Callback):
         if stopping and not saving.ended:
             raise Ended(Outcome("stopped", signal=self._signal, value=self.result() | {"saved": saving.enabled}))
 
+    def _sums(self) -> list[float]:
+        changes = self.session.hooked("on_train_end", but=(callbacks.WeightAveraging,))  # that one saves its average
+        return [float(parameter.detach().sum()) for parameter in self.session.module.parameters()] if changes else []
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.rank.mark(Phase.ENDING, slow=True)
+        self._final_sums = self._sums()
+
+    def _after_training(self) -> None:
+        """An end hook may put other weights in place, such as an average. Then those are the result."""
+        if self.group.most([self._sums() != self._final_sums])[0]:
+            self._validated = -1
+            self._validate()
+            self.logs.write(self.position.step, self._epoch)
+            self.saving.save(self.trainer, self.saving.improved(self.trainer), wait=True)
+
     def _show(self, force: bool) -> None:
         if self.config.enable_progress_bar and (force or time.monotonic() - self._shown > _PROGRESS_EVERY):
             self._shown, logs = time.monotonic(), self.logs
@@ -190,18 +229,8 @@ class Driver(pl.Callback):
             self.rank.tell("progress", {"step": self.position.step, "total": self._total, "text": " · ".join(parts)})
 
 
-def _overrides(each: Any, hook: str) -> bool:
-    return is_overridden(hook, each, parent=pl.Callback if isinstance(each, pl.Callback) else pl.LightningModule)
-
-
 def may_change_data(session: Session) -> bool:
     """Whether a hook runs between epochs. It might alter the data set, which workers that persist would not see."""
     hooks = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_validation_end")
-    own = [
-        each
-        for each in (session.module, *session.callbacks)
-        if not type(each).__module__.startswith("pytorch_lightning")
-    ]
-    return is_overridden("configure_callbacks", session.module) or any(
-        _overrides(e, hook) for e in own for hook in hooks
-    )
+    harmless = (*BLIND, callbacks.EarlyStopping, callbacks.LearningRateMonitor)
+    return is_overridden("configure_callbacks", session.module) or any(session.hooked(h, but=harmless) for h in hooks)

@@ -1,14 +1,14 @@
 """A rank's part in `command=train`."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
 from trainer_app.control.outcome import Ended
-from trainer_app.control.pulse import Phase
 from trainer_app.control.rank import Rank
-from trainer_app.errors import Failed
+from trainer_app.errors import Failed, Refused
 from trainer_app.runs.folder import RunFolder
 from trainer_app.training import announce, initial, private, reading
 from trainer_app.training.driver import Driver, may_change_data
@@ -37,6 +37,10 @@ class Training(pl.Callback):
         self.session = session = Session(rank, "val")
         session.require("training_step")
         session.require("configure_optimizers")
+        if "dataloader_iter" in inspect.signature(session.module.training_step).parameters:
+            raise Refused(
+                "training_step takes dataloader_iter, so its batches cannot be weighted.\nHave it take a batch."
+            )
         session.loaders.require("train")
         session.loaders.take_over("train", "val")
         session.loaders.fitted, session.loaders.persistent = fitted, not may_change_data(session)
@@ -62,6 +66,7 @@ class Training(pl.Callback):
         private.drive(trainer, self.driver)
         if self.resuming:
             trainer.num_sanity_val_steps = 0
+            self.driver.catch_up = self.resuming.catch_up
         trainer.fit(session.module, datamodule=session.datamodule, ckpt_path=self.checkpoint)
 
     def run(self, *callbacks: pl.Callback) -> dict[str, Any]:
@@ -115,9 +120,6 @@ class Training(pl.Callback):
                 ) from None
         self.rank.tell("facts", {"begun": True, "metrics": self.session.logs.latest})
         self.rank.tell("line", plan.as_text())
-
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.rank.mark(Phase.ENDING, slow=True)
 
 
 def main(rank: Rank, **where: Any) -> dict[str, Any]:

@@ -41,10 +41,12 @@ class _Inference(pl.Callback):
             ours.get("global_batch_size"),
             ours.get("per_device_batch_size"),
         )
-        session.strategy.checkpoint = {
-            k: v for k, v in content.items() if k not in ("loops", "callbacks", "optimizer_states")
-        }
-        session.callbacks = [each for each in session.callbacks if not isinstance(each, pl.callbacks.EarlyStopping)]
+        session.strategy.checkpoint = {k: v for k, v in content.items() if k not in ("loops", "optimizer_states")}
+        session.callbacks = [
+            each
+            for each in session.callbacks
+            if not isinstance(each, pl.callbacks.EarlyStopping | pl.callbacks.Checkpoint)
+        ]
         self._batches, self._shown = 0, 0.0
 
     def run(self, method: str, **options: Any) -> None:

@@ -107,7 +107,8 @@ class Loaders:
                 else IndexedSteps(source, batch, config.seed, self.group, self.position, limit)
             )
             self._same_on_all_ranks(source, steps.length)
-            steps.how = self._loading(source, stream, steps.upcoming(self.position), batch.micro)
+            samples = source.dataset if stream else steps.upcoming(self.position)
+            steps.how = self._loading(source, stream, samples, batch.micro)
             if self.own:
                 self.notes = [_replaced(loader, source, batch, steps.how.workers)]
         return self._steps
@@ -152,7 +153,7 @@ class Loaders:
             made = indexed = IndexedPass(source, name, size, self.config.seed, self.group)
             self._same_on_all_ranks(source, indexed.total)
             indexed.total = limited(indexed.total, limit or None, unit)
-        made.how = self._loading(source, stream, made.upcoming(), size)
+        made.how = self._loading(source, stream, source.dataset if stream else indexed.upcoming(), size)
         return made
 
     def _same_on_all_ranks(self, source: Source, length: int | None) -> None:
@@ -171,8 +172,9 @@ class Loaders:
         elif self.config.trainer.extra.get("fast_dev_run"):
             number = 0
         else:
-            cost = stream.cost() if stream else workers.measure(samples)
-            number, why = workers.choose(cost, size, self.rank.place.cores)
+            number, why = workers.choose(workers.probe(source, samples), size, self.rank.place.cores)
+            if source.worker_init and not number:
+                number, why = 1, "its loader has a worker_init_fn"
         if stream and number > 1 and (stated == "auto" and not stream.sharded or not stream.divides_among_workers()):
             number, why = 1, "more would repeat or reorder the iterable's samples"
         if stream:  # the workers decide the order of one that they divide, so ranks must agree

@@ -17,14 +17,33 @@ from trainer_app.runs.metrics import MetricsFile
 _WANDB_PATIENCE = 30  # seconds
 
 
+class _Nowhere:
+    """Takes what a module sends to `logger.experiment`, such as images, for which a CSV file has no place."""
+
+    def __init__(self, warn: Callable[[str], None] | None) -> None:
+        self._warn = warn
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def drop(*args: Any, **kwargs: Any) -> None:
+            warn, self._warn = self._warn, None
+            if warn:
+                warn(f"logger.experiment.{name}() does nothing with logger=csv.\nUse logger=tensorboard or wandb.")
+
+        return drop
+
+
 class CsvLogger(Logger):
     """Lightning's own deletes an existing file. This one touches nothing until training begins."""
 
     name = ""
     version = ""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, warn: Callable[[str], None] | None) -> None:
         super().__init__()
+        self.experiment = _Nowhere(warn)
         self.folder = folder
         self._file: MetricsFile | None = None
         self._early: dict[str, float] = {}
@@ -143,7 +162,7 @@ def _has_key(wandb: Any) -> bool:
 
 class Loggers:
     def __init__(self, rank: Rank, folder: RunFolder, group: str | None, step: int) -> None:
-        self.csv = CsvLogger(folder)
+        self.csv = CsvLogger(folder, rank.warn if rank.config.logger.kind == "csv" else None)
         self.other: Wandb | TensorBoardLogger | None = None
         if rank.config.logger.kind == "wandb":
             self.other = Wandb(rank, folder, group)

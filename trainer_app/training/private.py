@@ -49,6 +49,7 @@ class _Fetcher:
 class _EpochLoop(_TrainingEpochLoop):
     driver: Driver
     fetcher: _Fetcher
+    _takes_index: bool | None = None
 
     @property
     def global_step(self) -> int:
@@ -76,6 +77,12 @@ class _EpochLoop(_TrainingEpochLoop):
     def _num_ready_batches_reached(self) -> bool:
         return self.batch_progress.is_last_batch
 
+    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
+        """Lightning reads the signature of `training_step` at every step."""
+        if self._takes_index is None:
+            self._takes_index = "batch_idx" in super()._build_kwargs(kwargs, batch, batch_idx)
+        return {"batch": batch, "batch_idx": batch_idx} if self._takes_index else {"batch": batch}
+
     def on_advance_end(self, data_fetcher: Any) -> None:
         self.driver.after_step()
         super().on_advance_end(data_fetcher)
@@ -90,7 +97,9 @@ class _Loop(_FitLoop):
         every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         epoch = self.trainer.current_epoch
         reload = self._combined_loader is not None and epoch != self._last_train_dl_reload_epoch
-        steps = self.epoch_loop.driver.steps(reload=bool(reload and every and epoch % every == 0))
+        if reload := bool(reload and every and epoch % every == 0):
+            self.epoch_loop.val_loop._combined_loader = None
+        steps = self.epoch_loop.driver.steps(reload)
         self._combined_loader, self._last_train_dl_reload_epoch = CombinedLoader(steps), epoch
         self.max_batches = steps.per_epoch or math.inf
         self._data_fetcher = _Idle()  # type: ignore[assignment]
@@ -123,6 +132,15 @@ def drive(trainer: pl.Trainer, driver: Driver) -> None:
     epochs.batch_progress.total.increment_by(at.step)
     epochs.automatic_optimization.optim_progress.optimizer.step.total.increment_by(at.step)
     epochs._batches_that_stepped = at.step
+    pl.LightningModule.__setattr__ = _set_attribute  # type: ignore[method-assign, assignment]
+
+
+def _set_attribute(module: pl.LightningModule, name: str, value: Any) -> None:
+    """Lightning notes the current hook's name on the module 40 times a step, and nn.Module makes that slow."""
+    if name == "_current_fx_name":
+        module.__dict__[name] = value
+    else:
+        super(pl.LightningModule, module).__setattr__(name, value)
 
 
 def validate(trainer: pl.Trainer) -> None:

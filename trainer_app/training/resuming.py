@@ -1,10 +1,13 @@
 """Continues from a checkpoint: one of ours, or one of stock Lightning."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app.data.steps import Position
 from trainer_app.errors import Refused
@@ -29,6 +32,8 @@ class Resuming(pl.Callback):
         else:
             session.loaders.position = self._stock_position(checkpoint, loops)
         session.strategy.checkpoint = checkpoint
+        large = ("state_dict", "optimizer_states", reading.OURS)  # the module may keep and alter the other entries
+        self._again = {key: value if key in large else copy.deepcopy(value) for key, value in checkpoint.items()}
         self._fresh: tuple[list[Any], list[Any]] = [], []
 
     def _stock_position(self, checkpoint: dict[str, Any], loops: dict[str, Any]) -> Position:
@@ -63,13 +68,7 @@ class Resuming(pl.Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Optimizers and schedulers are as the config makes them, and not yet restored."""
         self._check_data()
-        groups = [
-            [{k: v for k, v in g.items() if k != "params"} for g in each.param_groups] for each in trainer.optimizers
-        ]
-        self._fresh = (
-            copy.deepcopy(groups),
-            [copy.deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs],
-        )
+        self._fresh = _settings(trainer)
 
     def _check_data(self) -> None:
         steps, at, state = self.session.loaders.steps(), self.session.loaders.position, self.state
@@ -96,13 +95,42 @@ class Resuming(pl.Callback):
             return
         session, config = self.session, self.session.config
         session.logs.load_state_dict(self.state["logs"])
-        states.load_metric_states(pl_module, self.state["metric_states"], session.group.rank, session.group.world)
         *watched, score = self.state["best"]
         if self.same_run and watched == [config.checkpoint.monitor, config.checkpoint.mode]:
             self.saving.best_model_score = score
         other_model = not self.same_run and self.state["model"] != config.model
         if other_model or self.state["length"] != list(config.length):
             self._reschedule(trainer, other_model)
+
+    def catch_up(self, trainer: pl.Trainer) -> None:
+        """Call it once, after the start hooks and before the first epoch.
+
+        Inside an epoch, its start hooks run again, for the attributes that they set and no checkpoint holds. Then what
+        the checkpoint does hold is put back, so that neither they nor `on_train_start` count twice or wipe it.
+        """
+        module, checkpoint, self._again = self.session.module, self._again, {}
+        if not self.state:
+            return
+        hooks: list[Callable[[], None]] = []
+        if self.session.loaders.position.index:
+            stateless = [each for each in self.session.users_callbacks() if not each.state_dict()]
+            hooks = [partial(each.on_train_epoch_start, trainer, module) for each in stateless]
+            hooks += [module.on_train_epoch_start] * is_overridden("on_train_epoch_start", module)
+        groups, schedules = _settings(trainer)
+        for hook in hooks:
+            hook()
+        if hooks or is_overridden("on_train_start", module):
+            module.on_load_checkpoint(checkpoint)
+            module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+            for optimizer, saved in zip(trainer.optimizers, groups, strict=True):
+                for group, settings in zip(optimizer.param_groups, saved, strict=False):
+                    group.update(settings)
+            for config, schedule in zip(trainer.lr_scheduler_configs, schedules, strict=True):
+                config.scheduler.load_state_dict(schedule)
+        group = self.session.group
+        states.load_metric_states(module, self.state["metric_states"], group.rank, group.world)
+        if self.same_run:
+            states.load_modes(module, self.state["modes"])
 
     def _reschedule(self, trainer: pl.Trainer, other_model: bool) -> None:
         """Restoring put the old learning rates and lengths back. Run the new schedule up to this step instead."""
@@ -120,7 +148,7 @@ class Resuming(pl.Callback):
             ):
                 continue
             if len(groups) != len(optimizer.param_groups):
-                raise Refused("the optimizer's parameter groups changed.\nTake only the weights, with init_from.")
+                continue  # a callback has added some since
             for group, fresh_group in zip(optimizer.param_groups, groups, strict=True):
                 group.update(fresh_group)
             for scheduler, fresh, _ in replayable:
@@ -129,6 +157,12 @@ class Resuming(pl.Callback):
                 for scheduler, _, done in replayable:
                     if step < done:
                         scheduler.step()
+
+
+def _settings(trainer: pl.Trainer) -> tuple[list[Any], list[Any]]:
+    """Each optimizer's groups without their parameters, and each scheduler's state."""
+    groups = [[{k: v for k, v in g.items() if k != "params"} for g in each.param_groups] for each in trainer.optimizers]
+    return copy.deepcopy((groups, [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]))
 
 
 def _same_shape(scheduler: Any, fresh: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -28,6 +29,13 @@ class Saving(pl.callbacks.Checkpoint):
         self.best_model_score: float | None = None
         self.saved_at = time.monotonic()
         self.ended = False
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """A ModelCheckpoint saves before the schedulers have stepped. Its last.ckpt must not pass for ours."""
+        for theirs in trainer.checkpoint_callbacks:
+            ours = self.writer.folder.resolve()
+            if isinstance(theirs, pl.callbacks.ModelCheckpoint) and Path(theirs.dirpath or ours).resolve() == ours:
+                theirs.dirpath = str(ours / "ModelCheckpoint")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.logs.settle(self.logs.loose)
@@ -79,5 +87,6 @@ class Saving(pl.callbacks.Checkpoint):
             "samples_per_epoch": steps.length,
             "logs": self.logs.state_dict(),
             "metric_states": session.group.gather_on_first(states.metric_states(pl_module)),
+            "modes": states.modes(pl_module),
             "best": [self.config.monitor, self.config.mode, self.best_model_score],
         }

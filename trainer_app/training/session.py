@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import MixedPrecision, Precision
+from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.utilities import disable_possible_user_warnings, rank_zero_only
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
@@ -26,14 +28,23 @@ from trainer_app.training.strategy import StepStrategy
 
 # We apply these ourselves, in steps.
 _OURS = ("fast_dev_run", "overfit_batches", "enable_checkpointing", "plugins", "profiler")
+_NOTHING = nullcontext()
 _NOISE = (
     r".*isinstance\(treespec, LeafSpec\)",
     r"You (passed in a `val_dataloader`|have overridden .* but have passed in a `LightningDataModule`)",
     r"Attribute .* is an instance of `nn.Module`",
+    r"Be aware that when using `ckpt_path`, callbacks",
     r"GPU available but not used",
     r"Detected call of `lr_scheduler.step\(\)` before",
     r"The ``compute`` method of metric .* was called before",
 )
+
+
+class _NoProfiler(PassThroughProfiler):
+    """Lightning's own opens a generator around each of a step's 50 hook calls."""
+
+    def profile(self, action_name: str) -> Any:
+        return _NOTHING
 
 
 class Session:
@@ -71,6 +82,16 @@ class Session:
 
         owner.prepare_data = prepare_data
 
+    def users_callbacks(self) -> list[pl.Callback]:
+        """Those of the config, and once there is a Trainer, those of `configure_callbacks`."""
+        every = self.logs.trainer.callbacks if hasattr(self.logs, "trainer") else self.callbacks  # type: ignore[attr-defined]
+        return [each for each in every if not type(each).__module__.startswith("trainer_app.")]
+
+    def hooked(self, hook: str, but: tuple[type, ...] = ()) -> bool:
+        """Whether the module, or one of the user's callbacks, has that hook."""
+        callbacks = [each for each in self.users_callbacks() if not isinstance(each, but)]
+        return is_overridden(hook, self.module) or any(is_overridden(hook, each, pl.Callback) for each in callbacks)
+
     def require(self, *methods: str) -> None:
         """Any one of them."""
         if not any(is_overridden(method, self.module) for method in methods):
@@ -85,7 +106,7 @@ class Session:
             plugins.append(MixedPrecision("16-mixed", "cpu"))
         if config.sync_batchnorm and device.type == "cpu" and self.group.world > 1:
             self.rank.warn("trainer.sync_batchnorm works on GPUs only. Here, BatchNorm sees one microbatch.")
-        profiler = extra.get("profiler")
+        profiler = extra.get("profiler") or _NoProfiler()
         arguments: dict[str, Any] = {
             "num_sanity_val_steps": 0,
             "enable_model_summary": False,

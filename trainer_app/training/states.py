@@ -18,11 +18,14 @@ def _metrics(module: nn.Module) -> dict[str, Metric]:
 
 
 def remember(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that puts the buffers and the metric states back."""
+    """Returns a function that puts the buffers, the metric states and the module's own lists back."""
+    lists = [(items, len(items)) for items in vars(module).values() if isinstance(items, list)]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     states = [(metric, copy.deepcopy(metric.metric_state)) for metric in _metrics(module).values()]
 
     def restore() -> None:
+        for items, length in lists:  # emptied and not removed, so that torch.cat still has something to join
+            items[length:] = apply_to_collection(items[length:], torch.Tensor, lambda t: t[:0] if t.ndim else t)
         for buffer, content in buffers:
             buffer.detach().copy_(content)
         for metric, state in states:
@@ -32,6 +35,22 @@ def remember(module: nn.Module) -> Callable[[], None]:
                 setattr(metric, name, [t[:0] for t in getattr(metric, name) if t.ndim] if unused else old)
 
     return restore
+
+
+def modes(module: nn.Module) -> dict[str, list[str]]:
+    """What hooks switch during a run, and a state dict leaves out."""
+    return {
+        "evaluating": [name for name, each in module.named_modules() if not each.training],
+        "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+    }
+
+
+def load_modes(module: nn.Module, saved: dict[str, list[str]]) -> None:
+    evaluating, frozen = set(saved["evaluating"]), set(saved["frozen"])
+    for name, each in module.named_modules():
+        each.training = name not in evaluating
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name not in frozen)
 
 
 def metric_states(module: nn.Module) -> States:

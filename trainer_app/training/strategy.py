@@ -3,6 +3,7 @@
 Lightning runs the first microbatch as it would any batch. `backward` then runs the rest.
 """
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -47,7 +48,7 @@ class StepStrategy(DDPStrategy):
         self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
         self.slow = True  # until the first step is done
         self._ddp: DistributedDataParallel | None = None
-        self._trained: list[torch.Tensor] = []
+        self.after_training: Callable[[], None] = lambda: None
         self._undo_filler: Callable[[], None] | None = None
 
     def setup_distributed(self) -> None:
@@ -60,14 +61,24 @@ class StepStrategy(DDPStrategy):
 
     def configure_ddp(self) -> None:
         module, config = self.lightning_module, self.rank.config.trainer
-        self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if not self._trained:
-            raise Refused("the model has no parameter to train.\nCheck freeze and the model's requires_grad.")
+        self._parameters = list(module.parameters())
         if config.compile:
             mode = config.compile if isinstance(config.compile, str) else None
             module.training_step = torch.compile(module.training_step, mode=mode)  # type: ignore[method-assign]
+        self._wrap()
+
+    def _wrap(self) -> None:
+        """DDP reduces what was trainable when it was built, so a hook that unfreezes parameters needs a new one."""
+        module, config = self.lightning_module, self.rank.config.trainer
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        if not trained:
+            raise Refused("the model has no parameter to train.\nCheck freeze and the model's requires_grad.")
         if self.world_size == 1:
             return
+        if self._ddp:
+            self.model, self._ddp = module, None
+            gc.collect()  # its hooks go with it
         automatic = module.automatic_optimization
         self.model = self._ddp = DistributedDataParallel(
             module,
@@ -79,13 +90,13 @@ class StepStrategy(DDPStrategy):
         if config.compress_gradients:
             self._ddp.register_comm_hook(None, _compress)
         # The first parameter's gradient comes last. From there on this rank only waits, and is not the stuck one.
-        self._trained[0].register_post_accumulate_grad_hook(lambda _: self.mark(Phase.UPDATING))
+        trained[0].register_post_accumulate_grad_hook(lambda _: self.mark(Phase.UPDATING))
         if not self._ddp.find_unused_parameters and not any(
             getattr(m, "sparse", False) is True for m in module.modules()
         ):
             # DDP regroups its buckets after its first backward pass, which changes the order of its sums. Get that
             # over with, or the first step after a resume would round differently from the same step in one go.
-            self._through_ddp(lambda: nothing(self._trained)).backward()
+            self._through_ddp(lambda: nothing(trained)).backward()
             module.zero_grad()
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -129,6 +140,8 @@ class StepStrategy(DDPStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._arguments = args[1:]
+        if self._ddp and self._trainable != [parameter.requires_grad for parameter in self._parameters]:
+            self._wrap()
         if not self.lightning_module.automatic_optimization:
             return self._manual_step(*args)
         if self._turn:
@@ -251,6 +264,24 @@ class StepStrategy(DDPStrategy):
 
         automatic = self.lightning_module.automatic_optimization
         return super().optimizer_step(optimizer, whole if automatic else closure, *args, **kwargs)
+
+    def on_train_end(self) -> None:
+        """Unlike a callback's, it runs after the module's."""
+        self.after_training()
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        """Shares are not padded, so ranks may bring unequal lengths, on which a collective would abort or hang."""
+        if group not in (None, dist.group.WORLD) or self.world_size == 1:
+            return super().all_gather(tensor, group, sync_grads)
+        most, least = self.group.most([tensor.numel(), -tensor.numel()])
+        if most == -least:
+            return super().all_gather(tensor, group, sync_grads)
+        if self.logs.stage == "train":
+            raise Failed(
+                f"all_gather got {-least:.0f} elements on one rank and {most:.0f} on another in step {self._number}.\n"
+                "Set data.drop_last=true, and a global batch that ranks × accumulation divides."
+            )
+        return torch.cat(self.group.gather(tensor.detach().cpu())).to(tensor.device)[None]
 
     def on_validation_start(self) -> None:
         for buffer in self.lightning_module.buffers() if self._ddp else ():

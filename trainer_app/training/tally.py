@@ -14,7 +14,12 @@ def _stack(items: list[Any], device: torch.device | None = None) -> torch.Tensor
     device = device or next((item.device for item in items if isinstance(item, torch.Tensor)), torch.device("cpu"))
     if not any(isinstance(item, torch.Tensor) for item in items):
         return torch.tensor(items, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
-    return torch.stack([torch.as_tensor(item, dtype=torch.float64, device=device).reshape(()) for item in items])
+    # Unlike a copy from the host, `full` does not wait for the device.
+    tensors = (
+        item if isinstance(item, torch.Tensor) else torch.full((), item, dtype=torch.float64, device=device)
+        for item in items
+    )
+    return torch.stack([tensor.to(device, torch.float64).reshape(()) for tensor in tensors])
 
 
 @dataclass
