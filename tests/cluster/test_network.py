@@ -14,7 +14,7 @@ from tests.oracle import arguments
 
 pytestmark = pytest.mark.cluster
 LONG = [*arguments(epochs=100), "run_dir=run", SLOW]
-CUT = (
+CUT = (  # one way only, which is the harder to notice
     "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; }; "
     "add rule inet cut in iifname eth0 drop'",
     "nft delete table inet cut",

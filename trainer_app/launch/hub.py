@@ -65,6 +65,8 @@ class Hub:
     def _read(self, channel: Channel) -> None:
         for message in channel.receive():
             if channel in self.members:
+                if "report" in message:  # only data that goes unacknowledged shows a link that still works one way
+                    channel.send(heard=True)
                 self._handle(self.members[channel], message)
             else:
                 with suppress(KeyError, TypeError, AttributeError):  # not one of ours
