@@ -84,8 +84,8 @@ def test_a_node_that_dies_in_a_batch_job_is_named(bed):
     job = bed.sbatch("--nodes=2", [*COMMAND, *LONG])
     bed.training(job)
     for process in bed.processes_on("node2"):
-        if "trainer_app" in process.cmdline():
-            with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess):
+            if "trainer_app" in process.cmdline():
                 process.kill()
     bed.ended(job, "FAILED", 30)
     assert "node 1 (node2) died" in bed.log(job)
