@@ -30,6 +30,7 @@ class Group:
                 timeout=_NEVER,
                 wait_for_workers=False,
                 master_listen_fd=place.listener,
+                use_libuv=torch.__version__ >= "2.13",  # in older releases, that server may refuse a descriptor
             )
         if place.gpu is not None:
             torch.cuda.set_device(self.device)
