@@ -69,6 +69,8 @@ def test_every_argument_of_the_trainer_is_accounted_for():
         ("precision", "BF16", "bf16-mixed"),
         ("max_steps", 1e3, 1000),
         ("max_steps", -1, None),
+        ("max_steps", "500", 500),
+        ("val_check_interval", "0.5", 0.5),
         ("max_time", "01:02:03:04", 93784),
         ("max_time", {"minutes": 2}, 120),
     ],
@@ -107,6 +109,7 @@ def test_secrets_are_masked_and_come_back(monkeypatch):
     config = {"a": ["Bearer s3cret-value"], "b": "an-ordinary-value"}
     assert secrets.mask(config) == {"a": ["Bearer ${oc.env:MY_TOKEN}"], "b": "an-ordinary-value"}
     assert secrets.reveal(secrets.mask(config)) == config
+    assert parse(secrets.mask(MODEL | {"run_dir": "s3cret-value/run"})).run_dir == "s3cret-value/run"
 
 
 def test_hydras_private_header_reader_is_where_it_was(monkeypatch):

@@ -90,7 +90,9 @@ def experiment(app, content, name="experiment/mine.yaml"):
 
 
 @pytest.mark.parametrize(
-    "content", [MINE.encode(), MINE.replace("\n", "\r\n").encode("utf-8-sig")], ids=["clean", "notepad"]
+    "content",
+    [MINE.encode(), MINE.replace("\n", "\r\n").encode("utf-8-sig"), b"---\n" + MINE.encode()],
+    ids=["clean", "notepad", "marker"],
 )
 def test_an_experiment_file(app, content):
     assert Plain().gap(app.train(*experiment(app, content))) < 1e-9

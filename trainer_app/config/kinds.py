@@ -35,13 +35,21 @@ def where(text: str, test: Callable[[Any], object], convert: Callable[[Any], Any
     return Kind(text, read)
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+def number(text: str, test: Callable[[float], bool], convert: Callable[[Any], Any] = lambda value: value) -> Kind:
+    """Also one in quotes, or from `${oc.env:NAME}`, which gives a text."""
+    checked = where(text, lambda v: (type(v) is int or (type(v) is float and math.isfinite(v))) and test(v), convert)
+
+    def read(value: Any) -> Any:
+        if isinstance(value, str):
+            value = int(value) if value.lstrip("-").isdecimal() else float(value)
+        return checked.read(value)
+
+    return Kind(text, read)
 
 
 def whole(least: int, most: int = LARGEST) -> Kind:
     text = f"a whole number from {least}" + (f" to {most:,}" if most != LARGEST else " up")
-    return where(text, lambda value: _is_number(value) and value == int(value) and least <= value <= most, int)
+    return number(text, lambda value: value == int(value) and least <= value <= most, int)
 
 
 def word(*words: str) -> Kind:
@@ -62,9 +70,9 @@ NULL = where("null", lambda value: value is None)
 AUTO = word("auto")
 FLAG = where("true or false", lambda value: isinstance(value, bool))
 COUNT = whole(1)
-POSITIVE = where("a number above 0", lambda value: _is_number(value) and value > 0)
-NOT_NEGATIVE = where("a number from 0 up", lambda value: _is_number(value) and value >= 0)
-FRACTION = where("a fraction up to 1.0", lambda value: type(value) is float and 0 < value <= 1)
+POSITIVE = number("a number above 0", lambda value: value > 0)
+NOT_NEGATIVE = number("a number from 0 up", lambda value: value >= 0)
+FRACTION = number("a fraction up to 1.0", lambda value: type(value) is float and 0 < value <= 1)
 TEXT = where("a text", lambda value: type(value) in (str, int, float) and value != "" and "\0" not in str(value), str)
 LINE = where("one line of text", lambda value: TEXT.read(value).isprintable(), str)
 NODE = where("a node with a _target_", lambda value: isinstance(value, dict) and isinstance(value.get("_target_"), str))

@@ -4,7 +4,7 @@ import re
 from dataclasses import fields
 from typing import Any
 
-from trainer_app.config import kinds
+from trainer_app.config import kinds, secrets
 from trainer_app.config.compare import show
 from trainer_app.config.schema import PASSED_ON, TAKEN_OVER, Config, TrainerConfig
 from trainer_app.errors import Refused
@@ -19,7 +19,8 @@ _SHIPPED_MODEL = {
 
 def parse(raw: dict[str, Any]) -> Config:
     """Keys outside the schema are ignored here: `unknown.check_keys` refuses them while interpolations still show."""
-    config: Config = _section(Config, raw, "", raw=raw)
+    paths = {name: secrets.reveal(raw.get(name)) for name in ("run_dir", "ckpt_path", "init_from")}
+    config: Config = _section(Config, raw | paths, "", raw=raw)
     _check_together(config)
     return config
 

@@ -6,9 +6,9 @@ from hydra.plugins.config_source import ConfigSource
 
 
 def read_headers_after_a_bom() -> None:
-    """Hydra misses `# @package _global_` in a file that starts with a byte order mark, as Notepad saves them."""
+    """Hydra misses `# @package _global_` after a byte order mark, as Notepad saves one, or after YAML's `---`."""
     read = ConfigSource._get_header_dict
-    patched: Any = staticmethod(lambda config_text: read(config_text.removeprefix("\ufeff")))
+    patched: Any = staticmethod(lambda config_text: read(config_text.removeprefix("\ufeff").removeprefix("---")))
     ConfigSource._get_header_dict = patched  # type: ignore[method-assign]
 
 

@@ -11,7 +11,7 @@ _SHORTEST = 8  # a shorter value, such as TOKEN_LIMIT=512, would match ordinary 
 
 
 def looks_secret(name: str) -> bool:
-    return bool(_NAME.search(name))
+    return bool(_NAME.search(name)) and not name.upper().endswith(("_FILE", "_PATH", "_DIR"))
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:

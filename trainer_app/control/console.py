@@ -12,6 +12,7 @@ from trainer_app.control.outcome import Outcome
 
 EVENT = "\x1etrainer_app "
 _LINE_EVERY = 10.0
+_PLAIN = str.maketrans("×·→", "x->")
 
 
 def labelled(label: str, text: str) -> str:
@@ -55,6 +56,7 @@ class Console:
                 self.out.write("\r\x1b[K")
                 self.out.flush()
             encoding = stream.encoding or "utf-8"
+            text = text if encoding.lower().startswith("utf") else text.translate(_PLAIN)
             stream.write(text.encode(encoding, "replace").decode(encoding))
             stream.flush()
 
