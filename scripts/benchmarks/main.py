@@ -17,17 +17,15 @@ import time, torch, work
 def step(width):
     net, batch = work.network(width), (torch.randn(32, 64), torch.zeros(32).long())
     optimizer, times = work.optimizer(net), []
-    for _ in range(25):
+    for _ in range(9):
         started = time.perf_counter()
         optimizer.zero_grad(); work.loss(net, batch).backward(); optimizer.step()
         times.append(time.perf_counter() - started)
-    return sorted(times)[12] * 1000
+    return sorted(times)[4] * 1000
+widths = [128, 160, 192, 224, 256, 320, 384, 512, 640, 768, 896, 1024, 1280]
+passes = [{width: step(width) for width in widths} for _ in range(3)]
 for goal in 2, 20:
-    low, high = 1, 256
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if step(middle * 8) < goal else (low, middle)
-    print(low * 8)
+    print(min(widths, key=lambda width: abs(min(found[width] for found in passes) - goal)))
 """
 
 
@@ -72,9 +70,9 @@ PEERS = ("ours", "stock"), ("ours", "plain"), ("ours", "accelerate")
 
 
 def step(repeats):
-    for model, steps in (2, 1000), (20, 250):
+    for model, steps in (2, 600), (20, 180):
         for ranks in 1, 2:
-            results = turns(repeats, against(ranks, steps, 50, widths()[model]))
+            results = turns(repeats, against(ranks, steps, 30, widths()[model]))
             show(f"A step of a {model} ms model, {ranks} rank(s)", "ms", results, lambda t: t.step * 1000, *PEERS)
 
 

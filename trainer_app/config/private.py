@@ -1,4 +1,4 @@
-"""The private parts of Hydra and submitit that we rely on. tests/config/test_private.py fails when one moves."""
+"""The private parts of Hydra and submitit that we rely on. A test fails when one moves."""
 
 from typing import Any
 

@@ -1,7 +1,9 @@
 """The process group, and the small agreements that ranks reach over the CPU so that no device waits for them."""
 
+import operator
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 from trainer_app.control.pulse import Phase
 from trainer_app.control.rank import Rank
+from trainer_app.control.star import Star
 
 T = TypeVar("T")
 _NEVER = timedelta(days=20)  # the supervisor decides what is a hang, and can name the rank
@@ -17,7 +20,7 @@ _NEVER = timedelta(days=20)  # the supervisor decides what is a hang, and can na
 class Group:
     def __init__(self, rank: Rank) -> None:
         """Joins the job's default process group."""
-        place = rank.place
+        place = self._place = rank.place
         self.rank, self.world = place.rank, place.world
         self.device = torch.device("cpu") if place.gpu is None else torch.device("cuda", place.gpu)
         self.backend = "gloo" if place.gpu is None else "nccl"
@@ -62,14 +65,11 @@ class Group:
         return cast(T, box[0])
 
     def most(self, numbers: Sequence[float]) -> Sequence[float]:
-        return self._reduce(numbers, dist.ReduceOp.MAX)
+        return self._star.reduce(numbers, max) if self.world > 1 else numbers
 
     def sum(self, numbers: Sequence[float]) -> Sequence[float]:
-        return self._reduce(numbers, dist.ReduceOp.SUM)
+        return self._star.reduce(numbers, operator.add) if self.world > 1 else numbers
 
-    def _reduce(self, numbers: Sequence[float], op: Any) -> Sequence[float]:
-        if self.world == 1:
-            return numbers
-        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, op, group=self._side)
-        return tensor.tolist()
+    @cached_property
+    def _star(self) -> Star:
+        return Star(self._place, self.gather)
