@@ -127,8 +127,8 @@ class Resuming(pl.Callback):
                     group.update(settings)
             for config, schedule in zip(trainer.lr_scheduler_configs, schedules, strict=True):
                 config.scheduler.load_state_dict(schedule)
-        group = self.session.group
-        states.load_metric_states(module, self.state["metric_states"], group.rank, group.world)
+        place = self.session.rank.place
+        states.load_metric_states(module, self.state["metric_states"], place.rank, place.world)
         if self.same_run:
             states.load_modes(module, self.state["modes"])
 

@@ -38,6 +38,6 @@ class Weighting:
         return weight / basis if weight else 0.0
 
 
-def nothing(parameters: list[torch.Tensor]) -> torch.Tensor:
+def nothing(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
     """A loss of zero that reaches every parameter, since DDP waits for each one's gradient."""
     return torch.stack([parameter.flatten()[:0].sum().real.float() for parameter in parameters]).sum()
