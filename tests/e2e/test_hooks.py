@@ -71,3 +71,8 @@ def test_reloading_loaders(app):
 def test_a_callback_may_not_change_the_global_batch(app):
     more = ["+callbacks.theirs._target_=modules.accumulating"]
     assert "would change the global batch" in app.refused(*arguments(), *more)
+
+
+def test_a_file_that_is_left_open_is_written_out(app):
+    app.run(*arguments(), "+callbacks.open._target_=modules.LeavingOpen")
+    assert (app.cwd / "notes.txt").read_text() == "kept"

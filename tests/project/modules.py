@@ -373,3 +373,9 @@ class ZeroAtTheEnd(pl.Callback):
 
 def accumulating():
     return pl.callbacks.GradientAccumulationScheduler({1: 2})
+
+
+class LeavingOpen(pl.Callback):
+    def on_train_start(self, *args):
+        self.file = open("notes.txt", "w")  # noqa: SIM115
+        self.file.write("kept")

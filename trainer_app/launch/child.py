@@ -1,6 +1,7 @@
 """One rank's process, from the fork to its outcome."""
 
 import faulthandler
+import gc
 import io
 import os
 import re
@@ -49,9 +50,18 @@ def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, inter
         processes.unblock_signals()
         outcome = _attempt(rank, entry, args)
         rank.mark(Phase.ENDING, slow=True)
+        _flush_files()
         rank.channel.send(kind="outcome", content=asdict(outcome))
         # Until the supervisor ends us: closing our connections would make the other ranks fail as well.
         threading.Event().wait()
+
+
+def _flush_files() -> None:
+    """A rank is killed and does not exit, so nothing else writes out the files that the user's code left open."""
+    for each in gc.get_objects():
+        if type(each) is io.TextIOWrapper or type(each) is io.BufferedWriter:
+            with suppress(OSError, ValueError):
+                each.flush()
 
 
 def _traceback(error: BaseException) -> str:
