@@ -47,7 +47,7 @@ OTHERS = [
 
 @pytest.mark.parametrize("command", OTHERS)
 def test_every_other_command_has_a_plan(app, command):
-    assert "layout" in app.run(*command, "command=plan").out
+    assert "layout" in app.run(*command, "command=plan", "format=text").out
 
 
 def test_links_lead_somewhere():

@@ -195,7 +195,7 @@ class Sweep:
         direction = self.master.hydra.sweeper.get("direction")
         worst = {"minimize": math.inf, "maximize": -math.inf}.get(getattr(direction, "name", direction))
         name, metrics = job.config.objective or "val/loss", outcome.value.get("metrics", {})
-        if worst and (outcome.error or name in metrics):
+        if worst and (outcome.error or name in metrics or job.config.command == "plan"):
             result.return_value = worst
         else:
             logged = f"Name one that is: {', '.join(metrics)}." if metrics else "Log it in the model."
