@@ -8,7 +8,7 @@ pytestmark = pytest.mark.cluster
 
 
 def test_one_run_under_mpirun(app, cluster):
-    command = ["mpirun", "-H", "node1,node2", *COMMAND, *arguments(), "logger=wandb"]
+    command = ["mpirun", "-x", "PYTHONPATH", "-H", "node1,node2", *COMMAND, *arguments(), "logger=wandb"]
     app.shell(*cluster.on("node1", *command), env=cluster.env).wait()
     (folder,) = app.cwd.glob("outputs/*/*")
     (run,) = offline_runs(folder)
