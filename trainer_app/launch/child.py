@@ -1,9 +1,11 @@
 """One rank's process, from the fork to its outcome."""
 
+import ctypes
 import faulthandler
 import gc
 import io
 import os
+import platform
 import re
 import signal
 import socket
@@ -24,6 +26,7 @@ from trainer_app.launch import environment, processes
 
 Entry = Callable[..., dict[str, Any]]
 DUMP = signal.SIGWINCH if not hasattr(signal, "SIGRTMIN") else signal.SIGRTMIN
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FRAMEWORK = ("trainer_app", "pytorch_lightning", "lightning_fabric", "torch", "hydra", "importlib")
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
 
@@ -46,6 +49,7 @@ def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, inter
     faulthandler.enable(2)
     faulthandler.register(DUMP, fds.stack, all_threads=False)
     environment.enter(rank.place, interface)
+    _keep_freed_memory()
     with signals.handled(lambda number: setattr(rank.pulse, "signal", number)):
         processes.unblock_signals()
         outcome = _attempt(rank, entry, args)
@@ -54,6 +58,14 @@ def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, inter
         rank.channel.send(kind="outcome", content=asdict(outcome))
         # Until the supervisor ends us: closing our connections would make the other ranks fail as well.
         threading.Event().wait()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand a step's tensors back to the kernel, and the next step would fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _flush_files() -> None:
