@@ -1,14 +1,15 @@
 """The peers, each as its own manual sets it up: `python peers.py NAME RANKS`."""
 
 import itertools
-import os
 import sys
 
 import torch
 import work
 from torch.utils.data import DataLoader, DistributedSampler
 
-STEPS = work.SETTINGS["steps"]
+
+def endless(loader):
+    return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
 def stock(ranks):
@@ -17,13 +18,13 @@ def stock(ranks):
 
     every = work.SETTINGS.get("save_every")
     callbacks = [pl.callbacks.ModelCheckpoint(every_n_train_steps=every)] if every else None
-    trainer = pl.Trainer(accelerator="cpu", devices=ranks, max_steps=STEPS, callbacks=callbacks)
+    trainer = pl.Trainer(accelerator="cpu", devices=ranks, max_steps=work.SETTINGS["steps"], callbacks=callbacks)
     trainer.fit(module.Net(), DataLoader(work.Samples(), work.BATCH, shuffle=True))
 
 
 def loop(net, optimizer, loader, backward):
     clock, losses = work.Clock(), []
-    for step, batch in enumerate(itertools.islice(loader, STEPS)):
+    for step, batch in enumerate(endless(loader)):
         clock.tick()
         loss = work.loss(net, batch)
         optimizer.zero_grad()
@@ -39,8 +40,6 @@ def plain(ranks):
     loop(
         net, work.optimizer(net), DataLoader(data, work.BATCH, sampler=DistributedSampler(data)), torch.Tensor.backward
     )
-    torch.distributed.barrier()
-    os._exit(0)
 
 
 def accelerate(ranks):
@@ -49,8 +48,6 @@ def accelerate(ranks):
     accelerator, net = Accelerator(cpu=True), work.network()
     loader = DataLoader(work.Samples(), work.BATCH, shuffle=True)
     loop(*accelerator.prepare(net, work.optimizer(net), loader), accelerator.backward)
-    accelerator.wait_for_everyone()
-    os._exit(0)
 
 
 def compiled(ranks):
@@ -62,13 +59,13 @@ def compiled(ranks):
     torch.set_float32_matmul_precision("high")
     net = Transformer(**shape, dropout=0.0, activation_checkpointing=False).to(device)
     optimizer = torch.optim.AdamW(net.parameters(), lr=6e-4, betas=(0.9, 0.95), fused=device == "cuda")
-    data = ByteWindows(split="train", path="text", context=shape["context"])
+    data = ByteWindows(split="train", path=work.SETTINGS["text"], context=shape["context"])
 
     @torch.compile
     def loss(tokens, targets):
         return torch.nn.functional.cross_entropy(net(tokens).flatten(0, 1).float(), targets.flatten())
 
-    for batch in itertools.islice(DataLoader(data, work.BATCH, shuffle=True, pin_memory=device == "cuda"), STEPS):
+    for batch in endless(DataLoader(data, work.BATCH, shuffle=True, pin_memory=device == "cuda")):
         clock.tick()
         with torch.autocast(device, torch.bfloat16):
             value = loss(*(tensor.to(device, non_blocking=True) for tensor in batch))

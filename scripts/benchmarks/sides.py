@@ -1,87 +1,96 @@
-"""Runs one side once, in a process and a folder of its own."""
+"""The command of each side, and a side while it runs, in processes and a folder of its own."""
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
+import psutil
 
 HERE = Path(__file__).resolve().parent
 OURS = [sys.executable, "-m", "trainer_app"]
-LIMIT = 600
-
-
-@dataclass
-class Timing:
-    started: float
-    ticks: list
-    pss: int
-    warm: int
-    said: str
-
-    @property
-    def first_step(self):
-        return self.ticks[0] - self.started
-
-    @property
-    def step(self):
-        """The mean, so that what happens only now and then, such as logging, is in it."""
-        return (self.ticks[-1] - self.ticks[self.warm]) / (len(self.ticks) - 1 - self.warm)
-
-    def pause(self, every):
-        """Seconds per save that the steps from the first save on took beyond a usual step before it."""
-        usual = statistics.mean(
-            b - a for a, b in zip(self.ticks[self.warm :], self.ticks[self.warm + 1 : every], strict=False)
-        )
-        after = self.ticks[every - 1 :]
-        return (after[-1] - after[0] - usual * (len(after) - 1)) / ((len(self.ticks) - 1) // every)
+STEPS = 10**6  # no side gets there: it is ended once it has been measured
+LIMIT = 600  # seconds
 
 
 def environment(**settings):
-    path = os.pathsep.join([str(HERE), str(HERE.parent.parent)])
     variables = {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": path,
-        "BENCHMARK": json.dumps(settings),
+        "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent.parent)]),
+        "BENCHMARK": json.dumps({"steps": STEPS, **settings}),
     }
     return os.environ | variables
 
 
-def ours(ranks, steps, *more):
+def ours(ranks, *more):
     task = ["model=custom", "model._target_=module.Net", "data=custom", "+data.train_dataset._target_=work.Samples"]
     layout = ["trainer.accelerator=cpu", f"trainer.devices={ranks}", f"data.global_batch_size={32 * ranks}"]
-    return [*OURS, *task, *layout, f"trainer.max_steps={steps}", *more]
+    return [*OURS, *task, *layout, f"trainer.max_steps={STEPS}", *more]
 
 
 def peer(name, ranks):
-    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return [
-        sys.executable,
-        *(torchrun if name in ("plain", "accelerate") else []),
-        str(HERE / "peers.py"),
-        name,
-        str(ranks),
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher = torchrun if name in ("plain", "accelerate") else []
+    return [sys.executable, *launcher, str(HERE / "peers.py"), name, str(ranks)]
 
 
-def measure(command, steps, warm=0, env=None, **settings):
-    with tempfile.TemporaryDirectory() as folder:
-        if "gpt" in settings:
-            Path(folder, "text").write_bytes(os.urandom(2 * steps * 32 * settings["gpt"]["context"]))
-        variables = environment(steps=steps, warm=warm, parent=os.getpid(), **settings) | (env or {})
-        started = time.time()
-        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=LIMIT)
-        if not (clock := Path(folder, "clock.json")).exists():
-            sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-        return Timing(started, warm=warm, said=done.stdout, **json.loads(clock.read_text()))
+class Side:
+    """Starts on entry, and is ended with all that it started on exit. `settings` are for `work.py`."""
+
+    def __init__(self, command, **settings):
+        self.command, self.settings = command, settings
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self.folder = Path(self._folder.name)
+        self._clock = np.memmap(self.folder / "clock", np.float64, "w+", shape=STEPS + 1)
+        self.started = time.monotonic()
+        with open(self.folder / "said", "w") as said:
+            options = {"cwd": self.folder, "env": environment(**self.settings), "stdin": subprocess.DEVNULL}
+            self._process = psutil.Popen(self.command, stdout=said, stderr=said, **options)
+        return self
+
+    def __exit__(self, *exception):
+        family = self.family()
+        each(family, psutil.Process.kill)
+        self._process.wait()
+        self._folder.cleanup()
+
+    @property
+    def said(self):
+        return (self.folder / "said").read_text(errors="replace")
+
+    @property
+    def ticks(self):
+        """When each step so far began, on rank 0."""
+        return np.array(self._clock[1 : 1 + int(self._clock[0])])
+
+    def family(self):
+        with suppress(psutil.Error):
+            return [self._process, *self._process.children(recursive=True)]
+        return []
+
+    def pss(self):
+        return sum(process.memory_full_info().pss for process in self.family())
+
+    def has_begun(self, steps):
+        if self._process.poll() is not None or time.monotonic() - self.started > LIMIT:
+            sys.exit(f"{' '.join(self.command)} failed after {len(self.ticks)} steps:\n{self.said}")
+        return self._clock[0] >= steps
+
+    def reach(self, steps):
+        while not self.has_begun(steps):
+            time.sleep(0.05)
+        return self.ticks[:steps]
 
 
-def seconds(command):
-    started = time.perf_counter()
-    subprocess.run(command, env=environment(), capture_output=True, timeout=LIMIT, check=False)
-    return time.perf_counter() - started
+def each(processes, action):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            action(process)
