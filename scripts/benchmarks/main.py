@@ -122,7 +122,13 @@ def save(repeats):
     pairs = [tuple(commands)]
     show("Training paused by the first 1 GB checkpoint", "s", results, lambda t: t[0, 0], pairs)
     show("Training paused by a later one", "s", results, lambda t: t[1:, 0].mean(), pairs)
-    show("Training lost to each, with the slower steps while it is written", "s", results, lambda t: t.sum() / saves, pairs)
+    show(
+        "Training lost to each, with the slower steps while it is written",
+        "s",
+        results,
+        lambda t: t.sum() / saves,
+        pairs,
+    )
 
 
 def scale(repeats):
@@ -147,7 +153,13 @@ def gpu(repeats, device="cuda", shape=None, steps=100):
     with tempfile.NamedTemporaryFile() as text:
         text.write(os.urandom(2 * steps * tokens))
         text.flush()
-        command = [*OURS, "trainer=gpu", f"trainer.accelerator={device}", "trainer.compile=true", f"data.path={text.name}"]
+        command = [
+            *OURS,
+            "trainer=gpu",
+            f"trainer.accelerator={device}",
+            "trainer.compile=true",
+            f"data.path={text.name}",
+        ]
         command += ["model._target_=module.TimedGPT", *(f"model.{key}={value}" for key, value in shape.items())]
         command += ["data.global_batch_size=32", f"trainer.max_steps={STEPS}", "model.lr=6e-4"]
         commands = {"ours": [*command, "+trainer.limit_val_batches=0"], "plain": peer("compiled", 1)}

@@ -1,9 +1,12 @@
 """The process group, and the small agreements that ranks reach over the CPU so that no device waits for them."""
 
 import operator
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,6 +18,18 @@ from trainer_app.control.star import Star
 
 T = TypeVar("T")
 _NEVER = timedelta(days=20)  # the supervisor decides what is a hang, and can name the rank
+
+
+def _calm_gloo() -> None:
+    """Gloo's socket thread spins on a lock that its workers hold while they send.
+
+    Where the cores are all in use, it wakes up, displaces that very worker, and spins away a whole time slice. Under
+    SCHED_BATCH it gets the same share of the processor, but displaces nothing when it wakes.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # it has ended, or a sandbox forbids this
+            if (thread / "comm").read_bytes().strip() == b"gloo_tcp_loop":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 class Group:
@@ -42,6 +57,7 @@ class Group:
             self.backend, store=store, rank=self.rank, world_size=self.world, timeout=_NEVER, device_id=device_id
         )
         self._side = dist.new_group(backend="gloo", timeout=_NEVER) if self.world > 1 else None
+        _calm_gloo()
         rank.mark(Phase.STARTING, slow=True)
 
     def gather(self, value: T) -> list[T]:

@@ -1,4 +1,4 @@
-"""An all-reduce of a few numbers, for the two votes in every step.
+"""An all-reduce of a few numbers, for the weights and votes of each step.
 
 Gloo hands each collective through two more threads, which makes so small a one cost ten times as much. Here a node's
 ranks report to its first one, and those to rank 0, over plain sockets in the calling thread.
@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainer_app.control.rank import Place
+from trainer_app.plan.topology import LOOPBACK
 
-_LOOPBACK = "127.0.0.1"
 _TOKEN = 16
 
 
@@ -34,7 +34,7 @@ class Star:
         wide = far and place.rank == 0
         dual = wide and family == socket.AF_INET6
         options = {"family": socket.AF_INET6 if dual else socket.AF_INET, "dualstack_ipv6": dual, "backlog": 4096}
-        with socket.create_server(("" if wide else _LOOPBACK, 0), **options) as listener:  # type: ignore[arg-type]
+        with socket.create_server(("" if wide else LOOPBACK, 0), **options) as listener:  # type: ignore[arg-type]
             homes, ports, tokens = zip(
                 *gather(((place.node, socket.gethostname()), listener.getsockname()[1], secrets.token_bytes(_TOKEN))),
                 strict=True,
@@ -44,7 +44,7 @@ class Star:
             self.parent: socket.socket | None = None
             if place.rank:
                 parent = parents[place.rank]
-                host = place.address if far and homes[parent] != homes[place.rank] else _LOOPBACK
+                host = place.address if far and homes[parent] != homes[place.rank] else LOOPBACK
                 self.parent = socket.create_connection((host, ports[parent]))
                 self.parent.sendall(tokens[place.rank])
             children = {tokens[rank]: rank for rank, parent in enumerate(parents) if rank and parent == place.rank}

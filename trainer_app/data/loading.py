@@ -57,10 +57,10 @@ class Fetch(data.Dataset[Any]):
         if self._draws is None:
             return self._watched(epoch, indices)
         if not self._draws:
-            before = seeds.slow_streams()
+            drew = seeds.tripwire(seeds.derive(self.seed, self.source.split, epoch, indices[0]))
             samples = [self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices]
             batch = self.source.collate(samples)
-            if seeds.slow_streams() == before:
+            if not drew():
                 return batch
             self._draws = True
         return self.source.collate([self.sample(epoch, index) for index in indices])

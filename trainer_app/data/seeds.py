@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,11 +14,26 @@ def derive(*names: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little")
 
 
-def seed_host(number: int) -> None:
-    """Python's, NumPy's and torch's CPU streams. torch.manual_seed would also visit every device, at 10× the cost."""
+def _seed_slow_streams(number: int) -> None:
     random.seed(number)
     np.random.seed(number % 2**32)
+
+
+def seed_host(number: int) -> None:
+    """Python's, NumPy's and torch's CPU streams. torch.manual_seed would also visit every device, at 10× the cost."""
+    _seed_slow_streams(number)
     torch.default_generator.manual_seed(number)
+
+
+def tripwire(number: int) -> Callable[[], bool]:
+    """Seeds Python's and NumPy's streams. What it returns tells, once, whether either has been used since.
+
+    Seeding twice costs a sixth of what `slow_streams` does.
+    """
+    _seed_slow_streams(number)
+    first = random.random(), np.random.random()
+    _seed_slow_streams(number)
+    return lambda: (random.random(), np.random.random()) != first
 
 
 def slow_streams() -> object:

@@ -1,4 +1,4 @@
-"""What happens between steps: logging, validation, and the ranks' agreement on saving and stopping.
+"""What happens between steps: logging, validation, saving and stopping.
 
 A checkpoint is taken only between two steps, when the first one's validation and schedulers have all run. So the
 position and Lightning's own state are all that it takes to go on.
@@ -16,10 +16,11 @@ from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.control.pulse import Phase
 from trainer_app.data.steps import Position, Step, Steps
 from trainer_app.errors import Failed, Refused
-from trainer_app.training import announce, finite, private, throughput
+from trainer_app.training import announce, private, throughput
 from trainer_app.training.announce import BLIND
 from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
+from trainer_app.training.votes import Votes
 
 _PROGRESS_EVERY = 0.2  # seconds
 
@@ -34,12 +35,11 @@ class Driver(pl.Callback):
         self.config = session.config.trainer
         self.catch_up: Callable[[pl.Trainer], None] | None = None  # for a run that resumes
         self.strategy.after_training = self._after_training
-        self._signal = 0
-        self._out_of_time = self._save_time = self._voted = False
+        self.votes, self._voted = Votes(session, saving), False
         self._validated = -1  # the step whose weights were last validated
         self._new_scores = False
         self._rates: dict[str, float] = {}
-        self._started = self._shown = 0.0
+        self._shown = 0.0
 
     @property
     def position(self) -> Position:
@@ -76,7 +76,8 @@ class Driver(pl.Callback):
                 )
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._started = self.saving.saved_at = time.monotonic()
+        self.saving.saved_at = time.monotonic()
+        self.votes.begin(self._watched)
         self._total = announce.total_steps(self.session)
 
     def steps(self, reload: bool) -> Steps:
@@ -86,11 +87,11 @@ class Driver(pl.Callback):
 
     def begin_epoch(self) -> None:
         self._epoch = self.position.epoch
-        self.strategy.seed("epoch", self._epoch)
         catch_up, self.catch_up = self.catch_up, None
         if catch_up:
+            self.strategy.seed("epoch", self._epoch)  # the start hooks that it repeats draw what they drew before
             catch_up(self.trainer)
-            self.strategy.seed("epoch", self._epoch)
+        self.strategy.seed("epoch", self._epoch)
 
     def batches(self) -> Iterator[tuple[Any, bool]]:
         steps = self.session.loaders.steps().epoch(self.position)
@@ -132,7 +133,8 @@ class Driver(pl.Callback):
         self.strategy.slow, logs.stage = False, None
         self.strategy.throughput.end_step(self.step.samples, logged)
         validating = self._validation_due()
-        self._vote(wait=logged or validating)
+        self.votes.after_step(wait=logged or validating)
+        self._voted = True
         stopping = private.stops_early(self.trainer)
         if logged or stopping:
             self._rates = throughput.rates(logs.settle(logs.step, along=self.strategy.throughput.read()))
@@ -163,27 +165,10 @@ class Driver(pl.Callback):
         else:  # the run ended inside it, and is saved as it was before the epoch's end hooks
             self.logs.write(self.position.step, self._epoch)
 
-    def _vote(self, wait: bool) -> None:
-        """One all-reduce, so that all ranks save, stop or fail after the same step."""
-        self.rank.mark(Phase.AGREEING)
-        losses, limit = self.strategy.losses, self.config.max_time
-        votes = [
-            self.rank.pulse.signal,
-            limit is not None and time.monotonic() - self._started >= limit,
-            self.saving.is_time(),
-            self.trainer.should_stop,
-            losses.check(wait, getattr(self.trainer.precision_plugin, "scaler", None)),
-        ]
-        signal, out_of_time, save_time, should_stop, faulty = self.group.most(votes)
-        if faulty:
-            raise Failed(finite.describe(self.group.gather(losses.fault)))
-        self._signal, self._out_of_time, self._save_time = int(signal), bool(out_of_time), bool(save_time)
-        self.trainer.should_stop, self._voted = bool(should_stop), True
-
     def between_steps(self) -> None:
-        trainer, saving, step = self.trainer, self.saving, self.position.step
+        trainer, saving, votes, step = self.trainer, self.saving, self.votes, self.position.step
         if not self._voted:
-            self._vote(wait=False)
+            self.votes.hold(wait=False)
         saving.ended = self._at_limit() or private.stops_early(trainer)
         if saving.ended:
             self._validate()
@@ -194,16 +179,16 @@ class Driver(pl.Callback):
         saving.writer.finish(wait=False)
         scored, self._new_scores = self._new_scores or saving.ended, False
         best = scored and saving.improved(trainer)
-        stopping = bool(self._signal or self._out_of_time)
+        stopping = bool(votes.signal or votes.out_of_time)
         every = self.session.config.checkpoint.every_n_steps
-        if best or saving.ended or stopping or self._save_time or (every and step % every == 0):
+        if best or saving.ended or stopping or votes.save_time or (every and step % every == 0):
             if self.group.device.type != "cpu":  # its latest losses are still unread
-                self._vote(wait=True)
+                self.votes.hold(wait=True)
             saving.save(trainer, best, wait=saving.ended or stopping)
         if scored and (saving.ended or self.position.epoch):
             saving.check_monitor(trainer)
         if stopping and not saving.ended:
-            raise Ended(Outcome("stopped", signal=self._signal, value=self.result() | {"saved": saving.enabled}))
+            raise Ended(Outcome("stopped", signal=votes.signal, value=self.result() | {"saved": saving.enabled}))
 
     def _sums(self) -> list[float]:
         changes = self.session.hooked("on_train_end", but=(callbacks.WeightAveraging,))  # that one saves its average

@@ -29,6 +29,7 @@ class Resuming(pl.Callback):
         if self.state:
             session.loaders.position = Position(**self.state["position"])
             session.loaders.saved_size = self.state["global_batch_size"]
+            session.strategy.counted = self.state.get("counted", True)
         else:
             session.loaders.position = self._stock_position(checkpoint, loops)
         session.strategy.checkpoint = checkpoint

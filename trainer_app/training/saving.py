@@ -87,6 +87,7 @@ class Saving(pl.callbacks.Checkpoint):
             "samples_per_epoch": steps.length,
             "logs": self.logs.state_dict(),
             "metric_states": session.group.gather_on_first(states.metric_states(pl_module)),
+            "counted": session.strategy.counted,
             "modes": states.modes(pl_module),
             "best": [self.config.monitor, self.config.mode, self.best_model_score],
         }

@@ -89,7 +89,9 @@ class Session:
 
     def hooked(self, hook: str, but: tuple[type, ...] = ()) -> bool:
         """Whether the module, or one of the user's callbacks, has that hook."""
-        callbacks = [each for each in self.users_callbacks() if not isinstance(each, but)]
+        callbacks = [
+            each for each in self.users_callbacks() if hasattr(pl.Callback, hook) and not isinstance(each, but)
+        ]
         return is_overridden(hook, self.module) or any(is_overridden(hook, each, pl.Callback) for each in callbacks)
 
     def require(self, *methods: str) -> None:

@@ -3,17 +3,13 @@
 Lightning runs the first microbatch as it would any batch. `backward` then runs the rest.
 """
 
-import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from trainer_app.control.group import Group
 from trainer_app.control.pulse import Phase
@@ -26,19 +22,14 @@ from trainer_app.training import private, states
 from trainer_app.training.cluster import Cluster
 from trainer_app.training.finite import Losses
 from trainer_app.training.logs import Logs
+from trainer_app.training.replica import Replica
 from trainer_app.training.throughput import Throughput
 from trainer_app.training.weighting import Weighting, nothing
-
-_UNUSED = "Set trainer.find_unused_parameters=true, or list them in freeze."
-
-
-def _compress(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Under its own name, torch allows this hook with NCCL alone, though Gloo has bf16 too."""
-    return bf16_compress_hook(group, bucket)
 
 
 class StepStrategy(DDPStrategy):
     lightning_module: pl.LightningModule
+    _replica: Replica
 
     def __init__(self, rank: Rank, group: Group, logs: Logs) -> None:
         super().__init__(parallel_devices=[group.device] * rank.place.devices, cluster_environment=Cluster(rank.place))
@@ -47,7 +38,9 @@ class StepStrategy(DDPStrategy):
         self.before_setup: Callable[[], None] = lambda: None
         self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
         self.slow = True  # until the first step is done
-        self._ddp: DistributedDataParallel | None = None
+        self.add_up: Callable[[Sequence[float]], Sequence[float]] = group.sum  # once per step
+        self.counted = True  # whether the last step was weighed by counts, or may have been
+        self.watches_gradients = False  # a hook does, right after the backward pass
         self.after_training: Callable[[], None] = lambda: None
         self._undo_filler: Callable[[], None] | None = None
 
@@ -61,43 +54,12 @@ class StepStrategy(DDPStrategy):
 
     def configure_ddp(self) -> None:
         module, config = self.lightning_module, self.rank.config.trainer
-        self._parameters = list(module.parameters())
         if config.compile:
             mode = config.compile if isinstance(config.compile, str) else None
             module.training_step = torch.compile(module.training_step, mode=mode)  # type: ignore[method-assign]
-        self._wrap()
-
-    def _wrap(self) -> None:
-        """DDP reduces what was trainable when it was built, so a hook that unfreezes parameters needs a new one."""
-        module, config = self.lightning_module, self.rank.config.trainer
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
-        trained = [parameter for parameter in self._parameters if parameter.requires_grad]
-        if not trained:
-            raise Refused("the model has no parameter to train.\nCheck freeze and the model's requires_grad.")
-        if self.world_size == 1:
-            return
-        if self._ddp:
-            self.model, self._ddp = module, None
-            gc.collect()  # its hooks go with it
-        automatic = module.automatic_optimization
-        self.model = self._ddp = DistributedDataParallel(
-            module,
-            device_ids=self.determine_ddp_device_ids(),
-            find_unused_parameters=config.find_unused_parameters or not automatic,
-            bucket_cap_mb=config.bucket_cap_mb,
-            gradient_as_bucket_view=automatic,
-        )
-        if config.compress_gradients:
-            self._ddp.register_comm_hook(None, _compress)
-        # The first parameter's gradient comes last. From there on this rank only waits, and is not the stuck one.
-        trained[0].register_post_accumulate_grad_hook(lambda _: self.mark(Phase.UPDATING))
-        if not self._ddp.find_unused_parameters and not any(
-            getattr(m, "sparse", False) is True for m in module.modules()
-        ):
-            # DDP regroups its buckets after its first backward pass, which changes the order of its sums. Get that
-            # over with, or the first step after a resume would round differently from the same step in one go.
-            self._through_ddp(lambda: nothing(trained)).backward()
-            module.zero_grad()
+        # From its last gradient on, this rank only waits, and is not the stuck one.
+        self._replica = Replica(module, config, self.group, lambda: self.mark(Phase.UPDATING))
+        self.model = self._replica.wrap()
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint, self.checkpoint = self.checkpoint, None
@@ -136,17 +98,20 @@ class StepStrategy(DDPStrategy):
             self._micros.append(next(self._step.micros))
         self.micro, self._turn = self._micros[turn], turn
         self.logs.stage, self.logs.size = "train", len(self.micro.indices)
-        self.seed("step", self._number, turn * self.world_size + self.global_rank)
+        self.seed("step", self._number, turn * self.group.world + self.group.rank)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._arguments = args[1:]
-        if self._ddp and self._trainable != [parameter.requires_grad for parameter in self._parameters]:
-            self._wrap()
-        if not self.lightning_module.automatic_optimization:
+        module = self.lightning_module
+        if self._replica.is_stale():
+            self.model = module
+            self.model = self._replica.wrap()
+        if not module.automatic_optimization:
             return self._manual_step(*args)
         if self._turn:
             self._take(0)
-        self._weighting = Weighting(self._step.samples, self.group)
+        early = self.counted or self.watches_gradients
+        self._weighting = Weighting(self._step.samples, self.group.world, module, self.add_up, early)
         return self._forward(args[0])
 
     def _manual_step(self, *args: Any) -> Any:
@@ -162,30 +127,8 @@ class StepStrategy(DDPStrategy):
         if not self.micro.indices and not self._undo_filler:
             self._undo_filler = states.remember(self.lightning_module)
         last = self._turn + 1 == self._step.rounds
-        with (
-            self.precision_plugin.train_step_context(),
-            nullcontext() if last or not self._ddp else self._ddp.no_sync(),
-        ):
-            return self._through_ddp(lambda: self._weigh(batch))
-
-    def _through_ddp(self, function: Callable[[], Any]) -> Any:
-        if self._ddp is None:
-            return function()
-        attributes = vars(self.lightning_module)
-        own = attributes.pop("forward", None)
-
-        def once() -> Any:
-            del attributes["forward"]
-            attributes.update({} if own is None else {"forward": own})
-            return function()
-
-        attributes["forward"] = once
-        try:
-            return self._ddp()
-        except RuntimeError as error:
-            if "Expected to have finished reduction" in str(error):
-                raise Failed(f"some parameters got no gradient in step {self._number - 1}.\n{_UNUSED}") from None
-            raise
+        with self.precision_plugin.train_step_context():
+            return self._replica.forward(lambda: self._weigh(batch), last, self._number)
 
     def _weigh(self, batch: Any) -> Any:
         """Runs the module's step, and notes what its loss weighs. A step that returns None leaves its samples out."""
@@ -219,7 +162,7 @@ class StepStrategy(DDPStrategy):
                 self.weighted_losses.append((loss.detach(), self._weight))
             if last:
                 self.throughput.ready()
-            factor = self._weighting.factor(self._weight, self._counted, last, module.parameters())
+            factor = self._weighting.factor(self._weight, self._counted, last)
             super().backward(loss if factor == 1 else loss * factor, optimizer, *args, **kwargs)
         self._after_backward()
         return closure_loss.detach()
@@ -241,11 +184,12 @@ class StepStrategy(DDPStrategy):
         if self._undo_filler:
             self._undo_filler()
             self._undo_filler = None
-        if self.slow and self._ddp and not self._ddp.find_unused_parameters:
-            unused = [name for name, p in module.named_parameters() if p.requires_grad and p.grad is None]
-            if unused:
-                raise Failed(f"{len(unused)} parameters got no gradient, such as {', '.join(unused[:5])}.\n{_UNUSED}")
-        if not self._weighting.total:  # every microbatch was left out: without gradients, no parameter moves
+        if self.slow:
+            self._replica.check_gradients()
+        self._weighting.finish()
+        if self._weighting.total:
+            self.counted = self._weighting.counted
+        else:  # every microbatch was left out: without gradients, no parameter moves
             module.zero_grad()
         if self._weighting.kinds[True]:
             self.throughput.tokens += self._weighting.own
@@ -284,7 +228,7 @@ class StepStrategy(DDPStrategy):
         return torch.cat(self.group.gather(tensor.detach().cpu())).to(tensor.device)[None]
 
     def on_validation_start(self) -> None:
-        for buffer in self.lightning_module.buffers() if self._ddp else ():
+        for buffer in self.lightning_module.buffers() if self.model is not self.lightning_module else ():
             dist.broadcast(buffer, 0)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -85,6 +85,8 @@ class Recorder(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._gradients, self._manual_losses = {}, []
+        if self.left == 1 and self.role == "stopped":
+            self.session.rank.pulse.signal = signal.SIGTERM
         if self.first:
             self._attributes = attributes.digests(attributes.find(pl_module, self.session.callbacks))
             self._rates = [float(group.get("lr") or 0) for each in trainer.optimizers for group in each.param_groups]
@@ -121,9 +123,7 @@ class Recorder(pl.Callback):
         if self.first:
             self.trace.write(self.scratch / f"{self.role}.json")
         session.group.most([0])
-        if self.left == 0 and self.role == "stopped":
-            session.rank.pulse.signal = signal.SIGTERM
-        elif self.left == 0:
+        if self.left == 0 and self.role != "stopped":
             raise Ended(Outcome("finished"))
 
     def _note(self, samples: list[list[str]], losses: list[tuple[float, float]]) -> None:

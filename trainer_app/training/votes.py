@@ -1,0 +1,73 @@
+"""The ranks' agreement on saving, stopping and failing, so that all do it after the same step."""
+
+import time
+from collections.abc import Sequence
+
+from trainer_app.control.pulse import Phase
+from trainer_app.errors import Failed
+from trainer_app.training import finite
+from trainer_app.training.saving import Saving
+from trainer_app.training.session import Session
+
+_SHORT = 0.1  # seconds
+_AFTER_BACKWARD = ("backward", "on_after_backward")
+_MAY_STOP = (*_AFTER_BACKWARD, "on_before_backward", "on_before_optimizer_step", "optimizer_step")
+
+
+class Votes:
+    """Each meeting makes every rank wait for the slowest. So after a short step they vote only if one has called for it.
+
+    The call travels with the step's weights. What a rank learns after that waits for the next step.
+    """
+
+    def __init__(self, session: Session, saving: Saving) -> None:
+        self.session, self.saving = session, saving
+        self.signal = 0
+        self.out_of_time = self.save_time = False
+        self._called = True
+        self._always = self._wants_to_stop = False
+        self._started = self._last_call = 0.0
+
+    def begin(self, watched: bool) -> None:
+        """`watched`: a hook reads each step's values, and may stop the run by them."""
+        session = self.session
+        self._started = time.monotonic()
+        self._always = watched or any(map(session.hooked, _MAY_STOP))
+        session.strategy.watches_gradients = any(map(session.hooked, _AFTER_BACKWARD))
+        session.strategy.add_up = self._add_up
+
+    def _ballot(self, wait: bool) -> list[float]:
+        session, limit = self.session, self.session.config.trainer.max_time
+        trainer = session.logs.trainer
+        return [
+            session.rank.pulse.signal,
+            limit is not None and time.monotonic() - self._started >= limit,
+            self.saving.is_time(),
+            trainer.should_stop or self._wants_to_stop,
+            session.strategy.losses.check(wait, getattr(trainer.precision_plugin, "scaler", None)),
+        ]
+
+    def _add_up(self, weights: Sequence[float]) -> Sequence[float]:
+        last, self._last_call = self._last_call, time.monotonic()
+        call = self._always or self._last_call - last > _SHORT or any(self._ballot(wait=False))
+        *sums, calls = self.session.group.sum([*weights, call])
+        self._called = calls > 0
+        return sums
+
+    def after_step(self, wait: bool) -> None:
+        trainer = self.session.logs.trainer
+        if wait or self._called:
+            self.hold(wait)
+        else:
+            self.save_time = False
+            self._wants_to_stop, trainer.should_stop = trainer.should_stop, False
+
+    def hold(self, wait: bool) -> None:
+        """With `wait`, losses that are still on a GPU are read."""
+        session = self.session
+        session.rank.mark(Phase.AGREEING)
+        signal, out_of_time, save_time, should_stop, faulty = session.group.most(self._ballot(wait))
+        if faulty:
+            raise Failed(finite.describe(session.group.gather(session.strategy.losses.fault)))
+        self.signal, self.out_of_time, self.save_time = int(signal), bool(out_of_time), bool(save_time)
+        session.logs.trainer.should_stop, self._wants_to_stop = bool(should_stop), False
