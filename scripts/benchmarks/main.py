@@ -7,6 +7,7 @@ import argparse
 import functools
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -183,5 +184,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the sides are ended too
     for name in options.rows or [name for name in ROWS if not name.startswith("gpu")]:
         ROWS[name](options.repeats)
