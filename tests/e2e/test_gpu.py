@@ -37,7 +37,13 @@ def test_real_memory_decides_the_microbatch(app):
 
 
 def test_the_host_does_not_wait_between_logged_steps(app):
-    task = [*arguments(model="modules.NeverWaiting", size=240, epochs=1), "trainer.log_every_n_steps=10"]
+    task = [*arguments(model="pacing.NeverWaiting", size=240, epochs=1), "trainer.log_every_n_steps=10"]
+    assert app.train(*task, ON_GPU, *layout("1a2")).result["global_step"] == 20
+
+
+def test_nor_does_it_wait_for_a_recipes_count_of_labels(app):
+    task = ["model=custom", "model._target_=pacing.NeverWaitingClassifier", "data=custom", "data.global_batch_size=12"]
+    task += ["+data.train_dataset._target_=pacing.labelled", "trainer.max_epochs=1", "trainer.log_every_n_steps=10"]
     assert app.train(*task, ON_GPU, *layout("1a2")).result["global_step"] == 20
 
 

@@ -288,13 +288,6 @@ class Hungry(toy.Net):
         return super().training_step(batch, batch_idx)
 
 
-class NeverWaiting(toy.Net):
-    """Raises if the host waits for the GPU anywhere from step 12 to step 18."""
-
-    def on_train_batch_start(self, batch, batch_idx):
-        torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")
-
-
 class SetUpEachEpoch(toy.Net):
     """Its hooks set attributes and modes, step by hand, and reset a metric."""
 

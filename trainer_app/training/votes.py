@@ -11,11 +11,12 @@ from trainer_app.training.session import Session
 
 _SHORT = 0.1  # seconds
 _AFTER_BACKWARD = ("backward", "on_after_backward")
-_MAY_STOP = (*_AFTER_BACKWARD, "on_before_backward", "on_before_optimizer_step", "optimizer_step")
+_UPDATING = ("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step", "lr_scheduler_step")
+_MAY_STOP = ("on_before_backward", *_AFTER_BACKWARD, *_UPDATING)
 
 
 class Votes:
-    """Each meeting makes every rank wait for the slowest. So after a short step they vote only if one has called for it.
+    """Each meeting makes all ranks wait for the slowest. So after a short step, they vote only if one calls for it.
 
     The call travels with the step's weights. What a rank learns after that waits for the next step.
     """

@@ -1,0 +1,66 @@
+"""Modules that show when ranks wait for each other, and when the host waits for its device."""
+
+import os
+from unittest import mock
+
+import psutil
+import torch
+import toy
+
+from trainer_app.control.star import Star
+from trainer_app.recipes.supervised import Supervised
+
+
+class Meeting(toy.Net):
+    """Records the meetings so far at each step, and how many of its threads give way to the others."""
+
+    def on_train_start(self):
+        self.meetings = mock.patch.object(Star, "reduce", autospec=True, side_effect=Star.reduce).start()
+        policies = [os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()]
+        toy.record("yielding", [policies.count(os.SCHED_BATCH), os.sched_getscheduler(0) == os.SCHED_BATCH])
+
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 0:
+            toy.record("meetings", self.meetings.call_count)
+        return super().training_step(batch, batch_idx)
+
+
+class CountingAtTimes(toy.Net):
+    """Some of its steps return a weight, which is in proportion to the samples."""
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return {"loss": loss, "weight": 7 * len(batch[0])} if self.global_step % 4 > 1 else loss
+
+
+class StoppingInClipping(toy.Net):
+    def configure_gradient_clipping(self, *args, **kwargs):
+        self.trainer.should_stop |= (self.global_step, self.global_rank) == (2, 1)
+
+
+class StoppingInTheOptimizer(toy.Net):
+    def on_train_start(self):
+        def hook(*_):
+            self.trainer.should_stop |= (self.global_step, self.global_rank) == (2, 1)
+
+        self.trainer.optimizers[0].register_step_post_hook(hook)
+
+
+class Impatient:
+    """Raises if the host waits for the GPU anywhere from step 12 to step 18."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")
+
+
+class NeverWaiting(Impatient, toy.Net):
+    pass
+
+
+class NeverWaitingClassifier(Impatient, Supervised):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(4, 3))
+
+
+def labelled():
+    return torch.utils.data.TensorDataset(torch.randn(240, 4), torch.arange(240) % 3)
