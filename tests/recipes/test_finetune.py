@@ -7,6 +7,7 @@ import torch
 from trainer_app.errors import Refused
 from trainer_app.recipes.documents import TokenizedPassages, pad
 from trainer_app.recipes.finetune import CausalLM
+from trainer_app.transfer import to_device
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +97,12 @@ def test_distilgpt2_improves_on_the_default_text(recipe, trainer):
     before = fit.validate(model, data, verbose=False)[0]["val/loss"]
     fit.fit(model, data)
     assert fit.validate(model, data, verbose=False)[0]["val/loss"] < before - 0.1
+
+
+def test_its_tokens_are_counted_without_reading_the_device(tiny, monkeypatch):
+    model, labels = CausalLM(tiny), torch.tensor([[5, 6, 7, -100], [5, 6, -100, -100]])
+    monkeypatch.setattr(model, "log", lambda *args, **kwargs: None)
+    monkeypatch.setattr(model, "forward", lambda ids, mask: ids.new_zeros(*ids.shape, 9, dtype=torch.float32))
+    batch = {"input_ids": labels.abs(), "labels": labels}
+    assert model.training_step(to_device(batch, torch.device("meta")), 0)["weight"] == 3
+    assert model.training_step(batch, 0)["weight"] == 3

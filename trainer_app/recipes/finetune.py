@@ -15,6 +15,7 @@ from trainer_app.recipes.checks import check_flag, check_number
 from trainer_app.recipes.documents import IGNORED
 from trainer_app.recipes.hub import from_pretrained
 from trainer_app.recipes.optimization import check_optimization, language_model_optimizers
+from trainer_app.transfer import count_on_host
 
 Batch = dict[str, Tensor]
 
@@ -71,7 +72,7 @@ class CausalLM(pl.LightningModule):
         tokens: Any = counts.sum()  # Stays a tensor, so that the host does not wait for the device.
         loss = sums.sum() / tokens.clamp(min=1)
         self.log(f"{split}/loss", loss, prog_bar=True, batch_size=tokens)
-        return {"loss": loss, "weight": tokens}
+        return {"loss": loss, "weight": count_on_host(_predicted, batch["labels"], tokens)}
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         return self._step(batch, "train")
@@ -101,6 +102,10 @@ class CausalLM(pl.LightningModule):
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
         self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
+
+
+def _predicted(labels: Tensor) -> Tensor:
+    return (labels[:, 1:] != IGNORED).sum()
 
 
 def _set_dropout(config: Any, rate: float) -> None:

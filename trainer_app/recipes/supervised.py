@@ -16,6 +16,7 @@ from trainer_app.errors import Refused
 from trainer_app.recipes.batches import Unpacker
 from trainer_app.recipes.optimization import WarmupCosine, check_optimization, fused_where_possible, run_length
 from trainer_app.recipes.scores import accuracy, loss_weight
+from trainer_app.transfer import count_on_host
 
 
 class Supervised(pl.LightningModule):
@@ -71,6 +72,8 @@ class Supervised(pl.LightningModule):
         score: Any = accuracy(self.loss, output, target)
         if score is not None:
             self.log(f"{split}/acc", score[0], prog_bar=split != "train", batch_size=score[1])
+        if "weight" in result and getattr(self.loss, "weight", None) is None:  # class weights are on the device
+            result["weight"] = count_on_host(functools.partial(loss_weight, self.loss), target, weight)
         return result
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:

@@ -10,7 +10,9 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from trainer_app import transfer
 from trainer_app.control.group import Group
 from trainer_app.control.pulse import Phase
 from trainer_app.control.rank import Rank
@@ -25,6 +27,8 @@ from trainer_app.training.logs import Logs
 from trainer_app.training.replica import Replica
 from trainer_app.training.throughput import Throughput
 from trainer_app.training.weighting import Weighting, nothing
+
+_TRANSFER = "transfer_batch_to_device", "on_after_batch_transfer"
 
 
 class StepStrategy(DDPStrategy):
@@ -43,6 +47,7 @@ class StepStrategy(DDPStrategy):
         self.watches_gradients = False  # a hook does, right after the backward pass
         self.after_training: Callable[[], None] = lambda: None
         self._undo_filler: Callable[[], None] | None = None
+        self._transfer_hooked = True
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
@@ -50,7 +55,14 @@ class StepStrategy(DDPStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         self.precision_plugin.convert_module(self.lightning_module)
         self.before_setup()
+        owners = self.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
+        self._transfer_hooked = any(is_overridden(hook, owner) for hook in _TRANSFER for owner in owners)
         super().setup(trainer)
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._transfer_hooked:
+            return super().batch_to_device(batch, device, dataloader_idx)
+        return transfer.to_device(batch, device or self.group.device)
 
     def configure_ddp(self) -> None:
         module, config = self.lightning_module, self.rank.config.trainer
