@@ -115,21 +115,16 @@ def save(repeats):
     commands = {"ours": ours(1, f"checkpoint.every_n_steps={every}"), "stock": peer("stock", 1)}
 
     def excess(side):
-        """By save and step, the seconds beyond a usual step."""
+        """The seconds beyond a usual step: in the steps that save, and in all, shared out among the saves."""
         steps = np.diff(side.reach(every * (saves + 1)))
-        return steps[every - 1 :].reshape(saves, every) - np.median(steps)
+        beyond = steps - np.median(steps)
+        return beyond[every - 1 :: every], beyond[1:].sum() / saves
 
     results = turns(repeats, {name: Side(command, **settings) for name, command in commands.items()}, excess)
     pairs = [tuple(commands)]
-    show("Training paused by the first 1 GB checkpoint", "s", results, lambda t: t[0, 0], pairs)
-    show("Training paused by a later one", "s", results, lambda t: t[1:, 0].mean(), pairs)
-    show(
-        "Training lost to each, with the slower steps while it is written",
-        "s",
-        results,
-        lambda t: t.sum() / saves,
-        pairs,
-    )
+    show("Training paused by the first 1 GB checkpoint", "s", results, lambda t: t[0][0], pairs)
+    show("Training paused by a later one", "s", results, lambda t: t[0][1:].mean(), pairs)
+    show("Training lost to each, with the steps that its background work slows", "s", results, lambda t: t[1], pairs)
 
 
 def scale(repeats):

@@ -185,6 +185,8 @@ class Driver(pl.Callback):
             if self.group.device.type != "cpu":  # its latest losses are still unread
                 self.votes.hold(wait=True)
             saving.save(trainer, best, wait=saving.ended or stopping)
+        else:
+            saving.prepare(trainer)
         if scored and (saving.ended or self.position.epoch):
             saving.check_monitor(trainer)
         if stopping and not saving.ended:

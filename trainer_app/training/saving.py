@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 
 from trainer_app.control.pulse import Phase
 from trainer_app.errors import Failed
@@ -29,6 +30,7 @@ class Saving(pl.callbacks.Checkpoint):
         self.best_model_score: float | None = None
         self.saved_at = time.monotonic()
         self.ended = False
+        self._prepared = not self.enabled or session.group.rank > 0
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """A ModelCheckpoint saves before the schedulers have stepped. Its last.ckpt must not pass for ours."""
@@ -42,9 +44,18 @@ class Saving(pl.callbacks.Checkpoint):
         self.logs.epoch.reset_metrics()
         self.logs.loose.reset_metrics()
 
-    def is_time(self) -> bool:
+    def is_time(self, share: float = 1) -> bool:
         minutes = self.config.every_n_minutes
-        return minutes is not None and time.monotonic() - self.saved_at >= minutes * 60
+        return minutes is not None and time.monotonic() - self.saved_at >= minutes * 60 * share
+
+    def prepare(self, trainer: pl.Trainer) -> None:
+        """Only once a save is in sight: a run that saves at its end alone should not pay for the memory."""
+        if not self._prepared and (self.config.every_n_steps or self.config.monitor or self.is_time(share=0.5)):
+            self._prepared, module = True, self.session.module
+            kept = [each for optimizer in trainer.optimizers for each in optimizer.state.values()]
+            moments = [value for each in kept if isinstance(each, dict) for value in each.values()]
+            state = *module.parameters(), *module.buffers(), *moments
+            self.writer.reserve([each.detach() for each in state if isinstance(each, torch.Tensor)])
 
     def check_monitor(self, trainer: pl.Trainer) -> None:
         """Call it once an epoch and a validation have run."""

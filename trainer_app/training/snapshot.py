@@ -1,6 +1,7 @@
 """A checkpoint's content as plain data, and as a copy that training can run on past."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,31 +60,48 @@ def rebuilt(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
 
 
-def size(checkpoint: dict[str, Any]) -> int:
-    sizes: list[int] = []
-    rebuilt(checkpoint, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()))
-    return sum(sizes)
+def tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    rebuilt(value, found.append)
+    return found
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _buffer(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.cuda.device_of(tensor):  # in a new thread, pinning would start the first GPU, which may be another's
+        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
 
 
 class Copier:
-    """Holds one copy on the host, and reuses its memory: fresh pages cost more than the copying."""
+    """Holds one copy on the host, and reuses its memory: fresh pages cost many times more than the copying."""
 
     def __init__(self) -> None:
-        self._buffers: list[torch.Tensor] = []
+        self._buffers: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
+
+    def reserve(self, state: list[torch.Tensor]) -> None:
+        """Takes the pages for a copy of these. It reads no value, so training may go on beside it."""
+        for tensor in filter(_is_plain, state):
+            self._buffers[_form(tensor)].append(_buffer(tensor).zero_())
 
     def copy(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        spare, self._buffers = self._buffers[::-1], []
+        spare, self._buffers = self._buffers, defaultdict(list)
         copies: dict[Any, torch.Tensor] = {}  # tied weights stay one tensor
 
         def one(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout != torch.strided or tensor.is_quantized or type(tensor) is not torch.Tensor:
+            if not _is_plain(tensor):
                 return tensor.detach().to("cpu", copy=True)
-            key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            form = _form(tensor)
+            key = tensor.device, tensor.data_ptr(), form
             if key not in copies:
-                buffer = spare.pop() if spare else None
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-                self._buffers.append(buffer)
+                buffer = spare[form].pop() if spare[form] else _buffer(tensor)
+                self._buffers[form].append(buffer)
                 copies[key] = buffer.copy_(tensor.detach(), non_blocking=True)
             return copies[key]
 

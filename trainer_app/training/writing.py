@@ -16,6 +16,10 @@ from trainer_app.training import snapshot
 _LARGE = 32 * 2**20  # below this, waiting costs less than a checkpoint lost to a kill
 
 
+def _is_large(state: list[torch.Tensor]) -> bool:
+    return sum(tensor.numel() * tensor.element_size() for tensor in state) >= _LARGE
+
+
 @dataclass(frozen=True)
 class Request:
     """The `storage_options` of our own saves."""
@@ -35,6 +39,11 @@ class Writer(TorchCheckpointIO):
         self._writing: Future[None] | None = None
         self._first = True
 
+    def reserve(self, state: list[torch.Tensor]) -> None:
+        """Gets the memory for the first copy in the background."""
+        if self._first and not self._writing and _is_large(state):
+            self._writing = self._thread.submit(self._copier.reserve, state)
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         left_out = snapshot.simplify(checkpoint)
         if not isinstance(request := storage_options, Request):  # the user's own ModelCheckpoint
@@ -46,7 +55,7 @@ class Writer(TorchCheckpointIO):
             )
         self.finish()
         self.rank.pulse.writing = True
-        if request.wait or snapshot.size(checkpoint) < _LARGE:
+        if request.wait or not _is_large(snapshot.tensors(checkpoint)):
             on_host = snapshot.rebuilt(checkpoint, lambda tensor: tensor) if self.rank.place.gpu is None else None
             return self._write(on_host or self._copier.copy(checkpoint), request)
         self._writing = self._thread.submit(self._write, self._copier.copy(checkpoint), request)
