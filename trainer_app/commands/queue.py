@@ -11,7 +11,7 @@ from trainer_app.commands.job import Job
 from trainer_app.control import signals
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
-from trainer_app.errors import Failed, Refused
+from trainer_app.errors import Failed
 from trainer_app.launch import environment, resources, submit
 from trainer_app.runs import lock
 from trainer_app.runs.folder import RunFolder, remove
@@ -53,7 +53,7 @@ def _submit(job: Job, parameters: dict[str, Any], console: Console, work: Work) 
         environment.stated(job.config)
         folder, made = make_folder(job.with_config(run_dir=None, name=command) if scratch else job)
         if holder := lock.holder(folder):
-            raise Refused(f"{folder} is in use by a live job ({holder}).\nStop that job, or choose another run_dir.")
+            raise lock.in_use(folder, holder)
         if command == "train" and (result := train.finished_result(job, RunFolder(folder))):
             outcome = train.already_finished(result, RunFolder(folder))
         else:

@@ -9,7 +9,7 @@ from trainer_app.config.compare import show
 from trainer_app.config.schema import PASSED_ON, TAKEN_OVER, Config, TrainerConfig
 from trainer_app.errors import Refused
 
-# What the models that ship accept. A user's own model gives these names its own meaning.
+# The models that ship check these too, but only once torch has loaded. A user's own gives the names its own meaning.
 _SHIPPED_MODEL = {
     "lr": kinds.POSITIVE,
     "weight_decay": kinds.NOT_NEGATIVE,

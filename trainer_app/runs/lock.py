@@ -15,6 +15,10 @@ _HELD = (errno.EACCES, errno.EAGAIN)
 _PATIENCE = 1.0  # `holder` takes the lock for an instant
 
 
+def in_use(folder: Path, by: str | None) -> Refused:
+    return Refused(f"{folder} is in use by a live job ({by}).\nStop that job, or choose another run_dir.")
+
+
 def acquire(folder: Path) -> IO[str] | None:
     """Holds the lock until the file is closed. None where the file system has no locks.
 
@@ -33,9 +37,7 @@ def acquire(folder: Path) -> IO[str] | None:
             file.close()
             if error.errno not in _HELD:
                 return None
-            raise Refused(
-                f"{folder} is in use by a live job ({holder(folder)}).\nStop that job, or choose another run_dir."
-            ) from None
+            raise in_use(folder, holder(folder)) from None
     job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
     file.truncate(0)
     file.write(f"process {os.getpid()} on {socket.gethostname()}{job}")
