@@ -22,12 +22,15 @@ PEERS = "stock", "plain", "accelerate"
 AGAINST_PEERS = [("ours", name) for name in PEERS]
 
 
+def printed(script, *arguments):
+    command = [sys.executable, str(HERE / script), *arguments]
+    return subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=LIMIT, check=True).stdout
+
+
 @functools.cache
 def widths():
     """Of the networks whose bare forward, backward and optimizer step take 2 ms and 20 ms here."""
-    command = [sys.executable, str(HERE / "calibrate.py"), "2", "20"]
-    found = subprocess.run(command, env=environment(), stdout=subprocess.PIPE, check=True)
-    return dict(zip((2, 20), map(int, found.stdout.split()), strict=True))
+    return dict(zip((2, 20), map(int, printed("calibrate.py", "2", "20").split()), strict=True))
 
 
 def turns(repeats, sides, measure):
@@ -78,8 +81,9 @@ def start(repeats):
         side.reach(5)
         return float(re.search(r"found in (\S+) s", side.said)[1])
 
-    results = turns(repeats, {"memory search": Side(ours(4), width=widths()[2], fits=5)}, searched)
-    show("The search after running out of memory", "s", results, float)
+    results = turns(repeats, {"microbatch": Side(ours(4), width=widths()[2], fits=5)}, searched)
+    results = [turn | {"workers": printed("probe.py")} for turn in results]
+    show("The two probes; memory is searched only after it ran out", "s", results, float)
 
 
 def answer(repeats):

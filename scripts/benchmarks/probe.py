@@ -1,0 +1,18 @@
+"""Prints the seconds that `num_workers=auto` takes to measure one split, in a process as large as a rank."""
+
+import time
+
+import work
+from torch.utils.data import default_collate
+
+import trainer_app.training.fit  # noqa: F401
+from trainer_app.data import workers
+from trainer_app.data.loading import Fetch
+from trainer_app.data.source import Source
+
+if __name__ == "__main__":
+    samples = work.Samples()
+    source = Source("data", "train", samples, default_collate, work.BATCH)
+    started = time.perf_counter()
+    workers.probe(source, Fetch(source, seed=0).glimpse(0, range(len(samples))))
+    print(time.perf_counter() - started)
