@@ -41,7 +41,7 @@ class Replica:
 
     def wrap(self) -> torch.nn.Module:
         """Let go of what the last call returned first."""
-        module, config, device = self.module, self.config, self.group.device
+        module, config = self.module, self.config
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         if not trained:
@@ -54,7 +54,7 @@ class Replica:
         automatic = module.automatic_optimization
         self.ddp = DistributedDataParallel(
             module,
-            device_ids=None if device.type == "cpu" else [device.index],
+            device_ids=None,  # with them, DDP would move its arguments, and fail on finding none
             find_unused_parameters=config.find_unused_parameters or not automatic,
             bucket_cap_mb=config.bucket_cap_mb,
             gradient_as_bucket_view=automatic,
