@@ -39,6 +39,22 @@ def test_steps_with_and_without_counts_in_one_run(app):
 
 @pytest.mark.parametrize(("model", "steps"), [("StoppingInClipping", [3]), ("StoppingInTheOptimizer", [3, 4])])
 def test_a_stop_that_one_rank_asks_for_after_the_meeting(app, model, steps):
-    run = app.train(*seldom_logged(f"pacing.{model}"))
-    assert run.result["global_step"] in steps
+    run = app.train(*seldom_logged(f"pacing.{model}"), "checkpoint.every_n_steps=3")
+    assert (run.result["global_step"] in steps, list(run.curve("val/loss"))) == (True, [run.result["global_step"]])
     assert Plain(**ONE_EPOCH, steps=run.result["global_step"]).gap(run) < 1e-9
+
+
+def test_a_stop_from_a_subclass_of_one_of_lightnings_callbacks(app):
+    run = app.train(*seldom_logged(), "+callbacks.stop._target_=pacing.StoppingCheckpoint")
+    assert Plain(**ONE_EPOCH, steps=3).gap(run) < 1e-9
+
+
+def test_a_signal_after_a_module_has_turned_to_manual_optimization(app):
+    task = [*seldom_logged("pacing.TurningManual"), "trainer.find_unused_parameters=true"]
+    assert app.train(*task, env={"TOY_FAULT": "SIGTERM:14:1"}, expect=143).result["global_step"] == 15
+
+
+def test_a_large_count_that_comes_unannounced_does_not_overflow_fp16(app):
+    half = "trainer.precision=16-true"
+    counted = app.train(*seldom_logged("pacing.CountingManyOnce"), half, into="counted")
+    assert counted.weights.equal(app.train(*seldom_logged(), half).weights)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.harness import until
 from tests.oracle import Plain, arguments, layout
+from tests.project.toy import recorded
 
 SLOW = {"TOY_DELAY": 0.05}
 LONG = arguments(epochs=10_000)
@@ -186,3 +187,12 @@ def test_a_metric_to_monitor_that_is_never_logged(app):
     assert (
         "The model logs train/loss, val/loss" in app.train(*arguments(), "checkpoint.monitor=val_loss", expect=1).said
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "every", "reserved"),
+    [("Frozen", 4, [[1, 64]]), ("FrozenAndUnsaved", 4, [[1, 0]]), ("Frozen", "null", [])],
+)
+def test_memory_is_set_aside_only_for_what_will_be_saved_in_the_background(app, model, every, reserved):
+    app.train(*arguments(model=f"pacing.{model}", epochs=1), f"checkpoint.every_n_steps={every}")
+    assert recorded(app.cwd, "reserved") == reserved

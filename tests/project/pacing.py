@@ -4,11 +4,13 @@ import os
 from unittest import mock
 
 import psutil
+import pytorch_lightning as pl
 import torch
 import toy
 
 from trainer_app.control.star import Star
 from trainer_app.recipes.supervised import Supervised
+from trainer_app.training.writing import Writer
 
 
 class Meeting(toy.Net):
@@ -44,6 +46,49 @@ class StoppingInTheOptimizer(toy.Net):
             self.trainer.should_stop |= (self.global_step, self.global_rank) == (2, 1)
 
         self.trainer.optimizers[0].register_step_post_hook(hook)
+
+
+class StoppingCheckpoint(pl.callbacks.ModelCheckpoint):
+    def on_train_batch_end(self, trainer, *args):
+        trainer.should_stop |= (trainer.global_step, trainer.global_rank) == (3, 1)
+
+
+class TurningManual(toy.Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.automatic_optimization = batch_idx < 10
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        if not self.automatic_optimization:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+        return loss
+
+
+class CountingManyOnce(toy.Net):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return {"loss": loss, "weight": 10**5 * len(batch[0])} if self.global_step == 5 else loss
+
+
+class Frozen(toy.Net):
+    """Has 64 MB that are not trained, and records the megabytes that are set aside for saving."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = torch.nn.Parameter(torch.zeros(2**23, dtype=torch.float64), requires_grad=False)
+
+    def on_train_start(self):
+        def reserve(_, state):
+            toy.record("reserved", [self.global_step, sum(tensor.nbytes for tensor in state) // 2**20])
+
+        mock.patch.object(Writer, "reserve", reserve).start()
+
+
+class FrozenAndUnsaved(Frozen):
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["base"]
 
 
 class Impatient:

@@ -77,7 +77,7 @@ class Driver(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.saving.saved_at = time.monotonic()
-        self.votes.begin(self._watched)
+        self.votes.begin()
         self._total = announce.total_steps(self.session)
 
     def steps(self, reload: bool) -> Steps:
@@ -182,8 +182,7 @@ class Driver(pl.Callback):
         stopping = bool(votes.signal or votes.out_of_time)
         every = self.session.config.checkpoint.every_n_steps
         if best or saving.ended or stopping or votes.save_time or (every and step % every == 0):
-            if self.group.device.type != "cpu":  # its latest losses are still unread
-                self.votes.hold(wait=True)
+            votes.check_losses()
             saving.save(trainer, best, wait=saving.ended or stopping)
         else:
             saving.prepare(trainer)

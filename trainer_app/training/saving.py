@@ -12,7 +12,7 @@ import torch
 from trainer_app.control.pulse import Phase
 from trainer_app.errors import Failed
 from trainer_app.runs.folder import FORMAT_VERSION, RunFolder
-from trainer_app.training import states
+from trainer_app.training import snapshot, states
 from trainer_app.training.reading import OURS
 from trainer_app.training.session import Session
 from trainer_app.training.writing import Request, Writer
@@ -51,11 +51,13 @@ class Saving(pl.callbacks.Checkpoint):
     def prepare(self, trainer: pl.Trainer) -> None:
         """Only once a save is in sight: a run that saves at its end alone should not pay for the memory."""
         if not self._prepared and (self.config.every_n_steps or self.config.monitor or self.is_time(share=0.5)):
-            self._prepared, module = True, self.session.module
-            kept = [each for optimizer in trainer.optimizers for each in optimizer.state.values()]
-            moments = [value for each in kept if isinstance(each, dict) for value in each.values()]
-            state = *module.parameters(), *module.buffers(), *moments
-            self.writer.reserve([each.detach() for each in state if isinstance(each, torch.Tensor)])
+            self._prepared = True
+            weights = self.session.module.state_dict(keep_vars=True).values()
+            state = {id(each): each for each in weights if isinstance(each, torch.Tensor)}  # tied weights once
+            trims = self.session.hooked("on_save_checkpoint")  # such a hook often drops what is frozen
+            saved = [each for each in state.values() if each.requires_grad or not trims]
+            saved += snapshot.tensors([list(optimizer.state.values()) for optimizer in trainer.optimizers])
+            self.writer.reserve([each.detach() for each in saved])
 
     def check_monitor(self, trainer: pl.Trainer) -> None:
         """Call it once an epoch and a validation have run."""

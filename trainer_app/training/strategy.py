@@ -28,6 +28,7 @@ from trainer_app.training.replica import Replica
 from trainer_app.training.throughput import Throughput
 from trainer_app.training.weighting import Weighting, nothing
 
+_HALF = "16-mixed", "16-true"
 _TRANSFER = "transfer_batch_to_device", "on_after_batch_transfer"
 
 
@@ -122,7 +123,8 @@ class StepStrategy(DDPStrategy):
             return self._manual_step(*args)
         if self._turn:
             self._take(0)
-        early = self.counted or self.watches_gradients
+        # Until they are rescaled, gradients may be off by the count per sample, for which fp16 has no room.
+        early = self.counted or self.watches_gradients or self.precision_plugin.precision in _HALF
         self._weighting = Weighting(self._step.samples, self.group.world, module, self.add_up, early)
         return self._forward(args[0])
 

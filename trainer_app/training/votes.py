@@ -12,7 +12,7 @@ from trainer_app.training.session import Session
 _SHORT = 0.1  # seconds
 _AFTER_BACKWARD = ("backward", "on_after_backward")
 _UPDATING = ("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step", "lr_scheduler_step")
-_MAY_STOP = ("on_before_backward", *_AFTER_BACKWARD, *_UPDATING)
+_MAY_STOP = ("on_before_backward", *_AFTER_BACKWARD, *_UPDATING, "on_train_batch_end")
 
 
 class Votes:
@@ -29,11 +29,10 @@ class Votes:
         self._always = self._wants_to_stop = False
         self._started = self._last_call = 0.0
 
-    def begin(self, watched: bool) -> None:
-        """`watched`: a hook reads each step's values, and may stop the run by them."""
+    def begin(self) -> None:
         session = self.session
         self._started = time.monotonic()
-        self._always = watched or any(map(session.hooked, _MAY_STOP))
+        self._always = session.group.world == 1 or any(map(session.hooked, _MAY_STOP))
         session.strategy.watches_gradients = any(map(session.hooked, _AFTER_BACKWARD))
         session.strategy.add_up = self._add_up
 
@@ -45,8 +44,16 @@ class Votes:
             limit is not None and time.monotonic() - self._started >= limit,
             self.saving.is_time(),
             trainer.should_stop or self._wants_to_stop,
-            session.strategy.losses.check(wait, getattr(trainer.precision_plugin, "scaler", None)),
+            self._faulty(wait),
         ]
+
+    def _faulty(self, wait: bool) -> bool:
+        strategy = self.session.strategy
+        return strategy.losses.check(wait, getattr(strategy.precision_plugin, "scaler", None))
+
+    def _fail_if(self, faulty: float) -> None:
+        if faulty:
+            raise Failed(finite.describe(self.session.group.gather(self.session.strategy.losses.fault)))
 
     def _add_up(self, weights: Sequence[float]) -> Sequence[float]:
         last, self._last_call = self._last_call, time.monotonic()
@@ -57,7 +64,8 @@ class Votes:
 
     def after_step(self, wait: bool) -> None:
         trainer = self.session.logs.trainer
-        if wait or self._called:
+        called, self._called = self._called, True  # a step may end without a meeting
+        if wait or called:
             self.hold(wait)
         else:
             self.save_time = False
@@ -68,7 +76,11 @@ class Votes:
         session = self.session
         session.rank.mark(Phase.AGREEING)
         signal, out_of_time, save_time, should_stop, faulty = session.group.most(self._ballot(wait))
-        if faulty:
-            raise Failed(finite.describe(session.group.gather(session.strategy.losses.fault)))
+        self._fail_if(faulty)
         self.signal, self.out_of_time, self.save_time = int(signal), bool(out_of_time), bool(save_time)
         session.logs.trainer.should_stop, self._wants_to_stop = bool(should_stop), False
+
+    def check_losses(self) -> None:
+        """Before a save, since a GPU's latest are still unread. It leaves what has been decided alone."""
+        self.session.rank.mark(Phase.AGREEING)
+        self._fail_if(self.session.group.most([self._faulty(wait=True)])[0])

@@ -56,8 +56,10 @@ class Writer(TorchCheckpointIO):
         self.finish()
         self.rank.pulse.writing = True
         if request.wait or not _is_large(snapshot.tensors(checkpoint)):
-            on_host = snapshot.rebuilt(checkpoint, lambda tensor: tensor) if self.rank.place.gpu is None else None
-            return self._write(on_host or self._copier.copy(checkpoint), request)
+            if self.rank.place.gpu is not None:
+                return self._write(self._copier.copy(checkpoint), request)
+            self._copier = snapshot.Copier()  # what it has reserved is not needed
+            return self._write(snapshot.rebuilt(checkpoint, lambda tensor: tensor), request)
         self._writing = self._thread.submit(self._write, self._copier.copy(checkpoint), request)
         return None
 
