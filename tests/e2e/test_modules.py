@@ -203,3 +203,17 @@ def test_supervised_needs_no_lightning_code(app):
     task += ["data=custom", "+data.train_dataset._target_=mine.pairs", "+data.val_dataset._target_=mine.pairs"]
     run = app.train(*task, "data.global_batch_size=16", "model.lr=0.1", *layout("2"))
     assert run.result["metrics"]["val/acc"] > 0.9
+
+
+def test_a_rank_that_leaves_its_microbatch_out_still_joins_a_backward_pass_that_is_a_collective(app):
+    def train(model, returns_none=False, **options):
+        task = arguments(model=f"pacing.{model}", returns_none=returns_none, epochs=1)
+        return app.train(*task, *layout("2"), "trainer.hang_timeout=10", into=f"{model}{returns_none}", **options)
+
+    assert same(train("SharingStatistics"), train("NotSharingStatistics"))
+    assert "cannot skip a backward pass" in train("SharingStatistics", returns_none=True, expect=1).said
+
+
+def test_all_ranks_validate_with_rank_0s_buffers_whatever_their_strides(app):
+    app.train(*arguments(model="pacing.WithStridedBuffers", epochs=1), *layout("2"))
+    assert recorded(app.cwd, "buffers") == [list(range(6))] * 2

@@ -284,7 +284,8 @@ class Hungry(toy.Net):
 
     def training_step(self, batch, batch_idx):
         tenth = torch.cuda.get_device_properties(self.device).total_memory // 10
-        torch.empty(len(batch[0]) * tenth, dtype=torch.uint8, device=self.device)
+        self.ballast = None  # held through the step, or cuBLAS would take its workspace from the freed block
+        self.ballast = torch.empty(len(batch[0]) * tenth, dtype=torch.uint8, device=self.device)
         return super().training_step(batch, batch_idx)
 
 

@@ -91,6 +91,42 @@ class FrozenAndUnsaved(Frozen):
         del checkpoint["state_dict"]["base"]
 
 
+class SharingStatistics(toy.Net):
+    """Stands in for SyncBatchNorm, which needs GPUs: its backward pass is a collective. Rank 1 leaves out step 3."""
+
+    def __init__(self, returns_none):
+        super().__init__()
+        self.returns_none = returns_none
+
+    def on_train_start(self):
+        self.trainer.strategy._replica.shares_statistics = True
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        loss.register_hook(lambda _: torch.distributed.all_reduce(torch.ones(1)))
+        left_out = (self.global_step, self.global_rank) == (2, 1) or self.global_step == 4
+        if left_out and (self.returns_none or self.global_step == 4):
+            return None
+        return {"loss": loss, "weight": 0 if left_out else len(batch[0])}
+
+
+class NotSharingStatistics(SharingStatistics):
+    def on_train_start(self):
+        mock.patch.object(torch.distributed, "all_reduce", return_value=None).start()
+
+
+class WithStridedBuffers(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("own", torch.zeros(2, 3, dtype=torch.float64).t(), persistent=False)
+
+    def on_train_batch_end(self, *args):
+        self.own.copy_(torch.arange(6).view(3, 2) + self.global_rank)
+
+    def on_validation_epoch_start(self):
+        toy.record("buffers", self.own.flatten().tolist())
+
+
 class Impatient:
     """Raises if the host waits for the GPU anywhere from step 12 to step 18."""
 

@@ -130,3 +130,14 @@ def test_dict_batches_that_do_not_fit_name_the_setting():
 def test_a_wrong_part_is_refused_by_key(trainer, points, wrong):
     with pytest.raises(Refused, match=f"^model.{next(iter(wrong))}"):
         trainer(max_steps=3).fit(Supervised(**{"net": nn.Linear(3, 2), **wrong}), points[2])
+
+
+def test_bce_loss_is_computed_outside_autocast(monkeypatch):
+    module, seen = Supervised(nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()), nn.BCELoss()), []
+    module.loss.register_forward_pre_hook(
+        lambda _, args: seen.append((torch.is_autocast_enabled("cpu"), args[0].dtype))
+    )
+    monkeypatch.setattr(module, "log", lambda *args, **kwargs: None)
+    with torch.autocast("cpu", torch.bfloat16):
+        module.training_step((torch.ones(3, 2), torch.ones(3, 1)), 0)
+    assert seen == [(False, torch.float32)]

@@ -80,6 +80,13 @@ class Group:
             dist.broadcast_object_list(box, src=0, group=self._side)
         return cast(T, box[0])
 
+    def overwrite(self, tensor: torch.Tensor) -> None:
+        """With rank 0's values."""
+        dense = tensor.detach().contiguous()  # NCCL takes no other
+        dist.broadcast(dense, 0)
+        if not tensor.is_contiguous() and not dense.equal(tensor):  # an expanded constant cannot be written to
+            tensor.detach().copy_(dense)
+
     def most(self, numbers: Sequence[float]) -> Sequence[float]:
         return self._star.reduce(numbers, max) if self.world > 1 else numbers
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import data
+from torch.utils.data._utils.pin_memory import pin_memory  # private: tests/data/test_loading.py fails when it moves
 
 from trainer_app.control import signals
 from trainer_app.data import seeds
@@ -88,6 +89,19 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+@dataclass
+class _Pinnable:
+    """A loader that pins calls this method, and yields what it returns."""
+
+    item: Any
+
+    def pin_memory(self) -> Any:
+        try:
+            return pin_memory(self.item)
+        except RuntimeError:  # it holds an expanded tensor, or one that is on a GPU already
+            return self.item
+
+
 def loader(dataset: Any, source: Source, how: Loading, sampler: Iterable[Any] | None = None) -> data.DataLoader[Any]:
     def start_worker(number: int) -> None:
         signals.die_with_parent()
@@ -99,7 +113,7 @@ def loader(dataset: Any, source: Source, how: Loading, sampler: Iterable[Any] | 
         dataset,
         batch_size=None,
         sampler=sampler,
-        collate_fn=_unchanged,
+        collate_fn=_Pinnable if how.pin else _unchanged,
         num_workers=how.workers,
         pin_memory=how.pin,
         persistent_workers=how.persistent and how.workers > 0,

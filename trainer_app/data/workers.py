@@ -47,16 +47,25 @@ class _Measured(data.IterableDataset[Any]):
             yield measure(self.samples)
         except Failed as error:
             yield error
+        except RuntimeError as error:
+            if "CUDA" not in str(error):
+                raise
+            yield None
 
 
-def probe(source: Source, samples: Iterable[Any]) -> Cost:
-    """Measures in a worker. A data set that opens its files on first use must not do so before workers are forked."""
-    cost: Cost = next(loading.items(loading.loader(_Measured(samples), source, loading.Loading(0, workers=1))))
+def probe(source: Source, samples: Iterable[Any]) -> Cost | None:
+    """Measures in a worker. A data set that opens its files on first use must not do so before workers are forked.
+
+    None if it uses CUDA, which a worker cannot.
+    """
+    cost: Cost | None = next(loading.items(loading.loader(_Measured(samples), source, loading.Loading(0, workers=1))))
     return cost
 
 
-def choose(cost: Cost, microbatch: int, cores: int) -> tuple[int, str]:
+def choose(cost: Cost | None, microbatch: int, cores: int) -> tuple[int, str]:
     """A worker count and its reason. Workers that mostly wait may outnumber the cores, whose time they leave free."""
+    if cost is None:
+        return 0, "its samples need the GPU"
     seconds = cost.wall * microbatch
     took = f"{seconds * 1000:.1f} ms to load a microbatch"
     if seconds < _CHEAP:

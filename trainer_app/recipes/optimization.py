@@ -69,7 +69,8 @@ def fused_where_possible(
     trainer = module.trainer
     # Lightning cannot clip gradients that a fused optimizer has yet to unscale.
     clips_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None and trainer.gradient_clip_val
-    fused = True if module.device.type == "cuda" and not clips_scaled else None
+    real = not any(parameter.is_complex() for parameter in module.parameters())
+    fused = True if module.device.type == "cuda" and real and not clips_scaled else None
     optimizer = adam(parameters, fused=fused, **options)
 
     # A checkpoint records the kernel of the machine that wrote it. This machine keeps its own.

@@ -55,10 +55,16 @@ class Supervised(pl.LightningModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.net(*args, **kwargs)
 
+    def _apply_loss(self, output: Any, target: Any) -> Any:
+        if not isinstance(self.loss, nn.BCELoss) or not torch.is_autocast_enabled(output.device.type):
+            return self.loss(output, target)
+        with torch.autocast(output.device.type, enabled=False):  # on a GPU, torch refuses this loss under autocast
+            return self.loss(output.float(), target.float())
+
     def _step(self, batch: Any, split: str) -> dict[str, Any]:
         args, kwargs, target = self.unpacker.labelled(batch)
         output = self(*args, **kwargs)
-        loss = self.loss(output, target)
+        loss = self._apply_loss(output, target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else _kind(loss)
             raise Refused(f"model.loss returned {found}.\nIt must return one number, the mean over the batch.")

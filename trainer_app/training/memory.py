@@ -33,6 +33,9 @@ class _Search(pl.Callback):
         sizes = sorted({size for times in range(1, share + 1) if (size := ceil_div(share, times)) < self.too_large})
         samples = list(itertools.islice(itertools.cycle(steps.upcoming(session.loaders.position)), sizes[-1]))
         session.logs.stage, session.logs.size = "train", 0
+        for each in pl_module.modules():
+            if isinstance(each, torch.nn.SyncBatchNorm):  # it would wait for a rank that has run out of memory
+                each.eval()
         fits, fails = -1, len(sizes)
         while fails - fits > 1:
             middle = (fits + fails + 1) // 2

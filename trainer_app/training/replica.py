@@ -34,6 +34,9 @@ class Replica:
         self.ddp: DistributedDataParallel | None = None
         self._parameters = list(module.parameters())
         self._trainable: list[bool] = []
+        self.shares_statistics = group.world > 1 and any(
+            isinstance(m, torch.nn.SyncBatchNorm) for m in module.modules()
+        )
 
     def is_stale(self) -> bool:
         """DDP reduces what was trainable when it was built, so a hook that unfreezes parameters needs a new one."""
@@ -91,6 +94,20 @@ class Replica:
             if "Expected to have finished reduction" in str(error):
                 raise Failed(f"some parameters got no gradient in step {step - 1}.\n{_UNUSED}") from None
             raise
+
+    def stand_in(self, loss: torch.Tensor | None, left_out: bool) -> torch.Tensor | None:
+        """For the loss of a microbatch that is left out: a mean over nothing is NaN, and so would its gradient be."""
+        others_wait = self.shares_statistics and self.group.most([not left_out])[0]  # in SyncBatchNorm's backward pass
+        if not left_out:
+            return None
+        if not others_wait:
+            return nothing([parameter for parameter in self.module.parameters() if parameter.requires_grad])
+        if loss is None or not loss.isfinite():
+            raise Failed(
+                "with trainer.sync_batchnorm, a rank cannot skip a backward pass that the others run.\n"
+                "Where a microbatch has nothing to learn from, return a finite loss of the network's, and the weight 0."
+            )
+        return loss * 0
 
     def check_gradients(self) -> None:
         """Names the parameters that DDP would wait for in vain."""

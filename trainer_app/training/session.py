@@ -111,6 +111,7 @@ class Session:
         profiler = extra.get("profiler") or _NoProfiler()
         arguments: dict[str, Any] = {
             "num_sanity_val_steps": 0,
+            "inference_mode": False,  # as in fit, and as Lightning has it anyway without GPUs
             "enable_model_summary": False,
             "enable_autolog_hparams": False,
             "check_val_every_n_epoch": None if isinstance(config.val_check_interval, int) else 1,

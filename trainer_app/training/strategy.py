@@ -26,7 +26,7 @@ from trainer_app.training.finite import Losses
 from trainer_app.training.logs import Logs
 from trainer_app.training.replica import Replica
 from trainer_app.training.throughput import Throughput
-from trainer_app.training.weighting import Weighting, nothing
+from trainer_app.training.weighting import Weighting
 
 _HALF = "16-mixed", "16-true"
 _TRANSFER = "transfer_batch_to_device", "on_after_batch_transfer"
@@ -68,7 +68,8 @@ class StepStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         module, config = self.lightning_module, self.rank.config.trainer
         if config.compile:
-            mode = config.compile if isinstance(config.compile, str) else None
+            # A CUDA graph's next run would overwrite the losses and the gradients that are still held.
+            mode = "default" if config.compile in (True, "default") else "max-autotune-no-cudagraphs"
             module.training_step = torch.compile(module.training_step, mode=mode)  # type: ignore[method-assign]
         # From its last gradient on, this rank only waits, and is not the stuck one.
         self._replica = Replica(module, config, self.group, lambda: self.mark(Phase.UPDATING))
@@ -156,9 +157,8 @@ class StepStrategy(DDPStrategy):
         if not weight >= 0:
             raise Failed(f"training_step returned the weight {weight}.\nReturn the count that its loss is a mean over.")
         self._weight = (weight if self._counted else weight * size) if size else 0.0
-        if not weight:  # a mean over nothing is NaN, and so would its gradient be
-            return {**parts, "loss": nothing([p for p in self.lightning_module.parameters() if p.requires_grad])}
-        return output
+        stand_in = self._replica.stand_in(parts["loss"], left_out=not weight)
+        return output if stand_in is None else {**parts, "loss": stand_in}
 
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         module, step = self.lightning_module, self._step
@@ -243,7 +243,7 @@ class StepStrategy(DDPStrategy):
 
     def on_validation_start(self) -> None:
         for buffer in self.lightning_module.buffers() if self.model is not self.lightning_module else ():
-            dist.broadcast(buffer, 0)
+            self.group.overwrite(buffer)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Not through DDP, whose forward pass is a collective: ranks may have unequal numbers of batches."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-import torch.distributed as dist
 
 from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.control.pulse import Phase
@@ -116,7 +115,7 @@ class Recorder(pl.Callback):
             self._note([sample for samples, _ in ranks for sample in samples], [x for _, own in ranks for x in own])
         if self.role != "layout" and session.group.world > 1:
             for parameter in self._state()[0].values():
-                dist.broadcast(parameter, 0)
+                session.group.overwrite(parameter)
         self.left -= 1
         if self.left == 0 and self.role == "reference":
             self.trace.causes = experiments.causes(session, trainer)
