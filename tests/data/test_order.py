@@ -34,6 +34,11 @@ def test_stored_runs_rely_on_these_numbers():
     assert seeds.derive(0, "train", 1, 2) == 2797641100983652268
 
 
+def test_a_series_gives_the_seeds_that_derive_does():
+    for index in 0, 10**12, "é'", (1, 2), np.int64(3):
+        assert seeds.series(7, "train", 2)(index) == seeds.derive(7, "train", 2, index)
+
+
 def test_each_sample_is_as_likely_at_each_position():
     counts = Counter(pair for epoch in range(700) for pair in enumerate(Shuffled(7, 0, epoch)[:]))
     assert sum((count - 100) ** 2 / 100 for count in counts.values()) < 75  # chi-squared with 36 degrees of freedom
@@ -92,6 +97,13 @@ class RarelyRandom:
         return (random.random(), np.random.rand()) if index == 5 else torch.rand(()).item()
 
 
+def test_the_tripwire_trips_on_either_stream_and_on_nothing_else():
+    for draw, trips in (random.random, True), (np.random.randn, True), (lambda: torch.rand(1), False):
+        seeds.set_tripwire()
+        draw()
+        assert seeds.tripped() == trips
+
+
 def test_a_sample_draws_the_same_whatever_was_loaded_before():
     def load(*batches):
         fetch = Fetch(Source("data", "train", RarelyRandom(), list, 1), seed=0)
@@ -99,3 +111,11 @@ def test_a_sample_draws_the_same_whatever_was_loaded_before():
 
     assert load([0, 1], [2, 3], [5, 6]) == load([5, 6]) == load([5, 0], [5, 6])
     assert load([0, 1], [6]) == load([5, 6])[1:]
+
+
+def test_what_is_drawn_after_loading_a_validation_batch_varies():
+    fetch, drawn = Fetch(Source("data", "val", range(9), list, 1), seed=0), set()
+    for index in range(9):
+        assert fetch[0, [index]] == [index]
+        drawn.add(random.random())
+    assert len(drawn) == 9

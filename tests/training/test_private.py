@@ -29,7 +29,9 @@ def test_the_attributes_exist():
     for owner, names in [
         (loop, ["_combined_loader", "_last_train_dl_reload_epoch", "_data_fetcher", "_can_stop_early", "max_batches"]),
         (loop.epoch_loop, ["_batches_that_stepped", "val_loop", "batch_progress", "automatic_optimization"]),
-        (trainer._logger_connector, ["_first_loop_iter"]),
+        (trainer._logger_connector, ["_first_loop_iter", "update_train_step_metrics"]),
+        (loop.epoch_loop.automatic_optimization, ["output_result_cls"]),
+        (private.ClosureResult, ["from_training_step_output"]),
         (trainer._signal_connector, ["register_signal_handlers"]),
         (pl.LightningModule, ["_on_before_batch_transfer"]),
         (pl.LightningModule(), ["_current_fx_name"]),

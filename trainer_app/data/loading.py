@@ -43,7 +43,7 @@ class Fetch(data.Dataset[Any]):
         self._draws: bool | None = None
 
     def sample(self, epoch: int, index: Any, seed: Callable[[int], object] = seeds.seed_host) -> Any:
-        seed(seeds.derive(self.seed, self.source.split, epoch, index))
+        seed(seeds.series(self.seed, self.source.split, epoch)(index))
         try:
             return self.source.dataset[index]
         except Exception as error:
@@ -58,10 +58,12 @@ class Fetch(data.Dataset[Any]):
         if self._draws is None:
             return self._watched(epoch, indices)
         if not self._draws:
-            drew = seeds.tripwire(seeds.derive(self.seed, self.source.split, epoch, indices[0]))
+            seeds.set_tripwire()
             samples = [self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices]
             batch = self.source.collate(samples)
-            if not drew():
+            if not seeds.tripped():
+                if self.source.split != "train":  # a step seeds its transfer hooks; these would all draw alike
+                    seeds.seed_slow_streams(seeds.derive(self.seed, self.source.split, epoch, indices[-1]))
                 return batch
             self._draws = True
         return self.source.collate([self.sample(epoch, index) for index in indices])

@@ -1,5 +1,6 @@
 """Seeds by name. Randomness that is seeded from where it is drawn needs no state in a checkpoint."""
 
+import functools
 import hashlib
 import random
 from collections.abc import Callable, Iterator
@@ -8,32 +9,47 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+_WIRE = 0x9E3779B1  # no seed that a data set would choose itself
+_UNTRIPPED = random.Random(_WIRE).random(), np.random.RandomState(_WIRE).random()
+
 
 def derive(*names: object) -> int:
     """64 bits that depend on the names alone, in any process and release."""
     return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little")
 
 
-def _seed_slow_streams(number: int) -> None:
+@functools.lru_cache(maxsize=8)
+def series(*names: object) -> Callable[[object], int]:
+    """`derive` with these names and one more, at half the cost."""
+    start = hashlib.blake2b(repr((*names, 0))[:-2].encode(), digest_size=8)
+
+    def of(last: object) -> int:
+        state = start.copy()
+        state.update(f"{last!r})".encode())
+        return int.from_bytes(state.digest(), "little")
+
+    return of
+
+
+def seed_slow_streams(number: int) -> None:
     random.seed(number)
     np.random.seed(number % 2**32)
 
 
 def seed_host(number: int) -> None:
     """Python's, NumPy's and torch's CPU streams. torch.manual_seed would also visit every device, at 10× the cost."""
-    _seed_slow_streams(number)
+    seed_slow_streams(number)
     torch.default_generator.manual_seed(number)
 
 
-def tripwire(number: int) -> Callable[[], bool]:
-    """Seeds Python's and NumPy's streams. What it returns tells, once, whether either has been used since.
+def set_tripwire() -> None:
+    """Puts Python's and NumPy's streams at a known place. This and `tripped` cost far less than `slow_streams`."""
+    seed_slow_streams(_WIRE)
 
-    Seeding twice costs a sixth of what `slow_streams` does.
-    """
-    _seed_slow_streams(number)
-    first = random.random(), np.random.random()
-    _seed_slow_streams(number)
-    return lambda: (random.random(), np.random.random()) != first
+
+def tripped() -> bool:
+    """Whether either stream has been used since `set_tripwire`. Ask once."""
+    return (random.random(), np.random.random()) != _UNTRIPPED
 
 
 def slow_streams() -> object:

@@ -15,6 +15,7 @@ import pytorch_lightning as pl
 import torch
 import torch._dynamo  # optimizers import it lazily: pay once, before the ranks are forked
 from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
+from pytorch_lightning.loops.optimization.automatic import ClosureResult
 from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torchmetrics import Metric
 
@@ -117,6 +118,15 @@ class _Loop(_FitLoop):
         self.epoch_loop.driver.after_epoch(self.epoch_loop.fetcher.done or self.epoch_loop.batch_progress.is_last_batch)
 
 
+class _Result(ClosureResult):
+    @classmethod
+    def from_training_step_output(cls, training_step_output: Any, normalize: int = 1) -> ClosureResult:
+        """Lightning would divide the loss by its own accumulation, which is 1."""
+        if isinstance(training_step_output, torch.Tensor):
+            return cls(training_step_output)
+        return super().from_training_step_output(training_step_output, normalize)
+
+
 class _Idle:
     def teardown(self) -> None:
         pass
@@ -128,6 +138,9 @@ def drive(trainer: pl.Trainer, driver: Driver) -> None:
     trainer.fit_loop = loop = _Loop(trainer, old.min_epochs, old.max_epochs)
     loop.epoch_loop = epochs = _EpochLoop(trainer, old.min_steps, old.max_steps)
     epochs.driver = driver
+    epochs.automatic_optimization.output_result_cls = _Result
+    # It looks through what Lightning's own `self.log` has collected, which is nothing.
+    trainer._logger_connector.update_train_step_metrics = lambda: None  # type: ignore[method-assign]
     loop.epoch_progress.increment_by(at.epoch)
     epochs.batch_progress.total.increment_by(at.step)
     epochs.automatic_optimization.optim_progress.optimizer.step.total.increment_by(at.step)

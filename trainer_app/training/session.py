@@ -28,6 +28,14 @@ from trainer_app.training.strategy import StepStrategy
 
 # We apply these ourselves, in steps.
 _OURS = ("fast_dev_run", "overfit_batches", "enable_checkpointing", "plugins", "profiler")
+_EACH_STEP = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 _NOTHING = nullcontext()
 _NOISE = (
     r".*isinstance\(treespec, LeafSpec\)",
@@ -120,6 +128,8 @@ class Session:
         if arguments["check_val_every_n_epoch"] is not None or isinstance(config.val_check_interval, int):
             arguments["val_check_interval"] = config.val_check_interval
         callbacks = [self.scoring, *first, *self.callbacks]
+        for ours in self.scoring, *first:
+            _drop_idle_hooks(ours)
         trainer = pl.Trainer(
             accelerator=device.type,
             devices=self.rank.place.devices if device.type == "cpu" else [device.index],
@@ -146,6 +156,13 @@ class Session:
         private.leave_signals_alone(trainer)
         self.logs.install(trainer)
         return trainer
+
+
+def _drop_idle_hooks(callback: pl.Callback) -> None:
+    """Lightning passes over a hook that is None."""
+    for hook in _EACH_STEP:
+        if not is_overridden(hook, callback, pl.Callback):
+            setattr(callback, hook, None)
 
 
 def _quieten() -> None:
