@@ -4,7 +4,6 @@ A ratio is the median of the ratios within a turn, so that a slow minute of the 
 """
 
 import argparse
-import functools
 import os
 import re
 import signal
@@ -19,6 +18,7 @@ from race import race
 from sides import HERE, LIMIT, OURS, STEPS, Side, environment, ours, peer
 
 PEERS = "stock", "plain", "accelerate"
+WIDTHS = []
 AGAINST_PEERS = [("ours", name) for name in PEERS]
 
 
@@ -27,10 +27,11 @@ def printed(script, *arguments):
     return subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=LIMIT, check=True).stdout
 
 
-@functools.cache
 def widths():
     """Of the networks whose bare forward, backward and optimizer step take 2 ms and 20 ms here."""
-    return dict(zip((2, 20), map(int, printed("calibrate.py", "2", "20").split()), strict=True))
+    if not WIDTHS:
+        WIDTHS.extend(map(int, printed("calibrate.py", "2", "20").split()))
+    return dict(zip((2, 20), WIDTHS, strict=True))
 
 
 def turns(repeats, sides, measure):
@@ -68,6 +69,14 @@ def step(repeats):
             results = [race(with_peers(ranks, widths()[model])) for _ in range(repeats)]
             title = f"A step of a {model} ms model (width {widths()[model]}), {ranks} rank(s)"
             show(title, "ms", results, lambda seconds: seconds * 1000, AGAINST_PEERS)
+
+
+def terminal(repeats):
+    """Off a terminal, stock Lightning draws no progress bar."""
+    commands = {"ours": ours(1), "stock": peer("stock", 1)}
+    sides = {name: Side(command, terminal=True, width=widths()[2]) for name, command in commands.items()}
+    title = f"A step of a 2 ms model (width {widths()[2]}), 1 rank, on a terminal"
+    show(title, "ms", [race(sides) for _ in range(repeats)], lambda seconds: seconds * 1000, [tuple(sides)])
 
 
 def start(repeats):
@@ -174,13 +183,15 @@ def gpu_rehearsal(repeats):
     gpu(repeats, "cpu", {"layers": 1, "width": 32, "heads": 2, "context": 16}, steps=20)
 
 
-ROWS = {row.__name__: row for row in (answer, start, step, workers, save, scale, gpu, gpu_rehearsal)}
+ROWS = {row.__name__: row for row in (answer, start, step, terminal, workers, save, scale, gpu, gpu_rehearsal)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all but the GPU's")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--widths", type=int, nargs=2, default=[], help="of the two models; default: measured")
     options = parser.parse_args()
+    WIDTHS.extend(options.widths)
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the sides are ended too

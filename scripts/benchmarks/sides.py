@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +24,8 @@ def environment(**settings):
     variables = {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "TERM": "xterm",
+        "COLUMNS": "120",
         "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent.parent)]),
         "BENCHMARK": json.dumps({"steps": STEPS, **settings}),
     }
@@ -40,18 +44,30 @@ def peer(name, ranks):
     return [sys.executable, *launcher, str(HERE / "peers.py"), name, str(ranks)]
 
 
+def terminal(path):
+    """Opens one, whose screen is copied to `path`."""
+    screen, end = os.openpty()
+
+    def copy():
+        with suppress(OSError), open(screen, "rb", 0) as shown, open(path, "wb", 0) as file:
+            shutil.copyfileobj(shown, file)
+
+    threading.Thread(target=copy, daemon=True).start()
+    return open(end, "w")
+
+
 class Side:
     """Starts on entry, and is ended with all that it started on exit. `settings` are for `work.py`."""
 
-    def __init__(self, command, **settings):
-        self.command, self.settings = command, settings
+    def __init__(self, command, terminal=False, **settings):
+        self.command, self.terminal, self.settings = command, terminal, settings
 
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         self._clock = np.memmap(self.folder / "clock", np.float64, "w+", shape=STEPS + 1)
         self.started = time.monotonic()
-        with open(self.folder / "said", "w") as said:
+        with terminal(self.folder / "said") if self.terminal else open(self.folder / "said", "w") as said:
             options = {"cwd": self.folder, "env": environment(**self.settings), "stdin": subprocess.DEVNULL}
             self._process = psutil.Popen(self.command, stdout=said, stderr=said, **options)
         return self
