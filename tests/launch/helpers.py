@@ -1,7 +1,9 @@
 """What the tests of launchers share."""
 
+import random
 import re
 import socket
+from contextlib import suppress
 
 import yaml
 from omegaconf import OmegaConf
@@ -49,8 +51,11 @@ def witnessed(app, key):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the kernel hands out, where another test could be given it before it is used."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def check(run, launcher, nodes, devices, **options):

@@ -54,9 +54,16 @@ def test_an_endless_run_is_refused(steps):
 )
 def test_the_kernel_follows_this_machine_and_not_the_checkpoint(device, scaler, clip, fused):
     trainer = SimpleNamespace(precision_plugin=SimpleNamespace(scaler=scaler), gradient_clip_val=clip)
-    module = SimpleNamespace(trainer=trainer, device=torch.device(device))
     parameters = [torch.zeros(1, requires_grad=True)]
+    module = SimpleNamespace(trainer=trainer, device=torch.device(device), parameters=lambda: parameters)
     optimizer = fused_where_possible(module, torch.optim.AdamW, parameters)
     assert optimizer.param_groups[0]["fused"] is fused
     optimizer.load_state_dict(torch.optim.AdamW(parameters, fused=not fused).state_dict())
     assert optimizer.param_groups[0]["fused"] is fused
+
+
+def test_complex_parameters_are_not_fused():
+    trainer = SimpleNamespace(precision_plugin=None, gradient_clip_val=None)
+    parameters = [torch.zeros(1, dtype=torch.complex64, requires_grad=True)]
+    module = SimpleNamespace(trainer=trainer, device=torch.device("cuda"), parameters=lambda: parameters)
+    assert not fused_where_possible(module, torch.optim.AdamW, parameters).param_groups[0]["fused"]
