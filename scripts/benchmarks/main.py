@@ -66,7 +66,9 @@ def with_peers(ranks, width, *more):
 def step(repeats):
     for model in 2, 20:
         for ranks in 1, 2:
-            results = [race(with_peers(ranks, widths()[model])) for _ in range(repeats)]
+            sides = with_peers(ranks, widths()[model])
+            sides["the bare model"] = Side(peer("bare", 1), width=widths()[model])
+            results = [race(sides) for _ in range(repeats)]
             title = f"A step of a {model} ms model (width {widths()[model]}), {ranks} rank(s)"
             show(title, "ms", results, lambda seconds: seconds * 1000, AGAINST_PEERS)
 

@@ -34,6 +34,12 @@ def loop(net, optimizer, loader, backward):
             losses.append(loss.item())
 
 
+def bare(ranks):
+    """The model's own cost: one batch over and over, without a loader or DDP."""
+    net = work.network()
+    loop(net, work.optimizer(net), [next(iter(DataLoader(work.Samples(), work.BATCH)))], torch.Tensor.backward)
+
+
 def plain(ranks):
     torch.distributed.init_process_group("gloo")
     net, data = torch.nn.parallel.DistributedDataParallel(work.network()), work.Samples()
