@@ -15,6 +15,7 @@ enable_progress_bar: true  # Show a progress bar, or plain lines where the outpu
 sync_batchnorm: false  # Share BatchNorm statistics between ranks. GPUs only.
 deterministic: false  # Use deterministic kernels, which bit-for-bit resume needs on GPUs.
 find_unused_parameters: false  # Let DDP accept parameters that some steps do not use.
+check_replicas: true  # Compare the ranks' weights after the first steps and before each save, and end if they differ.
 bucket_cap_mb: 25  # Size of the buckets in which DDP all-reduces gradients.
 compress_gradients: false  # All-reduce gradients as bf16: half the traffic, for slow networks, with rounding to match.
 compile: false  # torch.compile the training step: true, or a mode such as max-autotune.

@@ -1,5 +1,6 @@
 """Modules and data sets that each have one reason not to be the same run, and a few that only look as if they had."""
 
+import itertools
 import os
 import random
 
@@ -80,7 +81,7 @@ class UnseededStart(Sound):
         nn.init.constant_(self.net[1].bias, np.random.default_rng().random())
 
 
-class Forgetful(Sound):
+class Ramping(Sound):
     ramp = 1.0
 
     def loss(self, batch):
@@ -90,7 +91,18 @@ class Forgetful(Sound):
         self.ramp += 0.5
 
 
-class Mindful(Forgetful):
+class Forgetful(Ramping):
+    """It counts in an object that no checkpoint can hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.ramps = itertools.count(1.0, 0.5)
+
+    def on_train_batch_start(self, *_):
+        self.ramp = next(self.ramps)
+
+
+class Mindful(Ramping):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["ramp"] = self.ramp
 

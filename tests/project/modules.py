@@ -365,6 +365,14 @@ class ZeroAtTheEnd(pl.Callback):
         module.net[4].weight.data.zero_()
 
 
+class DyingAtTheEnd(ZeroAtTheEnd):
+    def on_train_end(self, trainer, module):
+        if not Path("died").exists():
+            Path("died").touch()
+            os._exit(3)
+        super().on_train_end(trainer, module)
+
+
 def accumulating():
     return pl.callbacks.GradientAccumulationScheduler({1: 2})
 

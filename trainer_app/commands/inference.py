@@ -12,7 +12,7 @@ from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.plan import table
-from trainer_app.runs import checkpoints
+from trainer_app.runs import checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
 ENTRY = "trainer_app.training.inference:evaluate"
@@ -28,11 +28,14 @@ def _find(agent: Agent, job: Job) -> tuple[str, dict[str, Any]]:
         if not folders:
             raise Refused(f"command={config.command} needs weights.\nGive run_dir, or ckpt_path.")
         folders[0].check()
-        if not (newest := checkpoints.newest_whole(folders[0].checkpoints, agent.console.warn)):
+        if not (newest := start.newest(folders[0], agent.console.warn)):
             raise Refused(f"run_dir={config.run_dir} holds no checkpoint.\nGive the folder of a run, or ckpt_path.")
         path = str(newest)
-    if Path(path).resolve().parent.name == "checkpoints":
-        folders.append(RunFolder(Path(path).resolve().parent.parent))
+    home = Path(path).resolve().parent
+    if home.name.startswith(checkpoints.SET_ASIDE):
+        home = home.parent
+    if home.name == "checkpoints":
+        folders.append(RunFolder(home.parent))
     stored = next((folder.read_config() for folder in folders if folder.read("plan")), None)
     return path, saved.adopt(stored, config.raw, job.arguments) if stored else config.raw
 
@@ -45,21 +48,23 @@ def run(agent: Agent, job: Job) -> Outcome:
     agent.config, predicting = job.config, job.config.command == "predict"
     with claimed(agent, job) as claim:
         where = {"folder": str(claim.own.path), "checkpoint": checkpoint}
+        if predicting:
+            where["shards"] = str(claim.own.predictions)
         outcome = agent.run(_PREDICT if predicting else ENTRY, where, logs=claim.own.logs, saves=predicting)
-        claim.keep, folder = outcome.status != "refused", claim.first
-        if agent.first and claim.keep:
+        claim.unused, folder = outcome.status == "refused", claim.first
+        if agent.first and not claim.unused:
             folder.identity()
         if outcome.status == "stopped":
-            again = [("continue", job.command(run_dir=folder.path))] * predicting
+            again = [("continue", job.command(run_dir=folder.location()))] * predicting
             outcome.text = table([("result", f"stopped by {signals.name(outcome.signal)}"), *again])
         elif outcome.status == "finished" and predicting:
             earlier = outcome.value["earlier"]
             outcome.text = table(
-                [("result", f"{folder.predictions}" + f" · {earlier:,} were there already" * bool(earlier))]
+                [("result", f"{folder.location()}/predictions" + f" · {earlier:,} were there already" * bool(earlier))]
             )
         elif outcome.status == "finished" and agent.first:
             name = f"evaluate-{job.config.split}"
             folder.write(name, outcome.value)
-            result = f"{outcome.value['samples']:,} samples · {folder.path / name}.json"
+            result = f"{outcome.value['samples']:,} samples · {folder.location() / name}.json"
             outcome.text = table([("result", result), *metric_rows(outcome.value["metrics"])])
         return outcome

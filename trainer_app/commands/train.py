@@ -1,18 +1,21 @@
 """command=train: trains, and starts the ranks again after a crash or with a finer split."""
 
+import os
 import time
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer_app.commands.claim import Claim, claimed, existing_file
 from trainer_app.commands.job import Job
 from trainer_app.control import signals
-from trainer_app.control.outcome import Outcome
-from trainer_app.errors import Refused
+from trainer_app.control.outcome import Ended, Outcome
+from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import ceil_div, fits_itself
 from trainer_app.plan.plan import table
-from trainer_app.runs import changes, checkpoints
+from trainer_app.runs import changes, checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
 ENTRY = "trainer_app.training.fit:main"
@@ -23,12 +26,17 @@ _WAYS_OUT = "Use trainer.precision=bf16-mixed, activation checkpointing, a small
 def run(agent: Agent, job: Job) -> Outcome:
     with claimed(agent, job) as claim:
         if result := agent.share(lambda: finished_result(job, claim.first)):
-            claim.keep = True
             return already_finished(result, claim.first)
-        outcome = _train(agent, job, claim)
-        begun = agent.share(lambda: agent.facts.get("begun", False)) if outcome.cause != "lost" else True
-        claim.keep = begun or outcome.status in ("failed", "finished")
-        if agent.first and claim.keep:
+        try:
+            outcome = _train(agent, job, claim)
+        except Ended as ended:
+            outcome = ended.outcome
+        if outcome.status in ("refused", "stopped"):
+            begun = agent.facts.get("begun", False)
+            with suppress(Ended):  # a node that is lost by now changes nothing about how the job ended
+                begun = agent.share(lambda: agent.facts.get("begun", False))
+            claim.unused = not begun
+        if agent.first and not claim.unused:
             _record(agent, job, claim.first, outcome)
         return outcome
 
@@ -36,10 +44,13 @@ def run(agent: Agent, job: Job) -> Outcome:
 def finished_result(job: Job, folder: RunFolder) -> dict[str, Any] | None:
     """The result of a run that needs no more training. Refuses a change to what a run with a checkpoint trains."""
     saved, result = folder.read_config(), folder.read("result")
-    if saved is None or not (checkpoints.candidates(folder.checkpoints) or result.get("status") == "finished"):
-        return None
-    changes.check(saved, job.config, folder.read("plan"), folder.path)
-    return result if result.get("status") == "finished" and not changes.is_longer(saved, job.config) else None
+    finished = result.get("status") == "finished"
+    if saved is not None and (finished or checkpoints.candidates(folder.checkpoints)):
+        changes.check(saved, job.config, folder.read("plan"), folder.path)
+        if finished and not changes.is_longer(saved, job.config) and not start.is_rewind(job.config, folder):
+            return result
+    start.check_checkpoints_exist(job.config, folder)
+    return None
 
 
 def already_finished(result: dict[str, Any], folder: RunFolder) -> Outcome:
@@ -54,29 +65,36 @@ def metric_rows(metrics: dict[str, float | None]) -> list[tuple[str, str]]:
     return [("metrics", (" · " if len(shown) <= 4 else "\n").join(shown))] if shown else []
 
 
-def _starting_point(agent: Agent, job: Job, folder: RunFolder) -> dict[str, Any]:
+def _starting_point(agent: Agent, job: Job, folder: RunFolder, process: str) -> dict[str, Any]:
     """The folder's own checkpoint comes first, so that the same command goes on with a run that it branched off."""
-    config, saved = job.config, folder.read_config() or {}
-    own = checkpoints.newest_whole(folder.checkpoints, agent.console.warn)
-    where = {"folder": str(folder.path), "sweep": job.sweep}
-    if own is None:
+    config = job.config
+    if displacement := folder.displacement():
+        raise Failed(displacement)
+    start.check_checkpoints_exist(config, folder)
+    identity = start.job_identity(folder, os.environ, process)
+    where = {"folder": str(folder.path), "descriptor": folder.descriptor, "sweep": job.sweep, "job": identity}
+    if not checkpoints.candidates(folder.checkpoints):
         given = existing_file("ckpt_path", config.ckpt_path)
         return where | {"checkpoint": given, "init_from": existing_file("init_from", config.init_from)}
-    if config.ckpt_path not in (None, saved.get("ckpt_path")):
-        named = Path(existing_file("ckpt_path", config.ckpt_path) or "")
-        if not named.parent.samefile(folder.checkpoints):
+    if start.names_new_checkpoint(config, folder):
+        own = Path(existing_file("ckpt_path", config.ckpt_path) or "")
+        if not start.is_rewind(config, folder):
             raise Refused(
                 f"{folder.path} already holds a run.\nGive ckpt_path a new run_dir, or leave it out to continue."
             )
-        own = own if agent.facts.get("begun") else named
-    return where | {"checkpoint": str(own), "same_run": True}
+        if not checkpoints.is_whole(own):
+            raise Refused(f"ckpt_path={config.ckpt_path} is damaged.\nGive another checkpoint.")
+    else:
+        own = start.newest(folder, agent.console.warn) or Path()
+    path = folder.path / "checkpoints" / own.name
+    return where | {"checkpoint": str(path), "same_run": True, "trusted": start.was_saved_by(identity, own, folder)}
 
 
 def _train(agent: Agent, job: Job, claim: Claim) -> Outcome:
-    config, restarts = job.config, 0
+    config, restarts, process = job.config, 0, uuid.uuid4().hex
     fitted = agent.share(lambda: claim.first.read("plan").get("fitted_batch_size"))
     while True:
-        where = agent.share(lambda: _starting_point(agent, job, claim.first)) | {"fitted": fitted}
+        where = agent.share(lambda: _starting_point(agent, job, claim.first, process)) | {"fitted": fitted}
         outcome = agent.run(ENTRY, where, logs=claim.own.logs, saves=True)
         if not outcome.may_not_recur:
             return outcome
@@ -128,7 +146,7 @@ def _finer(agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], wher
 
 def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None:
     """Writes result.json and the closing lines. A rank that failed reported nothing, so its last facts stand in."""
-    earlier = folder.read("result")
+    earlier, location = folder.read("result"), folder.location()
     known = {"step": earlier.get("global_step", 0), "samples": earlier.get("samples_seen", 0), "metrics": {}}
     value = known | agent.facts | (outcome.value if "samples" in outcome.value else {})
     status = "failed" if outcome.error else outcome.status
@@ -146,17 +164,17 @@ def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None
     except OSError as error:
         outcome.status, outcome.error = (
             "failed",
-            outcome.error or f"cannot write the result to {folder.path}: {error.strerror}.",
+            outcome.error or f"cannot write the result to {location}: {error.strerror}.",
         )
     rows = []
     if outcome.status == "finished":
-        rows = [("result", f"finished at step {value['step']:,} · {value['samples']:,} samples · {folder.path}")]
+        rows = [("result", f"finished at step {value['step']:,} · {value['samples']:,} samples · {location}")]
     elif outcome.status == "stopped":
         why = signals.name(outcome.signal) if outcome.signal else "trainer.max_time"
         saved = "saved" if outcome.value.get("saved") else "not saved"
-        rows = [("result", f"stopped by {why} at step {value['step']:,} · {saved} · {folder.path}")]
+        rows = [("result", f"stopped by {why} at step {value['step']:,} · {saved} · {location}")]
     rows += metric_rows(value["metrics"]) if rows else []
     if outcome.status != "finished" and checkpoints.candidates(folder.checkpoints) and not job.sweep:
-        rows.append(("continue", job.command(run_dir=folder.path)))
+        rows.append(("continue", job.command(run_dir=location)))
     outcome.text = table(rows)
     outcome.value |= {"metrics": value["metrics"], "step": value["step"]}

@@ -73,6 +73,7 @@ class TrainerConfig:
     sync_batchnorm: bool = key(FLAG, False)
     deterministic: bool | str = key(FLAG | k.word("warn"), False)
     find_unused_parameters: bool = key(FLAG, False)
+    check_replicas: bool = key(FLAG, True)
     bucket_cap_mb: float = key(POSITIVE, 25)
     compress_gradients: bool = key(FLAG, False)
     compile: bool | str = key(FLAG | k.word("default", "max-autotune", "max-autotune-no-cudagraphs"), False)

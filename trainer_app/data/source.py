@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Source:
     sampler: Any = None  # one that does more than shuffle
     batched: bool = False  # the sampler yields lists
     worker_init: Callable[[int], None] | None = None
+    drawing: Callable[[Callable[[], Any]], Any] | None = None  # is given the drawing of an order, to call it
 
     @property
     def is_stream(self) -> bool:
@@ -40,6 +42,10 @@ class Source:
         """The epoch's indices, the same on every rank."""
         if self.sampler is None:
             return Shuffled(len(self.dataset), seed, epoch) if self.shuffle else range(len(self.dataset))
+        draw = partial(self._order_of_sampler, seed, epoch, group)
+        return self.drawing(draw) if self.drawing else draw()
+
+    def _order_of_sampler(self, seed: int, epoch: int, group: Group) -> Sequence[Any]:
         parts = self.sampler, getattr(self.sampler, "sampler", None)
         if any(getattr(part, "num_replicas", 1) not in (1, None) for part in parts):
             shares = itertools.zip_longest(*group.gather(self._draw(seed, epoch)))

@@ -108,6 +108,11 @@ class IndexedSteps(Steps):
 
     _loader: Loader | None
 
+    def redraw(self, epoch: int) -> None:
+        """Has the sampler draw that epoch's order again."""
+        self._ordered = (-1, ())
+        self._order(epoch)
+
     def _order(self, epoch: int) -> Sequence[Any]:
         if self._ordered[0] != epoch or self.source.sampler is None:  # a hook may have resized the data set
             self.source.set_epoch(epoch)

@@ -213,7 +213,7 @@ class Agent:
         store = network.listen([0], self.seat.hub is None) if self.first else None
         port = self.share(lambda: store.getsockname()[1] if store else 0)
         places = self._places(gpus, port, store.fileno() if store else None, alone)
-        self.requests.patient = True
+        self.requests.patient, self.link.failure = True, None
         ranks: list[RankProcess] = []
         supervisor = Supervisor(ranks, self.link, self.requests, self.console, saves)
         try:

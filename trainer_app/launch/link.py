@@ -1,6 +1,7 @@
 """An agent's side of its connection to the hub."""
 
 from collections import deque
+from dataclasses import asdict, replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -15,6 +16,20 @@ class Link:
         self.channel, self.hub, self.console = channel, hub, console
         self.send, self.fileno = channel.send, channel.fileno
         self._inbox: deque[Message] = deque()
+        self.failure: Outcome | None = None  # why the ranks were halted, until they start again
+
+    def halt(self, failure: Outcome | None = None) -> None:
+        """Has every agent end its ranks. All hear why, so that the cause outlasts the node that found it."""
+        self.failure = self.failure or failure
+        self.send(halt=failure and asdict(failure))
+
+    def _ended(self, outcome: Outcome) -> Ended:
+        """A node that is lost after a rank has failed does not hide that failure."""
+        first = self.failure
+        if first is None or outcome.cause != "lost":
+            return Ended(outcome)
+        then = f"Then {outcome.error}"
+        return Ended(replace(outcome, error=f"{first.error}\n{then}", trace=first.trace and f"{first.trace}{then}\n"))
 
     def next(self, timeout: float | None) -> Message | None:
         """The next message, if one comes in time. Raises `Ended` when the job is over for everyone."""
@@ -22,11 +37,13 @@ class Link:
             self._inbox.extend(self.channel.receive())
         if not self._inbox:
             if not self.channel.open:
-                raise Ended(lost(f"node 0 ({self.hub})"))
+                raise self._ended(lost(f"node 0 ({self.hub})"))
             return None
         message = self._inbox.popleft()
         if "end" in message:
-            raise Ended(Outcome(**message["end"]))
+            raise self._ended(Outcome(**message["end"]))
+        if message.get("halt"):
+            self.failure = self.failure or Outcome(**message["halt"])
         return message
 
     def ask(self, **message: Any) -> Any:

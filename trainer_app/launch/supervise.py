@@ -43,10 +43,11 @@ class Supervisor:
             if asked := self.requests.number or max(rank.pulse.signal for rank in self.ranks):
                 self._stop(asked)
             if self.requests.at_once or (self.stop and not self.saves):
-                self.link.send(halt=True)
+                self.link.halt()
                 return Outcome("stopped", signal=self.stop, value={"saved": False})
-            if any(rank.outcome and rank.outcome.error for rank in self.ranks):
-                self.link.send(halt=True)
+            if failures := [rank.outcome for rank in self.ranks if rank.outcome and rank.outcome.error]:
+                failure = worst(failures)
+                self.link.halt(None if failure.cause == "peer" else failure)
                 break
             self._report(last)
         return worst(rank.outcome or Outcome("failed", "the job was ended.", "halted") for rank in self.ranks)

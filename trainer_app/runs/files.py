@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old one or the new one, whole."""
 
+import itertools
 import json
 import math
 import os
@@ -8,14 +9,38 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+def held_path(descriptor: int) -> Path:
+    """A path that leads to an open folder, in this process and its forks, whatever the folder is called by then."""
+    return _OPEN_FILES / str(descriptor)
+
+
+def shown(path: Path) -> str:
+    """A path as the user knows it, where it may go through `held_path`."""
+    if not path.is_relative_to(_OPEN_FILES):
+        return str(path)
+    descriptor, *inside = path.relative_to(_OPEN_FILES).parts
+    real = (_OPEN_FILES / descriptor).readlink().joinpath(*inside)
+    here = Path("/proc/self/cwd").readlink()  # unlike getcwd, it also answers in a deleted folder
+    return str(real.relative_to(here) if real.is_relative_to(here) else real)
+
+
+def unused_name(folder: Path, pattern: str) -> Path:
+    """The first path in the folder that does not exist, with 1, 2, 3... for the `{}` in `pattern`."""
+    paths = (folder / pattern.format(number) for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
 
 def beside(path: Path) -> Path:
     """Where a file is staged: on its own file system, under a name that no reader takes for it."""
     return path.with_name(f".{path.name}.partial")
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Writes a file, or a folder's list of names, through to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -41,7 +66,7 @@ def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]
     with staged(path, mode, **options) as file:
         yield file
     beside(path).replace(path)
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:

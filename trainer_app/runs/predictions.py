@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer_app.errors import Refused
-from trainer_app.runs.files import read_json, replacing, write_text
+from trainer_app.runs.files import read_json, replacing, shown, write_text
 
 
 def spans(indices: Iterable[int]) -> list[list[int]]:
@@ -40,7 +40,7 @@ def done(folder: Path, source: dict[str, Any]) -> list[list[int]]:
         index = read_json(_index(shard))
         if index.get("source") != source:
             raise Refused(
-                f"{folder} holds predictions from another checkpoint or other data.\n"
+                f"{shown(folder)} holds predictions from another checkpoint or other data.\n"
                 "Move that folder away, or give ckpt_path with a new run_dir."
             )
         found += index["spans"]

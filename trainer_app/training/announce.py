@@ -69,8 +69,6 @@ def _limits(session: Session) -> list[str]:
 def plan(session: Session, trainer: pl.Trainer, folder: object, notes: list[tuple[str, str]]) -> Plan:
     loaders, place = session.loaders, session.rank.place
     steps, at = loaders.steps(), loaders.position
-    if trainer.enable_validation:
-        loaders.passes("val")
     number, why = loaders.workers["train"]
     data = (
         [count(steps.length, "sample"), f"{count(len(steps), 'step')} per epoch"] if steps.length else ["an iterable"]

@@ -1,11 +1,11 @@
 """What happens between steps: logging, validation, saving and stopping.
 
-A checkpoint is taken only between two steps, when the first one's validation and schedulers have all run. So the
-position and Lightning's own state are all that it takes to go on.
+A checkpoint is taken only between two steps, when the first one's validation and schedulers have all run.
 """
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytorch_lightning as pl
@@ -16,8 +16,10 @@ from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.control.pulse import Phase
 from trainer_app.data.steps import Position, Step, Steps
 from trainer_app.errors import Failed, Refused
-from trainer_app.training import announce, private, throughput
+from trainer_app.training import announce, drift, private, throughput
 from trainer_app.training.announce import BLIND
+from trainer_app.training.checksum import checksum
+from trainer_app.training.live.state import LiveState
 from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
 from trainer_app.training.votes import Votes
@@ -29,14 +31,14 @@ class Driver(pl.Callback):
     trainer: pl.Trainer
     step: Step
 
-    def __init__(self, session: Session, saving: Saving) -> None:
-        self.session, self.saving = session, saving
+    def __init__(self, session: Session, live: LiveState, saving: Saving) -> None:
+        self.session, self.live, self.saving = session, live, saving
         self.rank, self.group, self.logs, self.strategy = session.rank, session.group, session.logs, session.strategy
         self.config = session.config.trainer
-        self.catch_up: Callable[[pl.Trainer], None] | None = None  # for a run that resumes
+        self.ends_again = False
+        self._first_step = 0  # of this start
         self.strategy.after_training = self._after_training
         self.votes, self._voted = Votes(session, saving), False
-        self._validated = -1  # the step whose weights were last validated
         self._new_scores = False
         self._rates: dict[str, float] = {}
         self._shown = 0.0
@@ -60,6 +62,7 @@ class Driver(pl.Callback):
                 f"data.global_batch_size={steps.batch.size} at once, or use more devices."
             )
         self._refuse_callbacks()
+        self.live.attributes.note_first_values()
         # Values are gathered at logged steps only, unless something may steer by them at every step.
         self._watched = self.session.hooked("on_train_batch_end", but=BLIND) or any(
             config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs
@@ -75,23 +78,40 @@ class Driver(pl.Callback):
                     "Use Lightning's WeightAveraging callback."
                 )
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.saving.saved_at = time.monotonic()
+    def begin(self) -> None:
+        """Call it once the start hooks have run, and a resume has restored the state."""
+        self.saving.saved_at, self._first_step = time.monotonic(), self.position.step
         self.votes.begin()
         self._total = announce.total_steps(self.session)
 
-    def steps(self, reload: bool) -> Steps:
-        if reload:
-            self.session.loaders.forget()
+    def steps(self) -> Steps:
         return self.session.loaders.steps()
 
-    def begin_epoch(self) -> None:
+    def wrap_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        return self.strategy.wrap_closure(closure)
+
+    def reload_if_due(self) -> None:
+        every, at = self.config.extra.get("reload_dataloaders_every_n_epochs"), self.position
+        if every and at.epoch % every == 0 and not at.index and self.live.moments.epoch_of("train") != at.epoch:
+            self.session.loaders.forget()
+            private.use_new_loaders(self.trainer)
+
+    @contextmanager
+    def starting_epoch(self) -> Iterator[None]:
+        """Around an epoch's start hooks, which do not run here where a resume begins inside the epoch."""
         self._epoch = self.position.epoch
-        catch_up, self.catch_up = self.catch_up, None
-        if catch_up:
-            self.strategy.seed("epoch", self._epoch)  # the start hooks that it repeats draw what they drew before
-            catch_up(self.trainer)
         self.strategy.seed("epoch", self._epoch)
+        with nullcontext() if self.position.index else self.live.watching_epoch_start():
+            yield
+
+    def end_again(self, last_epoch: int) -> None:
+        """For a run that was cut off after its last save: repeats what lay between its last step and `on_train_end`."""
+        self._epoch, self.saving.ended = last_epoch, True
+        self._close()
+        self.logs.write(self.position.step, self._epoch)
+        if self.position.index:
+            private.run_epoch_end_hooks(self.trainer)
+            self.after_epoch(whole=False)
 
     def batches(self) -> Iterator[tuple[Any, bool]]:
         steps = self.session.loaders.steps().epoch(self.position)
@@ -141,14 +161,32 @@ class Driver(pl.Callback):
             logs.row |= self._rates
         elif validating or self.step.last:
             logs.settle(logs.step, row=False)
-        if validating or stopping or self._at_limit():
+        if validating or ((stopping or self._at_limit()) and self._scheduler_lacks_score()):
             self._validate()
 
+    def _scheduler_lacks_score(self) -> bool:
+        """Whether a plateau scheduler is about to step on a score that only the closing validation would give."""
+        due = [each for each in self.trainer.lr_scheduler_configs if each.interval == "step" or self.step.last]
+        return any(each.reduce_on_plateau and each.monitor not in self.trainer.callback_metrics for each in due)
+
+    def _is_unvalidated(self) -> bool:
+        return self.saving.validated != self.position.step and self.trainer.enable_validation
+
     def _validate(self) -> None:
-        if self._validated != self.position.step and self.trainer.enable_validation:
+        if self._is_unvalidated():
             private.validate(self.trainer)
             self._voted, self._new_scores = False, True
-        self._validated = self.position.step
+        self.saving.validated = self.position.step
+
+    def _close(self) -> None:
+        """Validates the last step's weights, after keeping the state that a longer run would have gone on from."""
+        if self._is_unvalidated() or self._has_end_hooks():
+            self.saving.hold_state_before_the_end()
+        self._validate()
+
+    def _check_replicas(self) -> None:
+        if self.config.check_replicas and (difference := drift.find(self.trainer, self.group, self.position.step)):
+            raise Failed(f"{difference}\n{self.saving.what_is_kept()}")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.logs.stage = None
@@ -171,7 +209,7 @@ class Driver(pl.Callback):
             self.votes.hold(wait=False)
         saving.ended = self._at_limit() or private.stops_early(trainer)
         if saving.ended:
-            self._validate()
+            self._close()
         if self.logs.row:
             self.logs.write(step, self._epoch)
             self.rank.tell("facts", {"metrics": self.logs.latest})
@@ -179,30 +217,40 @@ class Driver(pl.Callback):
         saving.writer.finish(wait=False)
         scored, self._new_scores = self._new_scores or saving.ended, False
         best = scored and saving.improved(trainer)
-        stopping = bool(votes.signal or votes.out_of_time)
+        stopping = bool(votes.signal or votes.out_of_time or votes.trouble)
         every = self.session.config.checkpoint.every_n_steps
         if best or saving.ended or stopping or votes.save_time or (every and step % every == 0):
             votes.check_losses()
+            self._check_replicas()
             saving.save(trainer, best, wait=saving.ended or stopping)
         else:
+            if step - self._first_step <= drift.FIRST_STEPS:
+                self._check_replicas()
             saving.prepare(trainer)
         if scored and (saving.ended or self.position.epoch):
             saving.check_monitor(trainer)
+        if votes.trouble and not saving.ended:
+            saved = f"The run is saved at step {step:,}, and goes on from there." if saving.enabled else ""
+            raise Failed(f"{self.group.from_first(saving.trouble())}\n{saved}".rstrip())
         if stopping and not saving.ended:
             raise Ended(Outcome("stopped", signal=votes.signal, value=self.result() | {"saved": saving.enabled}))
 
-    def _sums(self) -> list[float]:
-        changes = self.session.hooked("on_train_end", but=(callbacks.WeightAveraging,))  # that one saves its average
-        return [float(parameter.detach().sum()) for parameter in self.session.module.parameters()] if changes else []
+    def _has_end_hooks(self) -> bool:
+        """Whether one may change the weights. Lightning's WeightAveraging does, but saves its average anyway."""
+        return self.session.hooked("on_train_end", but=(callbacks.WeightAveraging, callbacks.ProgressBar))
+
+    def _checksums(self) -> list[int]:
+        return [checksum(parameter) for parameter in self.session.module.parameters()] if self._has_end_hooks() else []
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.rank.mark(Phase.ENDING, slow=True)
-        self._final_sums = self._sums()
+        self._final_checksums = self._checksums()
+        self.strategy.seed("end", self.position.step)
 
     def _after_training(self) -> None:
         """An end hook may put other weights in place, such as an average. Then those are the result."""
-        if self.group.most([self._sums() != self._final_sums])[0]:
-            self._validated = -1
+        if self.group.most([self._checksums() != self._final_checksums])[0]:
+            self.saving.validated = -1
             self._validate()
             self.logs.write(self.position.step, self._epoch)
             self.saving.save(self.trainer, self.saving.improved(self.trainer), wait=True)

@@ -30,8 +30,8 @@ class Losses:
         return self.fault is not None
 
 
-def describe(faults: list[tuple[int, float, list[Any]] | None]) -> str:
-    """`faults` is by rank."""
+def describe(faults: list[tuple[int, float, list[Any]] | None], kept: str) -> str:
+    """`faults` is by rank, and `kept` says what checkpoint there is."""
     found = {rank: fault for rank, fault in enumerate(faults) if fault}
     step = min(fault[0] for fault in found.values())
     rank, (_, value, _) = next((rank, fault) for rank, fault in found.items() if fault[0] == step)
@@ -40,5 +40,5 @@ def describe(faults: list[tuple[int, float, list[Any]] | None]) -> str:
     return (
         f"the loss is not finite ({value}) in step {step}, on rank {rank}, "
         f"for samples {', '.join(samples[:_SHOWN])}{more}.\n"
-        "The last checkpoint is untouched. Check those samples, lower the learning rate, or find it with debug=anomaly."
+        f"{kept} Check those samples, lower the learning rate, or find it with debug=anomaly."
     )

@@ -9,9 +9,11 @@ import pytorch_lightning as pl
 from trainer_app.control.outcome import Ended
 from trainer_app.control.rank import Rank
 from trainer_app.errors import Failed, Refused
+from trainer_app.runs import checkpoints
 from trainer_app.runs.folder import RunFolder
-from trainer_app.training import announce, initial, private, reading
+from trainer_app.training import announce, initial, private, reading, recording
 from trainer_app.training.driver import Driver, may_change_data
+from trainer_app.training.live.state import LiveState
 from trainer_app.training.loggers import Loggers
 from trainer_app.training.resuming import Resuming
 from trainer_app.training.saving import Saving
@@ -30,10 +32,18 @@ class Training(pl.Callback):
         init_from: str | None = None,
         fitted: int | None = None,
         sweep: str | None = None,
+        descriptor: int | None = None,
+        job: str | None = None,
+        trusted: bool = False,
     ) -> None:
-        """Paths are node 0's. `fitted` is the largest microbatch that memory allows, where that is known."""
-        self.rank, self.folder, self.checkpoint, self.init_from = rank, RunFolder(Path(folder)), checkpoint, init_from
-        self.fitted, self.sweep = fitted, sweep
+        """Paths are node 0's, and so is the `descriptor` of the locked folder, which rank 0 inherits.
+
+        `fitted` is the largest microbatch that memory allows, where that is known. `job` names this job across its
+        restarts, and `trusted` says that it wrote the checkpoint itself.
+        """
+        self.rank, self.checkpoint, self.init_from = rank, checkpoint, init_from
+        self.folder = RunFolder(Path(folder), descriptor if rank.place.rank == 0 else None)
+        self.fitted, self.sweep, self.job = fitted, sweep, job
         self.session = session = Session(rank, "val")
         session.require("training_step")
         session.require("configure_optimizers")
@@ -45,9 +55,11 @@ class Training(pl.Callback):
         session.loaders.take_over("train", "val")
         session.loaders.fitted, session.loaders.persistent = fitted, not may_change_data(session)
         session.strategy.before_setup = self._prepare_weights
-        self.saving = Saving(session, self.folder)
-        self.resuming = Resuming(session, self.saving, checkpoint, same_run) if checkpoint else None
-        self.driver = Driver(session, self.saving)
+        session.strategy.after_start = self._after_start
+        self.live = live = LiveState(session)
+        self.saving = Saving(session, live, self.folder)
+        self.resuming = Resuming(session, live, checkpoint, same_run, trusted) if checkpoint else None
+        self.driver = Driver(session, live, self.saving)
         self.loggers: Loggers | None = None
         self.notes: list[tuple[str, str]] = []
 
@@ -61,21 +73,22 @@ class Training(pl.Callback):
     def fit(self, *callbacks: pl.Callback) -> None:
         """`callbacks` run after ours and before the user's."""
         session = self.session
-        first = [self.driver, *filter(None, [self.resuming]), *callbacks, self.saving]
+        first = [self.driver, *callbacks, self.saving]
         trainer = session.trainer(self.folder.path, first, self.loggers.all if self.loggers else ())
         private.drive(trainer, self.driver)
         if self.resuming:
             trainer.num_sanity_val_steps = 0
-            self.driver.catch_up = self.resuming.catch_up
         trainer.fit(session.module, datamodule=session.datamodule, ckpt_path=self.checkpoint)
 
     def run(self, *callbacks: pl.Callback) -> dict[str, Any]:
         at, (steps, epochs) = self.driver.position, self.rank.config.length
-        if self.resuming and (
-            self.resuming.had_ended or (steps and at.step >= steps) or (epochs and at.epoch >= epochs)
-        ):
-            return self.resuming.result_at_end()
+        resuming = self.resuming
+        if resuming and resuming.can_end_again:
+            self.driver.ends_again = True
+        elif resuming and (resuming.had_ended or (steps and at.step >= steps) or (epochs and at.epoch >= epochs)):
+            return resuming.result_at_end()
         self.loggers = Loggers(self.rank, self.folder, self.sweep, at.step)
+        self.saving.csv = self.loggers.csv
         failed = True
         try:
             self.fit(self, *callbacks)
@@ -88,6 +101,10 @@ class Training(pl.Callback):
                 self.saving.writer.finish()
             finally:
                 self.loggers.close(failed)
+        if trouble := self.saving.log_trouble():
+            raise Failed(
+                f"{trouble}\nThe run has taken its last step. The same command completes its log and its result."
+            )
         return self.driver.result()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -96,30 +113,58 @@ class Training(pl.Callback):
         self.rank.tell("facts", {"first": at.step, "micro": batch.micro, "splits": pl_module.automatic_optimization})
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        notes = self.notes + [("resume", note) for note in (self.resuming.notes if self.resuming else [])]
+        if trainer.enable_validation:
+            self.session.loaders.passes("val")
+        if not self.resuming:
+            self._begin(trainer)
+
+    def _after_start(self) -> None:
+        """Runs after every `on_train_start`. A resume can be refused until its state has been restored."""
+        trainer, resuming = self.session.module.trainer, self.resuming
+        self.live.attributes.note_start()
+        if resuming:
+            resuming.restore(trainer)
+            self._begin(trainer)
+        self.driver.begin()
+        if resuming and self.driver.ends_again:
+            self.saving.validated = resuming.state["validated"]
+            self.driver.end_again(resuming.last_epoch)
+
+    def _begin(self, trainer: pl.Trainer) -> None:
+        """Writes to the folder for the first time, and shows the plan."""
+        group, resuming = self.session.group, self.resuming
+        notes = self.notes + [("resume", note) for note in (resuming.notes if resuming else [])]
         plan = announce.plan(self.session, trainer, self.folder.path, notes)
-        described, step = plan.as_json(), self.driver.position.step
-        self.session.group.most([0])  # every rank has passed its checks
+        best_step = None
+        if resuming and resuming.same_run and resuming.state:
+            best_step = self.saving.take_over_best(resuming.state, self.driver.position.step)
+        group.most([0])  # every rank has passed its checks
         self.rank.begun = True
-        if self.rank.place.rank == 0:
-            start = {
-                "step": step,
-                **{key: described[key] for key in ("num_nodes", "devices", "accumulate_grad_batches")},
-            }
-            starts = [earlier for earlier in self.folder.read("plan").get("starts", []) if earlier["step"] < step]
+        if group.rank == 0:
             try:
-                self.folder.identity()
-                self.folder.forget("result")
-                self.folder.write_config(self.rank.config.raw)
-                self.folder.write("plan", described | {"fitted_batch_size": self.fitted, "starts": [*starts, start]})
-                if self.loggers:
-                    self.loggers.begin(step, self.rank.config.raw | {"plan": described})
+                self._record(plan.as_json(), best_step)
             except OSError as error:
-                raise Failed(
-                    f"cannot write to {self.folder.path}: {error.strerror}.\nFree some space, or make it writable."
-                ) from None
+                raise recording.unwritable(self.folder, error) from None
+        # After a rewind, the checkpoint with the best score so far may be gone. Then the best from here on counts.
+        if resuming and not group.from_first((self.folder.checkpoints / checkpoints.BEST).exists()):
+            self.saving.best_model_score = self.saving.best_step = None
         self.rank.tell("facts", {"begun": True, "metrics": self.session.logs.latest})
         self.rank.tell("line", plan.as_text())
+
+    def _record(self, plan: dict[str, Any], best_step: int | None) -> None:
+        """The order matters: until the config is written, the same command does a rewind again from its beginning."""
+        folder, resuming, step = self.folder, self.resuming, self.driver.position.step
+        if displacement := folder.displacement():
+            raise Failed(displacement)
+        folder.forget("result")
+        if resuming and resuming.same_run:
+            recording.clear_the_way(self.rank, folder, resuming.path, step, best_step)
+        recording.describe_start(self.rank, folder, plan | {"fitted_batch_size": self.fitted}, step, self.job)
+        if self.loggers:
+            unwritten = None
+            if resuming and resuming.same_run:
+                unwritten = resuming.state.get("unwritten", {})
+            self.loggers.begin(step, self.rank.config.raw | {"plan": plan}, unwritten)
 
 
 def main(rank: Rank, **where: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from trainer_app.config import secrets
 from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.control.pulse import Phase
 from trainer_app.control.rank import Rank
@@ -17,6 +18,7 @@ from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, table
 from trainer_app.runs import predictions
 from trainer_app.runs.checkpoints import fingerprint
+from trainer_app.runs.files import shown
 from trainer_app.runs.naming import digest
 from trainer_app.training import reading
 from trainer_app.training.session import Session
@@ -89,9 +91,9 @@ def evaluate(rank: Rank, folder: str, checkpoint: str) -> dict[str, Any]:
 class _Prediction(_Inference):
     """Each rank writes its own shards, and needs no other until the end."""
 
-    def __init__(self, rank: Rank, folder: str, checkpoint: str) -> None:
+    def __init__(self, rank: Rank, folder: str, checkpoint: str, shards: str) -> None:
         super().__init__(rank, "predict", folder, checkpoint)
-        self.shards = self.folder / "predictions"
+        self.shards = Path(shards)
         self.held: list[dict[str, Any]] = []
         self._bytes = self._held_samples = 0
         self._written_at = time.monotonic()
@@ -103,7 +105,7 @@ class _Prediction(_Inference):
         only = self.only = passes[0]
         source = {
             "checkpoint": fingerprint(Path(self.path)),
-            "data": digest(repr(data.predict_dataset or data.module)),
+            "data": digest(repr(secrets.mask(data.predict_dataset or data.module))),
             "samples": only.total if isinstance(only, IndexedPass) else None,
             "ranks": group.world if isinstance(only, StreamPass) and only.stream.sharded else None,
         }
@@ -143,7 +145,7 @@ class _Prediction(_Inference):
                 predictions.write(self.shards, indices, self.source, lambda file: torch.save(held, file))
             except (OSError, RuntimeError) as error:
                 raise Failed(
-                    f"cannot write to {self.shards}: {error}.\nFree some space, and run the same command."
+                    f"cannot write to {shown(self.shards)}: {error}.\nFree some space, and run the same command."
                 ) from None
 
     def on_predict_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -154,8 +156,8 @@ class _Prediction(_Inference):
         self.write()
 
 
-def predict(rank: Rank, folder: str, checkpoint: str) -> dict[str, Any]:
-    """`folder` is this node's own."""
-    prediction = _Prediction(rank, folder, checkpoint)
+def predict(rank: Rank, folder: str, checkpoint: str, shards: str) -> dict[str, Any]:
+    """`folder` is this node's own, and `shards` the folder in it for the predictions."""
+    prediction = _Prediction(rank, folder, checkpoint, shards)
     prediction.run("predict", return_predictions=False)
     return {"earlier": sum(stop - start for start, stop in prediction.only.done)}

@@ -1,7 +1,9 @@
 """Replaces the loaders that Lightning would get with ones that share each sample out once."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -27,6 +29,22 @@ from trainer_app.training.build import Datasets
 _EVAL_BATCH = 32
 
 
+class Builder:
+    """Calls the user's code that builds a loader or draws an order. Training has a subclass that can repeat a call."""
+
+    def building(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def loader(self, split: str, make: Callable[[], Any]) -> Any:
+        return make()
+
+    def draw(self, sampler: Any, make: Callable[[], Any]) -> Any:
+        return make()
+
+    def forget(self) -> None:
+        """The loaders are about to be built again."""
+
+
 class Loaders:
     """Builds each loader when it is first asked for, which is after the data module's `setup`."""
 
@@ -40,6 +58,8 @@ class Loaders:
         self.batch: Batch | None = None
         self.workers: dict[str, tuple[int, str]] = {}  # by split: the count, and the reason if it was ours to choose
         self.notes: list[str] = []
+        self.builder = Builder()
+        self.in_use: dict[str, Any] = {}  # the data sets and the sampler of the loaders that were built last
         self._theirs: dict[str, Callable[[], Any]] = {}
         self._steps: Steps | None = None
         self._passes: dict[str, list[Pass]] = {}
@@ -72,12 +92,13 @@ class Loaders:
 
     def forget(self) -> None:
         self._steps, self._passes = None, {}
+        self.builder.forget()
 
     def _source(self, loader: Any, split: str, name: str | None = None) -> Source:
         key = f"{type(self.owner).__name__}.{split}_dataloader()" if self.own else f"data.{split}_dataset"
         key += f".{name}" if name else ""
         if isinstance(loader, Steps | Pass):  # one of their methods called another
-            return replace(loader.source, key=key, split=split, shuffle=False, drop_last=False)
+            return replace(loader.source, key=key, split=split, shuffle=False, drop_last=False, drawing=None)
         return sources.inspect(loader, key, split)
 
     def _stream(self, source: Source) -> Stream:
@@ -90,43 +111,58 @@ class Loaders:
 
     def steps(self) -> Steps:
         if self._steps is None:
-            config, extra = self.config, self.config.trainer.extra
-            loader = self._theirs["train"]()
-            source = self._source(loader, "train")
-            source.shuffle &= config.data.shuffle and not extra.get("overfit_batches")
-            source.drop_last |= config.data.drop_last
-            place, limit = self.rank.place, extra.get("overfit_batches") or extra.get("limit_train_batches")
-            self.batch = batch = self.batch or batches.decide(
-                config, place.nodes, place.devices, saved=self.saved_size, loader=source.batch_size, fitted=self.fitted
-            )
-            assert batch is not None
-            stream = self._stream(source) if source.is_stream else None
-            self._steps = steps = (
-                StreamSteps(stream, batch, self.group, limit)
-                if stream
-                else IndexedSteps(source, batch, config.seed, self.group, self.position, limit)
-            )
-            self._same_on_all_ranks(source, steps.length)
-            samples = source.dataset if stream else steps.upcoming(self.position)
-            steps.how = self._loading(source, stream, samples, batch.micro)
-            if self.own:
-                self.notes = [_replaced(loader, source, batch, steps.how.workers)]
+            with self.builder.building():
+                self._steps = self._build_steps()
         return self._steps
+
+    def _build_steps(self) -> Steps:
+        config, extra = self.config, self.config.trainer.extra
+        loader = self.builder.loader("train", self._theirs["train"])
+        source = self._source(loader, "train")
+        source.shuffle &= config.data.shuffle and not extra.get("overfit_batches")
+        source.drop_last |= config.data.drop_last
+        source.drawing = partial(self.builder.draw, source.sampler)
+        place, limit = self.rank.place, extra.get("overfit_batches") or extra.get("limit_train_batches")
+        self.batch = batch = self.batch or batches.decide(
+            config, place.nodes, place.devices, saved=self.saved_size, loader=source.batch_size, fitted=self.fitted
+        )
+        assert batch is not None
+        stream = self._stream(source) if source.is_stream else None
+        steps = (
+            StreamSteps(stream, batch, self.group, limit)
+            if stream
+            else IndexedSteps(source, batch, config.seed, self.group, self.position, limit)
+        )
+        self._same_on_all_ranks(source, steps.length)
+        samples = source.dataset if stream else steps.upcoming(self.position)
+        steps.how = self._loading(source, stream, samples, batch.micro)
+        if self.own:
+            self.notes = [_replaced(loader, source, batch, steps.how.workers)]
+        if not stream:
+            self.in_use |= {"train_dataset": source.dataset, "train_sampler": source.sampler}
+        return steps
 
     def passes(self, split: str) -> list[Pass]:
         if split not in self._passes:
-            theirs = self._theirs[split]()
-            theirs = theirs.iterables if isinstance(theirs, CombinedLoader) else theirs
-            if isinstance(theirs, dict):
-                named = {str(name): loader for name, loader in theirs.items()}
-            else:
-                listed = theirs if isinstance(theirs, list | tuple) else [] if theirs is None else [theirs]
-                named = {f"dataloader_idx_{number}": loader for number, loader in enumerate(listed)}
-            self._passes[split] = [
-                self._pass(self._source(loader, split, name if len(named) > 1 else None), name)
-                for name, loader in named.items()
-            ]
+            with self.builder.building():
+                self._passes[split] = self._build_passes(split)
         return self._passes[split]
+
+    def _build_passes(self, split: str) -> list[Pass]:
+        theirs = self.builder.loader(split, self._theirs[split])
+        theirs = theirs.iterables if isinstance(theirs, CombinedLoader) else theirs
+        if isinstance(theirs, dict):
+            named = {str(name): loader for name, loader in theirs.items()}
+        else:
+            listed = theirs if isinstance(theirs, list | tuple) else [] if theirs is None else [theirs]
+            named = {f"dataloader_idx_{number}": loader for number, loader in enumerate(listed)}
+        passes = [
+            self._pass(self._source(loader, split, name if len(named) > 1 else None), name)
+            for name, loader in named.items()
+        ]
+        indexed = {number: each for number, each in enumerate(passes) if isinstance(each, IndexedPass)}
+        self.in_use |= {f"{split}_dataset.{number}": each.dataset for number, each in indexed.items()}
+        return passes
 
     def _pass(self, source: Source, name: str) -> Pass:
         data, extra = self.config.data, self.config.trainer.extra

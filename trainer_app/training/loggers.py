@@ -1,5 +1,6 @@
 """metrics.csv, W&B and TensorBoard. Only rank 0 writes."""
 
+import errno
 import importlib.util
 import os
 from collections.abc import Callable, Mapping
@@ -10,11 +11,13 @@ from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
 from trainer_app.control.rank import Rank
-from trainer_app.errors import Failed, Refused
+from trainer_app.errors import Refused
+from trainer_app.runs.files import shown
 from trainer_app.runs.folder import RunFolder
 from trainer_app.runs.metrics import MetricsFile
 
 _WANDB_PATIENCE = 30  # seconds
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Nowhere:
@@ -41,12 +44,15 @@ class CsvLogger(Logger):
     name = ""
     version = ""
 
-    def __init__(self, folder: RunFolder, warn: Callable[[str], None] | None) -> None:
+    def __init__(self, folder: RunFolder, warn: Callable[[str], None], is_only_logger: bool) -> None:
         super().__init__()
-        self.experiment = _Nowhere(warn)
-        self.folder = folder
+        self.experiment = _Nowhere(warn if is_only_logger else None)
+        self.folder, self._warn = folder, warn
+        self.trouble: str | None = None  # why the file cannot be written
+        self.unwritten: dict[int, dict[str, float]] = {}  # the rows since then, which the next checkpoint takes along
         self._file: MetricsFile | None = None
-        self._early: dict[str, float] = {}
+        self._step = 0
+        self._row: dict[str, float] = {}  # the newest
 
     @property
     def save_dir(self) -> str:
@@ -55,23 +61,35 @@ class CsvLogger(Logger):
     log_dir = save_dir
 
     @rank_zero_only
-    def begin(self, step: int) -> None:
-        self._file = MetricsFile(self.folder.metrics, through=step or None)
-        if self._early:
-            self.log_metrics(self._early, step)
+    def begin(self, step: int, unwritten: dict[int, dict[str, float]] | None) -> None:
+        """Opens the file. A resume gives its checkpoint's `unwritten`: what its start hooks logged is there already."""
+        self._file = MetricsFile(self.folder.metrics, step or None, self._warn)
+        rows = {step: self._row} if unwritten is None else unwritten
+        self._step, self._row = 0, {}
+        for number, row in rows.items():
+            if row:
+                self.log_metrics(row, number)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values = {name: value if type(value) is int else float(value) for name, value in metrics.items()}
-        if self._file is None:
-            self._early.update(values)
-            return
-        try:
-            self._file.add(step or 0, values)
-        except OSError as error:
-            raise Failed(
-                f"cannot write {self.folder.metrics}: {error.strerror}.\nFree some space, and run the same command."
-            ) from None
+        if self._file and step and step > self._step:
+            self._step, self._row = step, {}
+        self._row.update(values)
+        if self._file and not self.trouble:
+            try:
+                self._file.add(step or 0, values)
+            except OSError as error:
+                self.trouble = self._explain(error)
+        if self.trouble:
+            self.unwritten[self._step] = self._row
+
+    def _explain(self, error: OSError) -> str:
+        path = shown(self.folder.metrics)
+        if isinstance(error, FileNotFoundError):
+            return f"{path} was moved or deleted while the run was writing to it.\nPut it back to keep its rows."
+        fix = "Free some space." if error.errno in _NO_ROOM else "Make it writable."
+        return f"cannot write {path}: {error.strerror}.\n{fix}"
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         pass
@@ -162,7 +180,7 @@ def _has_key(wandb: Any) -> bool:
 
 class Loggers:
     def __init__(self, rank: Rank, folder: RunFolder, group: str | None, step: int) -> None:
-        self.csv = CsvLogger(folder, rank.warn if rank.config.logger.kind == "csv" else None)
+        self.csv = CsvLogger(folder, rank.warn, is_only_logger=rank.config.logger.kind == "csv")
         self.other: Wandb | TensorBoardLogger | None = None
         if rank.config.logger.kind == "wandb":
             self.other = Wandb(rank, folder, group)
@@ -176,8 +194,8 @@ class Loggers:
         """The first is a module's `self.logger`."""
         return [self.csv] if self.other is None else [self.other, self.csv]
 
-    def begin(self, step: int, described: dict[str, Any]) -> None:
-        self.csv.begin(step)
+    def begin(self, step: int, described: dict[str, Any], unwritten: dict[int, dict[str, float]] | None) -> None:
+        self.csv.begin(step, unwritten)
         if isinstance(self.other, Wandb):
             self.other.log_hyperparams(described)
 

@@ -34,7 +34,7 @@ class Book:
         """torchmetrics gathers its states itself, so every rank must compute in one order."""
         for name in sorted(name for name, (_, shown) in self.metrics.items() if only(shown)):
             metric, shown = self.metrics.pop(name)
-            self.tallies[name] = Tally("first", shown, [_scalar(name, metric.compute())], [1])
+            self.tallies[name] = Tally("mean", shown | {"unshared": True}, [_scalar(name, metric.compute())], [1])
             self.computed.append(metric)
 
     def reset_metrics(self) -> None:
@@ -43,6 +43,28 @@ class Book:
 
     def totals(self) -> dict[str, Total]:
         return {name: tally.total() for name, tally in self.tallies.items()}
+
+    def state_dict(self, paths: dict[int, str]) -> dict[str, Any]:
+        """`paths` names each metric by its id."""
+        metrics = {name: (paths[id(each)], shown) for name, (each, shown) in self.metrics.items() if id(each) in paths}
+        return {
+            "tallies": {name: tally.state() for name, tally in self.tallies.items()},
+            "metrics": metrics,
+            "computed": [paths[id(metric)] for metric in self.computed if id(metric) in paths],
+        }
+
+    def load_state_dict(self, first: dict[str, Any], own: list[dict[str, Any]], metrics: dict[str, Metric]) -> None:
+        """Takes the values of the ranks in `own`, and rank 0's metrics, which all ranks compute together."""
+        for state in own:
+            for name, (how, shown, values, weights) in state["tallies"].items():
+                if name not in self.tallies or not shown.get("unshared"):
+                    tally = self.tallies.setdefault(name, Tally(how, shown))
+                    tally.values += values
+                    tally.weights += weights
+        self.metrics = {
+            name: (metrics[path], shown) for name, (path, shown) in first["metrics"].items() if path in metrics
+        }
+        self.computed = [metrics[path] for path in first["computed"] if path in metrics]
 
 
 def _scalar(name: str, value: Any) -> Any:
@@ -72,6 +94,7 @@ class Logs:
         self.latest: dict[str, float] = {}
         self.bar: dict[str, float] = {}
         self.row: dict[str, float] = {}
+        self.trouble: str | None = None  # why a logger cannot write
 
     def install(self, trainer: pl.Trainer) -> None:
         """On the class, so that nested modules, copies, callbacks and overrides of `log` all arrive here."""
@@ -106,7 +129,10 @@ class Logs:
         if self.stage is None:
             value = _scalar(name, value if metric is None else metric.compute())
             self.loose.computed += [] if metric is None else [metric]
-            self.loose.add(name, how if sync_dist and not rank_zero_only else "first", shown, value, batch_size or 1)
+            self.loose.add(name, how, shown | {"unshared": rank_zero_only or not sync_dist}, value, batch_size or 1)
+            tally = self.loose.tallies[name]
+            if len(tally.values) > 1:
+                value = Tally(*tally.state()).total()[1]
             self.trainer.callback_metrics[name] = torch.as_tensor(value).reshape(())
             return
         training = self.stage == "train"
@@ -155,20 +181,48 @@ class Logs:
         if self.row:
             row, self.row = {"epoch": epoch, **self.row}, {}
             for logger in self.trainer.loggers:
-                logger.log_metrics(row, step)
+                try:
+                    logger.log_metrics(row, step)
+                except OSError as error:
+                    self.trouble = f"{type(logger).__name__} cannot write its log: {error}.\nMake room for it."
 
-    def state_dict(self) -> dict[str, Any]:
-        """Every rank calls it."""
+    def state_dict(self, metrics: dict[str, Metric]) -> dict[str, Any]:
+        """This rank's values that are still to be gathered, and those that were published last."""
+        paths, trainer = {id(metric): path for path, metric in metrics.items()}, self.trainer
         return {
-            "epoch": merge(self.group.gather(self.epoch.totals())),
+            "books": {"epoch": self.epoch.state_dict(paths), "loose": self.loose.state_dict(paths)},
             "latest": dict(self.latest),
             "bar": dict(self.bar),
-            "callback": {name: float(value) for name, value in self.trainer.callback_metrics.items()},
+            "callback": {name: float(value) for name, value in trainer.callback_metrics.items()},
+            "logged": {name: float(value) for name, value in trainer.logged_metrics.items()},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def merged(self, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        """All ranks' `state_dict` as one, which is the checkpoint's `logs` entry. Its `latest` are the present ones."""
+        tallies = [state["books"]["epoch"]["tallies"] for state in by_rank]
+        totals = [{name: Tally(*fields).total() for name, fields in each.items()} for each in tallies]
+        first = by_rank[0]
+        return {"epoch": merge(totals), "latest": dict(self.latest), "bar": first["bar"], "callback": first["callback"]}
+
+    def load_state_dict(
+        self, merged: dict[str, Any], by_rank: list[dict[str, Any]], metrics: dict[str, Metric]
+    ) -> None:
+        """Replaces all that has been logged. Checkpoints of the first release have only the `merged` form."""
+        trainer, rank = self.trainer, self.group.rank
+        state = by_rank[rank % len(by_rank)] if by_rank else merged
+        self.epoch, self.loose, self.row = Book(), Book(), {}
         self.latest, self.bar = dict(state["latest"]), dict(state["bar"])
-        for name, value in state["callback"].items():
-            self.trainer.callback_metrics[name] = torch.tensor(value, dtype=torch.float64)
-        for name, (how, value, weight, shown) in state["epoch"].items() if self.group.rank == 0 else ():
-            self.epoch.add(name, how, shown, value, weight)
+        trainer.progress_bar_metrics.update(self.bar)
+        for published, values in (
+            (trainer.callback_metrics, state["callback"]),
+            (trainer.logged_metrics, state.get("logged", {})),
+        ):
+            published.clear()
+            published.update({name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()})
+        if by_rank:
+            for key, book in ("epoch", self.epoch), ("loose", self.loose):
+                books = [each["books"][key] for each in by_rank]
+                book.load_state_dict(books[0], books[rank :: self.group.world], metrics)
+        elif rank == 0:
+            for name, (how, value, weight, shown) in merged["epoch"].items():
+                self.epoch.add(name, how, shown, value, weight)

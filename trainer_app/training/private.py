@@ -9,24 +9,31 @@ between steps, and never enter Lightning's own restart logic.
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import pytorch_lightning as pl
 import torch
 import torch._dynamo  # optimizers import it lazily: pay once, before the ranks are forked
 from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
-from pytorch_lightning.loops.optimization.automatic import ClosureResult
+from pytorch_lightning.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from pytorch_lightning.trainer import call
 from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from trainer_app.data.steps import Position, Steps
 
 
 class Driver(Protocol):
+    ends_again: bool  # the run has no step left, and is started only to run its end
+
     @property
     def position(self) -> Position: ...
-    def steps(self, reload: bool) -> Steps: ...
-    def begin_epoch(self) -> None: ...
+    def steps(self) -> Steps: ...
+    def reload_if_due(self) -> None: ...
+    def starting_epoch(self) -> AbstractContextManager[None]: ...
+    def wrap_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]: ...
     def batches(self) -> Iterator[tuple[Any, bool]]:
         """For each step left in the epoch, its first microbatch and whether it is the last."""
 
@@ -50,11 +57,14 @@ class _Fetcher:
 class _EpochLoop(_TrainingEpochLoop):
     driver: Driver
     fetcher: _Fetcher
+    step_override: int | None = None
     _takes_index: bool | None = None
 
     @property
     def global_step(self) -> int:
         """Lightning would count each optimizer of a module with manual optimization."""
+        if self.step_override is not None:
+            return self.step_override
         module = self.trainer.lightning_module
         return super().global_step if module is None or module.automatic_optimization else self.driver.position.step
 
@@ -94,24 +104,25 @@ class _EpochLoop(_TrainingEpochLoop):
 class _Loop(_FitLoop):
     epoch_loop: _EpochLoop
 
+    @property
+    def skip(self) -> bool:
+        return super().skip and not self.epoch_loop.driver.ends_again
+
     def setup_data(self) -> None:
-        every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        epoch = self.trainer.current_epoch
-        reload = self._combined_loader is not None and epoch != self._last_train_dl_reload_epoch
-        if reload := bool(reload and every and epoch % every == 0):
-            self.epoch_loop.val_loop._combined_loader = None
-        steps = self.epoch_loop.driver.steps(reload)
-        self._combined_loader, self._last_train_dl_reload_epoch = CombinedLoader(steps), epoch
+        steps = self.epoch_loop.driver.steps()
+        self._combined_loader, self._last_train_dl_reload_epoch = CombinedLoader(steps), self.trainer.current_epoch
         self.max_batches = steps.per_epoch or math.inf
         self._data_fetcher = _Idle()  # type: ignore[assignment]
 
     def on_advance_start(self) -> None:
-        self.epoch_loop.driver.begin_epoch()
-        if self.epoch_loop.driver.position.index:  # resumed inside an epoch, whose start hooks have run
-            self.epoch_progress.increment_ready()
-            self.epoch_progress.increment_started()
-        else:
-            super().on_advance_start()
+        driver = self.epoch_loop.driver
+        driver.reload_if_due()
+        with driver.starting_epoch():
+            if driver.position.index:  # resumed inside an epoch, whose start hooks have run
+                self.epoch_progress.increment_ready()
+                self.epoch_progress.increment_started()
+            else:
+                super().on_advance_start()
 
     def on_advance_end(self) -> None:
         super().on_advance_end()
@@ -127,6 +138,15 @@ class _Result(ClosureResult):
         return super().from_training_step_output(training_step_output, normalize)
 
 
+class _Optimization(_AutomaticOptimization):
+    output_result_cls = _Result
+    driver: Driver
+
+    def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:
+        """The module's own `optimizer_step` gets the wrapped closure too, since it may call that itself."""
+        super()._optimizer_step(batch_idx, self.driver.wrap_closure(train_step_and_backward_closure))
+
+
 class _Idle:
     def teardown(self) -> None:
         pass
@@ -137,8 +157,8 @@ def drive(trainer: pl.Trainer, driver: Driver) -> None:
     old, at = trainer.fit_loop, driver.position
     trainer.fit_loop = loop = _Loop(trainer, old.min_epochs, old.max_epochs)
     loop.epoch_loop = epochs = _EpochLoop(trainer, old.min_steps, old.max_steps)
-    epochs.driver = driver
-    epochs.automatic_optimization.output_result_cls = _Result
+    epochs.automatic_optimization = optimization = _Optimization(trainer)
+    epochs.driver = optimization.driver = driver
     # It looks through what Lightning's own `self.log` has collected, which is nothing.
     trainer._logger_connector.update_train_step_metrics = lambda: None  # type: ignore[method-assign]
     loop.epoch_progress.increment_by(at.epoch)
@@ -166,6 +186,49 @@ def validate(trainer: pl.Trainer) -> None:
     trainer._logger_connector._first_loop_iter = first
 
 
+def use_new_loaders(trainer: pl.Trainer) -> None:
+    """Has Lightning ask for the training loader again now, and for the validation loaders when it next needs them."""
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+    trainer.fit_loop.setup_data()
+
+
+@contextmanager
+def counters_at(trainer: pl.Trainer, epoch: int, step: int) -> Iterator[None]:
+    """Has `current_epoch` and `global_step` read as they did earlier in the run."""
+    epochs, loop = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
+    assert isinstance(loop, _EpochLoop)
+    present = epochs.completed, loop.step_override
+    epochs.completed, loop.step_override = epoch, step
+    try:
+        yield
+    finally:
+        epochs.completed, loop.step_override = present
+
+
+def run_epoch_start_hooks(trainer: pl.Trainer) -> None:
+    call._call_callback_hooks(trainer, "on_train_epoch_start")
+    call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
+
+def run_epoch_end_hooks(trainer: pl.Trainer) -> None:
+    _FitLoop.on_advance_end(trainer.fit_loop)
+
+
+def load_again(trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:
+    """Restores the module, the data module and the callbacks, through their hooks and in Lightning's order."""
+    connector = trainer._checkpoint_connector
+    connector._loaded_checkpoint = checkpoint
+    connector.restore_model()
+    connector.restore_datamodule()
+    connector.restore_callbacks()
+    connector._loaded_checkpoint = {}
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that DDP was told to leave alone, so that each rank has its own."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def stops_early(trainer: pl.Trainer) -> bool:
     """`should_stop`, once min_steps and min_epochs allow it."""
     return trainer.should_stop and trainer.fit_loop._can_stop_early
@@ -185,6 +248,31 @@ def to_device(trainer: pl.Trainer, batch: Any) -> Any:
 def batch_value(metric: Metric) -> Any:
     """What the metric's last `forward` returned, or None."""
     return metric._forward_cache
+
+
+def metric_state(metric: Metric) -> dict[str, Any]:
+    """Its states, and how often it was updated."""
+    return {**metric.metric_state, "_update_count": metric._update_count}
+
+
+def load_metric_state(metric: Metric, states: list[dict[str, Any]]) -> bool:
+    """Loads the states of one rank or several, merged as a sync would. False if only the first could be taken."""
+    states = [state for state in states if state.get("_update_count", 1)] or states[:1]
+    metric._update_count = sum(state.get("_update_count", 1) for state in states)
+    merged = True
+    for name, reduce in metric._reductions.items():
+        parts = [state[name] for state in states if name in state]
+        if not parts:
+            continue
+        value = parts[0]
+        if len(parts) > 1 and isinstance(value, list):
+            value = [item for part in parts for item in part]
+        elif len(parts) > 1 and callable(reduce):
+            value = reduce(parts if reduce is dim_zero_cat else torch.stack(parts))
+        elif len(parts) > 1:
+            merged = False
+        setattr(metric, name, value)
+    return merged
 
 
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:

@@ -63,7 +63,9 @@ def read(path: str, key: str, trust: bool, group: Group) -> dict[str, Any]:
 
 def read_lightning(path: str, trust: bool, group: Group, training: bool) -> dict[str, Any]:
     checkpoint = read(path, "the checkpoint", trust, group)
-    needed = ["state_dict", "pytorch-lightning_version", *(["optimizer_states", "global_step"] * training)]
+    needed = ["state_dict", "pytorch-lightning_version"]
+    if training and "live" not in checkpoint.get(OURS, {}):  # which holds whatever a hook has taken out
+        needed += ["optimizer_states", "global_step"]
     if lacking := [key for key in needed if key not in checkpoint]:
         fix = "Start from its weights with init_from." if training else "Give a Lightning checkpoint."
         raise Refused(f"ckpt_path={path} has no {lacking[0]}.\n{fix}")

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.control.group import Group
 from trainer_app.errors import Failed, Refused
+from trainer_app.training.private import ignored_by_ddp
 from trainer_app.training.weighting import nothing
 
 _UNUSED = "Set trainer.find_unused_parameters=true, or list them in freeze."
@@ -112,6 +113,7 @@ class Replica:
     def check_gradients(self) -> None:
         """Names the parameters that DDP would wait for in vain."""
         if self.ddp and not self.ddp.find_unused_parameters:
-            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
+            lacking = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
+            unused = [name for name in lacking if name not in ignored_by_ddp(self.module)]
             if unused:
                 raise Failed(f"{len(unused)} parameters got no gradient, such as {', '.join(unused[:5])}.\n{_UNUSED}")

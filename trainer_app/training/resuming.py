@@ -1,41 +1,62 @@
-"""Continues from a checkpoint: one of ours, or one of stock Lightning."""
+"""Continues from a checkpoint: one of ours, or one of stock Lightning.
+
+There is one rule. The start runs first, with all of its hooks, since they may make things that no checkpoint holds.
+Then the whole saved state is loaded over whatever they did, as the last thing before the first step.
+"""
 
 import copy
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from trainer_app.data.steps import Position
+from trainer_app.data.steps import IndexedSteps, Position
 from trainer_app.errors import Refused
 from trainer_app.runs import changes
-from trainer_app.training import reading, states
-from trainer_app.training.saving import Saving
+from trainer_app.training import private, reading, snapshot, states
+from trainer_app.training.live import optimizers, weights
+from trainer_app.training.live.attributes import Entries
+from trainer_app.training.live.owners import DATA_ROOTS
+from trainer_app.training.live.state import LiveState
 from trainer_app.training.session import Session
 
+_LARGE = ("state_dict", "optimizer_states", reading.OURS)
+_MOST_NOTES = 8
 
-class Resuming(pl.Callback):
+
+class Resuming:
     """With `same_run`, the checkpoint is the folder's own. Without, the run branches off and anything may change."""
 
-    def __init__(self, session: Session, saving: Saving, path: str, same_run: bool) -> None:
-        self.session, self.saving, self.same_run, self.path = session, saving, same_run, path
-        checkpoint = reading.read_lightning(path, session.config.trust_checkpoint, session.group, training=True)
+    def __init__(self, session: Session, live: LiveState, path: str, same_run: bool, trusted: bool) -> None:
+        self.session, self.live, self.same_run, self.path = session, live, same_run, path
+        trust = trusted or session.config.trust_checkpoint
+        checkpoint = reading.read_lightning(path, trust, session.group, training=True)
         loops = checkpoint.pop("loops", {}).get("fit_loop", {})  # the position sets every counter instead
         self.state: dict[str, Any] = checkpoint.get(reading.OURS, {})
         self.notes: list[str] = []
-        if self.state:
-            session.loaders.position = Position(**self.state["position"])
-            session.loaders.saved_size = self.state["global_batch_size"]
-            session.strategy.counted = self.state.get("counted", True)
-        else:
-            session.loaders.position = self._stock_position(checkpoint, loops)
+        self.other_model = not same_run and self.state.get("model") != session.config.raw["model"]
+        # Checkpoints of the first release have no live state, and that of another model is of no use.
+        self._saved: dict[str, Any] = {} if self.other_model else self.state.get("live", {})
+        self._overwritten: dict[str, Any] = self._saved.get("overwritten", {})
+        checkpoint |= self.state.get("live", {}).get("overwritten", {}).get("entries", {})
         session.strategy.checkpoint = checkpoint
-        large = ("state_dict", "optimizer_states", reading.OURS)  # the module may keep and alter the other entries
-        self._again = {key: value if key in large else copy.deepcopy(value) for key, value in checkpoint.items()}
-        self._fresh: tuple[list[Any], list[Any]] = [], []
+        # Such a checkpoint holds the state from before the run's closing validation and end hooks.
+        self.can_end_again = self.had_ended and bool(self._saved)
+        if not self.state:
+            session.loaders.position = self._stock_position(checkpoint, loops)
+            return
+        session.loaders.position = Position(**self.state["position"])
+        session.loaders.saved_size = self.state["global_batch_size"]
+        session.strategy.counted = self.state.get("counted", True)
+        session.strategy.defers_optimizers = True
+        if self._saved:
+            session.strategy.load_weights = self._load_what_fits
+        # Hooks may keep and alter what they are given, so the second load gets its own copy.
+        self._again = {
+            key: snapshot.rebuilt(value, lambda tensor: tensor) if key in _LARGE else copy.deepcopy(value)
+            for key, value in checkpoint.items()
+        }
+        self._moments = self._saved_moments()
+        live.moments.to_replay = {split: self._moments[f"first {split}"] for split in self._splits("first ")}
 
     def _stock_position(self, checkpoint: dict[str, Any], loops: dict[str, Any]) -> Position:
         self.notes.append(
@@ -48,13 +69,37 @@ class Resuming(pl.Callback):
         return Position(step=checkpoint["global_step"], epoch=begun if ended else max(0, begun - 1))
 
     @property
+    def last_epoch(self) -> int:
+        """The epoch of the last step that was taken."""
+        at = self.session.loaders.position
+        return at.epoch if at.index else max(0, at.epoch - 1)
+
+    @property
+    def _same_data(self) -> bool:
+        return self.same_run or self._saved.get("config", {}).get("data") == self.session.config.raw["data"]
+
+    def _saved_moments(self) -> dict[str, Any]:
+        """When the loaders were built. Where the checkpoint does not say, the epoch follows from the reloading."""
+        if self._saved and self._same_data:
+            return dict(self._saved["moments"])
+        every = self.session.config.trainer.extra.get("reload_dataloaders_every_n_epochs")
+        epoch = self.last_epoch - self.last_epoch % every if every else 0
+        moment: dict[str, Any] = {
+            "epoch": epoch,
+            "step": self.session.loaders.position.step,
+            "attributes": {},
+            "weights": None,
+        }
+        return {"first train": moment, "train": moment} if self.same_run or every else {}
+
+    def _splits(self, prefix: str = "") -> list[str]:
+        return [split for split in ("train", "val") if prefix + split in self._moments]
+
+    @property
     def had_ended(self) -> bool:
-        """Whether the run had finished, though its result may not have been written."""
-        return (
-            self.same_run
-            and self.state.get("ended", False)
-            and self.state["length"] == list(self.session.config.length)
-        )
+        """Whether the run had taken its last step, though its end hooks may not have run."""
+        same_length = self.state.get("length") == list(self.session.config.length)
+        return self.same_run and self.state.get("ended", False) and same_length
 
     def result_at_end(self) -> dict[str, Any]:
         """For a checkpoint that leaves nothing to train."""
@@ -66,23 +111,119 @@ class Resuming(pl.Callback):
             )
         return {"step": at.step, "samples": at.samples, "metrics": self.state.get("logs", {}).get("latest", {})}
 
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Optimizers and schedulers are as the config makes them, and not yet restored."""
+    def restore(self, trainer: pl.Trainer) -> None:
+        """Call it once, after `on_train_start`."""
+        session, at = self.session, self.session.loaders.position
+        if not self.state:
+            at.samples = at.step * session.loaders.steps().batch.size
+            return
+        schedules = optimizers.Schedules(trainer)
+        self._load_attributes_and_logs()  # the loaders and the hooks below may read them
+        self._rebuild_loaders(trainer)
+        self._run_epoch_starts(trainer)
+
+        checkpoint, self._again = self._again, {}
+        private.load_again(trainer, checkpoint)
+        if self._saved:
+            strict = session.module.strict_loading
+            may_lack = set(self._overwritten.get("dropped", [])) if strict else None
+            weights.load_all(session.module, self._live_weights(checkpoint), may_lack)
+        self.live.load_optimizers(checkpoint, self._saved)
+        self._explain(self._load_attributes_and_logs())
+        if self.same_run:
+            states.load_modes(session.module, self.state["modes"])
+        self._redraw_order()
+
+        if self.other_model or self.state["length"] != list(session.config.length):
+            schedules.run_up(trainer, self.other_model)
+        elif self._saved:
+            trainer.should_stop = self._saved["should_stop"]
         self._check_data()
-        self._fresh = _settings(trainer)
+        self._saved, self._overwritten, self._moments = {}, {}, {}  # they may hold copies of the weights
+        self.state.pop("live", None)
+        self.live.moments.to_replay = {}
+
+    def _live_weights(self, checkpoint: dict[str, Any]) -> weights.Weights:
+        """The checkpoint's state dict, with the live weights wherever a hook had put something else."""
+        state: weights.Weights = copy.copy(checkpoint.get("state_dict", {}))
+        for name in self._overwritten.get("foreign", []):
+            state.pop(name, None)
+        state.update(self._overwritten.get("weights", {}))
+        return state
+
+    def _load_what_fits(self, checkpoint: Any) -> None:
+        weights.load_what_fits(self.session.module, self._live_weights(checkpoint))
+
+    def _load_attributes_and_logs(self) -> list[str]:
+        """Returns a note on each thing that could not be put back."""
+        notes = []
+        if self._saved:
+            by_rank = self._saved["by_rank"]
+            same_ranks = len(by_rank) == self.session.group.world
+            same_length = self.state["length"] == list(self.session.config.length)
+            entries: Entries = self.live.own_attributes(self._saved)
+            if not self._same_data:
+                entries = {name: entry for name, entry in entries.items() if not name.startswith(DATA_ROOTS)}
+            notes = self.live.attributes.restore(entries, same_setting=same_ranks and same_length)
+            if not same_ranks:
+                names = dict.fromkeys(name for own in by_rank for name in own["attributes"])
+                notes += [f"{name} differed between the ranks, whose number has changed" for name in names]
+        unmerged = self.live.load_metrics_and_logs(self.state)
+        return notes + [f"the metric {name} cannot be merged onto fewer ranks" for name in unmerged]
+
+    def _explain(self, notes: list[str]) -> None:
+        if notes:
+            more = [f"and {len(notes) - _MOST_NOTES} more"] if len(notes) > _MOST_NOTES else []
+            advice = "If training depends on it, keep it with on_save_checkpoint and on_load_checkpoint."
+            self.notes.append("\n  ".join(["not restored:", *notes[:_MOST_NOTES], *more]) + f"\n{advice}")
+
+    def _rebuild_loaders(self, trainer: pl.Trainer) -> None:
+        """The start had the run's first loaders. If they were reloaded since, this builds those that were in use."""
+        moments, loaders = self._moments, self.session.loaders
+        if "train" not in moments or moments["train"]["epoch"] == moments["first train"]["epoch"]:
+            return
+        loaders.forget()
+        self.live.moments.to_replay = {split: moments[split] for split in self._splits()}
+        private.use_new_loaders(trainer)
+        if "val" in moments and trainer.enable_validation:
+            loaders.passes("val")
+        self.live.moments.to_replay = {}
+
+    def _run_epoch_starts(self, trainer: pl.Trainer) -> None:
+        """Runs `on_train_epoch_start` again for an unfinished epoch, and for each that made an object still in use."""
+        at, starts = self.session.loaders.position, self._saved.get("epoch_starts", {})
+        epochs = set(self._saved.get("made_in", {}).values())
+        if at.index:
+            epochs.add(at.epoch)
+        for epoch in sorted(epochs):
+            before = starts.get(epoch, {"step": at.step - at.index, "groups": []})
+            for optimizer, names in zip(trainer.optimizers, before["groups"], strict=False):
+                optimizers.regroup(optimizer, self.session.module, names)
+            self.session.strategy.seed("epoch", epoch)
+            with private.counters_at(trainer, epoch, before["step"]), self.live.watching_epoch_start():
+                private.run_epoch_start_hooks(trainer)
+        self.live.made_in |= self._saved.get("made_in", {})
+        self.live.epoch_starts |= starts
+
+    def _redraw_order(self) -> None:
+        """A sampler has drawn once for the start. What counts is its draw for the last epoch, with its state then."""
+        steps = self.session.loaders.steps()
+        if "train order" in self._moments and isinstance(steps, IndexedSteps):
+            self.live.moments.to_replay = {"train order": self._moments["train order"]}
+            steps.redraw(self.last_epoch)
 
     def _check_data(self) -> None:
         steps, at, state = self.session.loaders.steps(), self.session.loaders.position, self.state
-        if not state:
-            at.samples = at.step * steps.batch.size
-            return
         pairs: dict[str, tuple[Any, Any]] = {"data.global_batch_size": (state["global_batch_size"], steps.batch.size)}
         varies = self.session.config.trainer.extra.get("reload_dataloaders_every_n_epochs") or steps.source.batched
-        if not (varies and at.index == 0) and None not in (state["samples_per_epoch"], steps.length):
-            pairs[f"the length of {steps.source.key}"] = state["samples_per_epoch"], steps.length
+        lengths = state["samples_per_epoch"], steps.length
+        if isinstance(steps, IndexedSteps) and steps.source.sampler is None:  # a hook may have resized it
+            lengths = state.get("dataset_length") or lengths[0], len(steps.dataset)
+        if not (varies and at.index == 0) and None not in lengths:
+            pairs[f"the length of {steps.source.key}"] = lengths
         if changed := {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}:
             if self.same_run:
-                raise changes.refusal(changed, self.saving.writer.folder.parent)
+                raise changes.refusal(changed, self.path.rsplit("/checkpoints/", 1)[0])
             if at.index:
                 self.notes.append(f"{' and '.join(changed)} changed, so the unfinished epoch starts again")
                 at.index, at.taken = 0, []
@@ -90,86 +231,3 @@ class Resuming(pl.Callback):
             self.notes.append(
                 "the iterable shards itself and the ranks changed: samples of this epoch may repeat or be missed"
             )
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not self.state:
-            return
-        session, config = self.session, self.session.config
-        session.logs.load_state_dict(self.state["logs"])
-        *watched, score = self.state["best"]
-        if self.same_run and watched == [config.checkpoint.monitor, config.checkpoint.mode]:
-            self.saving.best_model_score = score
-        other_model = not self.same_run and self.state["model"] != config.model
-        if other_model or self.state["length"] != list(config.length):
-            self._reschedule(trainer, other_model)
-
-    def catch_up(self, trainer: pl.Trainer) -> None:
-        """Call it once, after the start hooks and before the first epoch.
-
-        Inside an epoch, its start hooks run again, for the attributes that they set and no checkpoint holds. Then what
-        the checkpoint does hold is put back, so that neither they nor `on_train_start` count twice or wipe it.
-        """
-        module, checkpoint, self._again = self.session.module, self._again, {}
-        if not self.state:
-            return
-        hooks: list[Callable[[], None]] = []
-        if self.session.loaders.position.index:
-            stateless = [each for each in self.session.users_callbacks() if not each.state_dict()]
-            hooks = [partial(each.on_train_epoch_start, trainer, module) for each in stateless]
-            hooks += [module.on_train_epoch_start] * is_overridden("on_train_epoch_start", module)
-        groups, schedules = _settings(trainer)
-        for hook in hooks:
-            hook()
-        if hooks or is_overridden("on_train_start", module):
-            module.on_load_checkpoint(checkpoint)
-            module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
-            for optimizer, saved in zip(trainer.optimizers, groups, strict=True):
-                for group, settings in zip(optimizer.param_groups, saved, strict=False):
-                    group.update(settings)
-            for config, schedule in zip(trainer.lr_scheduler_configs, schedules, strict=True):
-                config.scheduler.load_state_dict(schedule)
-        place = self.session.rank.place
-        states.load_metric_states(module, self.state["metric_states"], place.rank, place.world)
-        if self.same_run:
-            states.load_modes(module, self.state["modes"])
-
-    def _reschedule(self, trainer: pl.Trainer, other_model: bool) -> None:
-        """Restoring put the old learning rates and lengths back. Run the new schedule up to this step instead."""
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        for optimizer, groups in zip(trainer.optimizers, self._fresh[0], strict=True):
-            own = [(s, fresh) for s, fresh in zip(schedulers, self._fresh[1], strict=True) if s.optimizer is optimizer]
-            replayable = [
-                (s, fresh, s.last_epoch)
-                for s, fresh in own
-                if isinstance(s, torch.optim.lr_scheduler.LRScheduler)
-                and not isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau)
-            ]
-            if not other_model and (
-                not own or len(replayable) < len(own) or all(_same_shape(s, f) for s, f, _ in replayable)
-            ):
-                continue
-            if len(groups) != len(optimizer.param_groups):
-                continue  # a callback has added some since
-            for group, fresh_group in zip(optimizer.param_groups, groups, strict=True):
-                group.update(fresh_group)
-            for scheduler, fresh, _ in replayable:
-                scheduler.load_state_dict(fresh)
-            for step in range(max((done for _, _, done in replayable), default=0)):
-                for scheduler, _, done in replayable:
-                    if step < done:
-                        scheduler.step()
-
-
-def _settings(trainer: pl.Trainer) -> tuple[list[Any], list[Any]]:
-    """Each optimizer's groups without their parameters, and each scheduler's state."""
-    groups = [[{k: v for k, v in g.items() if k != "params"} for g in each.param_groups] for each in trainer.optimizers]
-    return copy.deepcopy((groups, [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]))
-
-
-def _same_shape(scheduler: Any, fresh: dict[str, Any]) -> bool:
-    """Whether the length plays no part in it. A function's constants are not in its state, so it may."""
-    moving = ("last_epoch", "_step_count", "_last_lr")
-    saved = scheduler.state_dict()
-    return "lr_lambdas" not in fresh and all(
-        saved.get(key) == value for key, value in fresh.items() if key not in moving
-    )

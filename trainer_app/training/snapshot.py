@@ -30,6 +30,15 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def is_plain_data(value: Any) -> bool:
+    """Whether `torch.load(weights_only=True)` would open it."""
+    try:
+        _plain(value)
+    except TypeError:
+        return False
+    return True
+
+
 def simplify(checkpoint: dict[str, Any]) -> list[str]:
     """Leaves out the hyperparameters that are not plain data, and returns their names."""
     left_out = []

@@ -1,16 +1,12 @@
-"""Buffers and torchmetrics states: undoing a filler's traces, and carrying them across a resume."""
+"""A module's state beside its weights: undoing a filler's traces, and the modes that hooks switch."""
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torchmetrics import Metric
-
-States = dict[str, dict[str, Any]]
 
 
 def _metrics(module: nn.Module) -> dict[str, Metric]:
@@ -51,22 +47,3 @@ def load_modes(module: nn.Module, saved: dict[str, list[str]]) -> None:
         each.training = name not in evaluating
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name not in frozen)
-
-
-def metric_states(module: nn.Module) -> States:
-    """Of the metrics that hold anything. A state dict leaves them out."""
-    states = {name: metric.metric_state for name, metric in _metrics(module).items() if metric.update_called}
-    return dict(apply_to_collection(states, torch.Tensor, lambda tensor: tensor.detach().cpu()))
-
-
-def load_metric_states(module: nn.Module, saved: list[States], rank: int, world: int) -> None:
-    """`saved` is by rank. On fewer ranks, each takes over several."""
-    for name, metric in _metrics(module).items():
-        states = [states[name] for states in saved[rank::world] if name in states]
-        for number, state in enumerate(apply_to_collection(states, torch.Tensor, torch.Tensor.to, metric.device)):
-            if number == 0:
-                for key, value in state.items():
-                    setattr(metric, key, value)
-            else:
-                with suppress(RuntimeError):  # it cannot be merged
-                    metric.merge_state(state)

@@ -19,10 +19,11 @@ from trainer_app.control.rank import Rank
 from trainer_app.data import seeds
 from trainer_app.data.loading import Micro
 from trainer_app.data.steps import Step
-from trainer_app.errors import Failed, Refused
-from trainer_app.training import private, states
+from trainer_app.errors import Failed
+from trainer_app.training import closures, private, states
 from trainer_app.training.cluster import Cluster
 from trainer_app.training.finite import Losses
+from trainer_app.training.live.weights import of_another_model
 from trainer_app.training.logs import Logs
 from trainer_app.training.replica import Replica
 from trainer_app.training.throughput import Throughput
@@ -42,13 +43,17 @@ class StepStrategy(DDPStrategy):
         self.losses, self.throughput = Losses(), Throughput(group.device)
         self.before_setup: Callable[[], None] = lambda: None
         self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
+        self.load_weights: Callable[[Mapping[str, Any]], None] | None = None  # in place of Lightning's way
+        self.defers_optimizers = False  # a resume loads them itself, after the start hooks
+        self.stepped: list[Any] = []  # with manual optimization, the optimizers that the last step has stepped
         self.slow = True  # until the first step is done
         self.add_up: Callable[[Sequence[float]], Sequence[float]] = group.sum  # once per step
         self.counted = True  # whether the last step was weighed by counts, or may have been
         self.watches_gradients = False  # a hook does, right after the backward pass
+        self.after_start: Callable[[], None] = lambda: None
         self.after_training: Callable[[], None] = lambda: None
         self._undo_filler: Callable[[], None] | None = None
-        self._transfer_hooked = True
+        self._transfer_hooked = self._own_optimizer_step = True
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
@@ -58,6 +63,7 @@ class StepStrategy(DDPStrategy):
         self.before_setup()
         owners = self.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
         self._transfer_hooked = any(is_overridden(hook, owner) for hook in _TRANSFER for owner in owners)
+        self._own_optimizer_step = is_overridden("optimizer_step", self.lightning_module)
         super().setup(trainer)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -82,12 +88,18 @@ class StepStrategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.precision_plugin.convert_module(self.lightning_module)  # or float64 weights would pass through float32
         try:
-            super().load_model_state_dict(checkpoint, strict)
+            if self.load_weights:
+                self.load_weights(checkpoint)
+            else:
+                super().load_model_state_dict(checkpoint, strict)
         except RuntimeError as error:
-            raise Refused(
-                f"the checkpoint is of another model: {' '.join(str(error).split())[:600]}\n"
-                "Give ckpt_path the model that it was trained with, or take the weights that fit with init_from."
-            ) from None
+            raise of_another_model(error) from None
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        if self.defers_optimizers:
+            checkpoint["lr_schedulers"] = []  # which Lightning would load next
+        else:
+            super().load_optimizer_state_dict(checkpoint)
 
     def mark(self, phase: Phase) -> None:
         self.rank.mark(phase, self.slow)
@@ -131,6 +143,7 @@ class StepStrategy(DDPStrategy):
 
     def _manual_step(self, *args: Any) -> Any:
         self.mark(Phase.FORWARD)
+        self.stepped = []
         undo = None if self.micro.indices else states.remember(self.lightning_module)
         output = super().training_step(*args)
         if undo:
@@ -210,18 +223,35 @@ class StepStrategy(DDPStrategy):
         self.logs.size = len(self._micros[0].indices)
         self.seed("update", self._number)  # alike on all ranks, for an optimizer or a hook that draws noise
 
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        def whole() -> Any:
-            loss = closure()
-            if not self._weighting.total:
-                return None
-            if isinstance(optimizer, torch.optim.LBFGS):  # it steers by the loss, which must be the whole step's
-                own = sum(float(value) * weight for value, weight in self.weighted_losses)
-                return torch.tensor(self.group.sum([own])[0] / self._weighting.total, dtype=torch.float64)
-            return loss
+    def wrap_closure(self, closure: closures.Closure) -> closures.Closure:
+        """With automatic optimization: the closure that the module's `optimizer_step` gets."""
+        if self._own_optimizer_step or closures.reads_its_loss(self.optimizers[0]):
+            return closures.of_whole_step(closure, self._automatic_share, self.group, self.logs)
+        return closure
 
-        automatic = self.lightning_module.automatic_optimization
-        return super().optimizer_step(optimizer, whole if automatic else closure, *args, **kwargs)
+    def _automatic_share(self, loss: Any) -> closures.Share:
+        return self.weighted_losses, self._weighting.total
+
+    def _manual_share(self, loss: Any) -> closures.Share:
+        samples = len(self.micro.indices)
+        return [(loss, samples)] if samples else [], self._step.samples
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def unless_left_out() -> Any:
+            """With None, a loss scaler skips the step."""
+            loss = closure()
+            return loss if self._weighting.total else None
+
+        if self.lightning_module.automatic_optimization:
+            return super().optimizer_step(optimizer, unless_left_out, *args, **kwargs)
+        self.stepped.append(optimizer)
+        if closures.reads_its_loss(optimizer):
+            closure = closures.of_whole_step(closure, self._manual_share, self.group, self.logs)
+        return super().optimizer_step(optimizer, closure, *args, **kwargs)
+
+    def on_train_start(self) -> None:
+        """Unlike a callback's, it runs after the module's."""
+        self.after_start()
 
     def on_train_end(self) -> None:
         """Unlike a callback's, it runs after the module's."""
@@ -242,8 +272,12 @@ class StepStrategy(DDPStrategy):
         return torch.cat(self.group.gather(tensor.detach().cpu())).to(tensor.device)[None]
 
     def on_validation_start(self) -> None:
-        for buffer in self.lightning_module.buffers() if self.model is not self.lightning_module else ():
-            self.group.overwrite(buffer)
+        module = self.lightning_module
+        if self.model is not module:
+            ignored = private.ignored_by_ddp(module)
+            for name, buffer in module.named_buffers():
+                if name not in ignored:
+                    self.group.overwrite(buffer)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Not through DDP, whose forward pass is a collective: ranks may have unequal numbers of batches."""

@@ -24,8 +24,8 @@ def _stack(items: list[Any], device: torch.device | None = None) -> torch.Tensor
 
 @dataclass
 class Tally:
-    how: str  # mean, sum, min or max; or first, for a value that ranks do not share
-    shown: dict[str, Any]
+    how: str  # mean, sum, min or max
+    shown: dict[str, Any]  # with `unshared`, the first rank's value stands for all
     values: list[Any] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)
 
@@ -39,11 +39,15 @@ class Tally:
         values = _stack(self.values)
         weights = _stack(self.weights, values.device)
         total = weights.sum()
-        if self.how in ("mean", "first"):  # a mean over nothing is NaN, and must not spoil the rest
+        if self.how == "mean":  # a mean over nothing is NaN, and must not spoil the rest
             value = torch.where(weights > 0, values * weights, 0).sum() / total
         else:
             value = getattr(values, self.how)()
         self.values, self.weights = [value], [total]
+
+    def state(self) -> tuple[str, dict[str, Any], list[float], list[float]]:
+        """Its fields as plain data. Adding them up here would change how later values round."""
+        return self.how, self.shown, [float(value) for value in self.values], [float(each) for each in self.weights]
 
     def total(self) -> Total:
         if len(self.values) > 1:
@@ -54,6 +58,8 @@ class Tally:
 def combine(totals: list[Total]) -> Total:
     how, value, _, shown = totals[0]
     weight = sum(total[2] for total in totals)
+    if shown.get("unshared"):
+        return how, value, weight, shown
     values = [total[1] for total in totals]
     if how == "mean" and len(totals) > 1:
         value = sum(v * w for _, v, w, _ in totals if w > 0) / weight if weight else math.nan

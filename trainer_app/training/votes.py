@@ -24,7 +24,7 @@ class Votes:
     def __init__(self, session: Session, saving: Saving) -> None:
         self.session, self.saving = session, saving
         self.signal = 0
-        self.out_of_time = self.save_time = False
+        self.out_of_time = self.save_time = self.trouble = False
         self._called = True
         self._always = self._wants_to_stop = False
         self._started = self._last_call = 0.0
@@ -45,6 +45,7 @@ class Votes:
             self.saving.is_time(),
             trainer.should_stop or self._wants_to_stop,
             self._faulty(wait),
+            self.saving.trouble() is not None,
         ]
 
     def _faulty(self, wait: bool) -> bool:
@@ -53,7 +54,8 @@ class Votes:
 
     def _fail_if(self, faulty: float) -> None:
         if faulty:
-            raise Failed(finite.describe(self.session.group.gather(self.session.strategy.losses.fault)))
+            faults = self.session.group.gather(self.session.strategy.losses.fault)
+            raise Failed(finite.describe(faults, self.saving.what_is_kept()))
 
     def _add_up(self, weights: Sequence[float]) -> Sequence[float]:
         last, self._last_call = self._last_call, time.monotonic()
@@ -75,9 +77,10 @@ class Votes:
         """With `wait`, losses that are still on a GPU are read."""
         session = self.session
         session.rank.mark(Phase.AGREEING)
-        signal, out_of_time, save_time, should_stop, faulty = session.group.most(self._ballot(wait))
+        signal, out_of_time, save_time, should_stop, faulty, trouble = session.group.most(self._ballot(wait))
         self._fail_if(faulty)
         self.signal, self.out_of_time, self.save_time = int(signal), bool(out_of_time), bool(save_time)
+        self.trouble = bool(trouble)
         session.logs.trainer.should_stop, self._wants_to_stop = bool(should_stop), False
 
     def check_losses(self) -> None:

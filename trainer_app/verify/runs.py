@@ -45,7 +45,7 @@ class Runs:
     fitted: int | None = None
 
     def __post_init__(self) -> None:
-        trainer = {"max_time": None, "enable_progress_bar": False, "profiler": None}
+        trainer = {"max_time": None, "enable_progress_bar": False, "profiler": None, "check_replicas": True}
         self.config = _changed(self.agent.config, logger={"kind": "csv"}, checkpoint={"monitor": None}, trainer=trainer)
 
     def read(self, role: str) -> Trace:

@@ -1,0 +1,129 @@
+"""Guarantee 3, whatever hooks, callbacks, optimizers and loaders a run has."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests import exact
+from tests.exact import EVERYTHING
+from tests.oracle import arguments, layout
+from tests.stock import ours, stock
+
+STEPS = 9  # two epochs of two steps, one of three, and part of another
+TASK = [*EVERYTHING, f"trainer.max_steps={STEPS}"]
+
+
+def stop_in(step):
+    return {"env": {"TOY_FAULT": f"SIGTERM:{step - 1}:0:always"}, "expect": 143}
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_stop_at_any_step_and_at_every_step_changes_nothing(app, ranks):
+    task = [*TASK, f"trainer.devices={ranks}"]
+    alone = exact.outcome(app.train(*task, into="alone"))
+    for step in range(1, STEPS):
+        for folder in f"once-{step}", "again-and-again":
+            run = app.train(*task, into=folder, **stop_in(step))
+            assert (run.result["global_step"], "not restored" in run.said) == (step, False), run.said
+        assert exact.outcome(app.train(*task, into=f"once-{step}")) == alone, f"stopped in step {step}"
+    assert exact.outcome(app.train(*task, into="again-and-again")) == alone
+
+
+@pytest.fixture(scope="module")
+def alone(module_app):
+    return module_app.train(*TASK)
+
+
+@pytest.mark.parametrize("length", [3, 4, 7], ids=["inside an epoch", "validated at its end", "not yet validated"])
+def test_a_finished_run_that_is_lengthened_is_the_longer_run(app, alone, length):
+    app.train(*EVERYTHING, f"trainer.max_steps={length}")
+    run = app.train(*TASK)
+    assert exact.state(run) == exact.state(alone)
+    assert exact.logged(run)[length:] == exact.logged(alone)[length:]
+
+
+def test_a_lengthened_run_goes_on_from_before_its_end_hooks(app):
+    alone = ours(app, "Rewritten", into="alone")
+    ours(app, "Rewritten", "trainer.max_steps=4")
+    assert ours(app, "Rewritten").ends == alone.ends
+
+
+def test_a_run_that_dies_in_its_end_hooks_runs_them_again(app):
+    task = [*arguments(), "trainer.max_steps=8", "+callbacks.end._target_=modules.DyingAtTheEnd"]
+    (app.cwd / "died").touch()
+    alone = app.train(*task, into="alone")
+    (app.cwd / "died").unlink()
+    assert app.train(*task, expect=1).checkpoint()["state_dict"]["net.4.weight"].any()
+    run = app.train(*task)
+    assert not run.checkpoint()["state_dict"]["net.4.weight"].any()
+    assert (exact.state(run), exact.logged(run)) == (exact.state(alone), exact.logged(alone))
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("Averaged", [4]),
+        ("BestSoFar", [4, 5]),
+        ("Curriculum", [5]),
+        ("Mining", [1, 5, 7]),
+        ("StatefulSampler", [2, 3, 5]),
+        ("GrowingData", [2, 4]),
+        ("Rewritten", [2, 4]),
+        ("Modal", [2, 3]),
+        ("Wrapped", [2, 4]),
+        ("Staged", [4, 7, 9, 10]),
+        ("Swa", [5, 6, 9]),
+        ("Pruned", [4, 6]),
+        ("AccumulatesByHand", [2, 4]),
+    ],
+)
+def test_a_habit_survives_stops(app, name, stops):
+    alone = ours(app, name, into="alone")
+    for step in stops:
+        assert ours(app, name, stop=step).result["global_step"] == step
+    run = ours(app, name)
+    assert run.ends == alone.ends
+    assert "not restored" not in run.said
+    if name not in ("Mining", "GrowingData", "AccumulatesByHand"):  # stock draws, and counts, in its own way
+        expected = stock(app.cwd, name)
+        assert run.ends == [{key: pytest.approx(value, abs=1e-12) for key, value in expected.items()}]
+
+
+def test_a_save_hook_that_changes_the_weights_leaves_no_trace(app):
+    assert ours(app, "Modal", "checkpoint.every_n_steps=1").ends == ours(app, "Modal", into="alone").ends
+
+
+def test_an_object_that_cannot_be_saved_is_named_and_its_flag_is_not_restored(app):
+    ours(app, "OpensLazily", stop=2)
+    assert "model.file was a TextIOWrapper" in ours(app, "OpensLazily").said
+
+
+def test_a_deadline_belongs_to_its_own_start(app):
+    ours(app, "HasDeadline", stop=2, env={"SECONDS_LEFT": 0})
+    assert ours(app, "HasDeadline", env={"SECONDS_LEFT": 1000}).result["global_step"] == 6
+
+
+def test_what_each_rank_has_to_itself_is_restored(app):
+    alone = ours(app, "OwnHead", *layout("2"), into="alone")
+    assert alone.ends[0] != alone.ends[1]
+    ours(app, "OwnHead", *layout("2"), stop=2)
+    assert ours(app, "OwnHead", *layout("2")).ends == alone.ends
+
+
+def test_on_other_ranks_the_plan_names_what_differed_between_them(app):
+    app.train(*TASK, *layout("3"), **stop_in(3))
+    run = app.train(*TASK, *layout("2"))
+    assert "model.losses differed between the ranks" in run.said
+    assert (
+        run.curve("seen")[4] - run.curve("seen")[2] == 20
+    )  # an epoch's samples, which three ranks and then two counted
+
+
+def test_weights_that_are_edited_in_a_checkpoint_are_used(app):
+    run = app.train(*arguments(), **stop_in(9))
+    checkpoint = run.checkpoint()
+    checkpoint["state_dict"]["net.4.bias"] += 100
+    torch.save(checkpoint, app.cwd / "edited.ckpt")
+    shutil.rmtree(run.path)
+    assert app.train(*arguments(), "ckpt_path=edited.ckpt").curve("train/loss")[10] > 1000
