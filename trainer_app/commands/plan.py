@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from trainer_app.commands.job import Job
+from trainer_app.config import secrets
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
 from trainer_app.launch import remote, resources
@@ -66,7 +67,8 @@ def run(
     plan = Plan(
         topology.launcher, topology.nodes, topology.devices, decided, workers, batch.fits_itself(config), rows=rows
     )
-    console.line(
-        json.dumps(plan.as_json(), indent=2) if config.format == "json" else f"{plan.as_text()}\n{script}".rstrip()
-    )
+    if config.format == "json":
+        console.line(json.dumps(plan.as_json(), indent=2))
+    else:
+        console.line(secrets.mask(f"{plan.as_text()}\n{script}".rstrip()))
     return Outcome("finished")

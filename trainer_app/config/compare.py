@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from trainer_app.config import secrets
+
 ABSENT = "<not set>"
 
 
@@ -37,11 +39,11 @@ def differences(
     before, after = flatten(old), flatten(new)
     paths = before.get("data.path"), after.get("data.path")
     pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in {**before, **after} if matters(key)}
-    return {
-        key: (a, b)
-        for key, (a, b) in pairs.items()
-        if a != b and show(a) != show(b) and moved(a, *paths) != b and not (_empty(a) and _empty(b))
-    }
+    return {key: (a, b) for key, (a, b) in pairs.items() if not _alike(a, b) and not secrets.same(moved(a, *paths), b)}
+
+
+def _alike(a: Any, b: Any) -> bool:
+    return secrets.same(a, b) or show(a) == show(b) or (_empty(a) and _empty(b))
 
 
 def _empty(value: Any) -> bool:

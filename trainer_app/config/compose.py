@@ -9,7 +9,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer_app.config import secrets, unknown
+from trainer_app.config import unknown
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
@@ -23,13 +23,18 @@ def load(composed: DictConfig, hydra: Any) -> Config:
     """`hydra` is the job's `hydra` node."""
     _check_shadowed(hydra)
     unknown.check_keys(cast(dict[str, Any], OmegaConf.to_container(composed)))
+    return parse(resolve(composed, hydra))
+
+
+def resolve(composed: DictConfig, hydra: Any) -> dict[str, Any]:
+    """The config as plain values, with no interpolation left."""
     try:
         raw = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise Refused(f"{error.full_key} has no value.\nGive it one: {error.full_key}=VALUE.") from None
     if raw.get("run_dir") is None and hydra.run.dir != ".":
         raw["run_dir"] = hydra.run.dir
-    return parse(secrets.mask(raw))
+    return raw
 
 
 def _check_shadowed(hydra: Any) -> None:

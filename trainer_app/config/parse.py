@@ -18,9 +18,11 @@ _SHIPPED_MODEL = {
 
 
 def parse(raw: dict[str, Any]) -> Config:
-    """Keys outside the schema are ignored here: `unknown.check_keys` refuses them while interpolations still show."""
-    paths = {name: secrets.reveal(raw.get(name)) for name in ("run_dir", "ckpt_path", "init_from")}
-    config: Config = _section(Config, raw | paths, "", raw=raw)
+    """Checks a config, masked or not. The typed fields hold the live values, and `Config.raw` the masked ones.
+
+    Keys outside the schema are ignored here: `unknown.check_keys` refuses them while interpolations still show.
+    """
+    config: Config = _section(Config, secrets.reveal(raw), "", raw=secrets.mask(raw))
     _check_together(config)
     return config
 
@@ -29,7 +31,7 @@ def _read(kind: kinds.Kind, name: str, value: Any) -> Any:
     try:
         return kind.read(value)
     except ValueError:
-        raise Refused(f"{name}={show(value)} is not valid.\nIt must be {kind.text}.") from None
+        raise Refused(f"{name}={show(secrets.mask(value))} is not valid.\nIt must be {kind.text}.") from None
 
 
 def _section(cls: type, given: Any, prefix: str, **rest: Any) -> Any:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, TextIO
 
+from trainer_app.config import secrets
 from trainer_app.control.outcome import Outcome
 
 EVENT = "\x1etrainer_app "
@@ -16,7 +17,9 @@ _PLAIN = str.maketrans("×·→", "x->")
 
 
 def labelled(label: str, text: str) -> str:
-    return f"{label}: " + text.replace("\n", "\n" + " " * (len(label) + 2)) + "\n"
+    """A warning or an error as it is shown: indented under its label, with secrets masked."""
+    masked: str = secrets.mask(text)
+    return f"{label}: " + masked.replace("\n", "\n" + " " * (len(label) + 2)) + "\n"
 
 
 class Console:
@@ -44,8 +47,10 @@ class Console:
         self._mid_line = not text.endswith("\n")
 
     def conclude(self, outcome: Outcome) -> None:
-        if outcome.error:
-            self.show("stderr", f"error: {outcome.trace}" if outcome.trace else labelled("error", outcome.error))
+        if outcome.error and outcome.trace:
+            self.show("stderr", f"error: {secrets.mask(outcome.trace)}")
+        elif outcome.error:
+            self.show("stderr", labelled("error", outcome.error))
         if outcome.text:
             self.line(outcome.text)
 

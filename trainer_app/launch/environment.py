@@ -21,7 +21,7 @@ def stated(config: Config) -> dict[str, str]:
         if value is None and name not in os.environ:
             raise Refused(f"launcher.env.{name}=null forwards {name}, which is not set here.\nExport it first.")
     texts = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in env.items()}
-    return {name: os.environ[name] if env[name] is None else secrets.reveal(text) for name, text in texts.items()}
+    return {name: os.environ[name] if env[name] is None else text for name, text in texts.items()}
 
 
 def typed_secrets(config: Config) -> list[str]:
@@ -29,7 +29,7 @@ def typed_secrets(config: Config) -> list[str]:
     return [
         f"launcher.env.{name} looks like a secret, and is stored with the config.\n"
         f"Export {name} in your shell, and write +launcher.env.{name}=null to forward it without storing it."
-        for name, value in config.launcher.env.items()
+        for name, value in config.raw.get("launcher", {}).get("env", {}).items()
         if secrets.looks_secret(name) and isinstance(value, str) and not secrets.masked_names(value)
     ]
 

@@ -2,13 +2,13 @@
 
 import codecs
 import os
-import select
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
@@ -55,6 +55,7 @@ class RankProcess:
         self.outcome: Outcome | None = None
         self.facts: dict[str, Any] = {}
         self._log = open(logs / f"rank-{place.rank}.log" if logs else os.devnull, "a", encoding="utf-8")  # noqa: SIM115
+        self._failure_logged = False
         self._consoles = [Console(self._log), *([console] if place.rank == 0 else [])]
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
@@ -88,17 +89,40 @@ class RankProcess:
     def _listen(self) -> None:
         for message in self._channel.receive():
             if message["kind"] == "outcome":
-                self.outcome = Outcome(**secrets.mask(message["content"]))
+                self._record(Outcome(**message["content"]))
             elif message["kind"] == "facts":
                 self.facts.update(message["content"])
             else:
                 self._show(message["kind"], message["content"])
 
+    def _record(self, outcome: Outcome) -> None:
+        """Keeps the outcome, and logs a failure at once: this process may not live to end the rank."""
+        outcome.error = secrets.mask(outcome.error)
+        outcome.trace = secrets.mask(outcome.trace)
+        outcome.text = secrets.mask(outcome.text)
+        self.outcome = outcome
+        if outcome.error and not self._failure_logged:
+            self._failure_logged = True
+            self._consoles[0].conclude(outcome)
+
+    def _drain(self) -> None:
+        """Reads what the rank has already sent."""
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline and (readers := self.readers()):
+            ready = cast(list[int], wait(list(readers), 0))
+            if not ready:
+                break
+            for fd in ready:
+                readers[fd]()
+
     def check_alive(self) -> None:
-        if self.outcome is None and (code := self._process.exitcode) is not None:
+        if self.outcome is not None or (code := self._process.exitcode) is None:
+            return
+        self._drain()
+        if self.outcome is None:
             how = f"exited with status {code}" if code >= 0 else f"was killed by {signals.name(-code)}"
             hint = "The kernel does that when the machine runs out of memory" if code == -9 else "See its log for why"
-            self.outcome = Outcome("failed", f"{self.who} {how}.\n{hint}.", "crash")
+            self._record(Outcome("failed", f"{self.who} {how}.\n{hint}.", "crash"))
 
     def position(self) -> list[int]:
         """Orders ranks by how far they have come. A stopped process is behind any other."""
@@ -117,25 +141,18 @@ class RankProcess:
         stack = "Its process is stopped.\n" if self._is_stopped() else ""
         with suppress(psutil.Error):
             psutil.Process(self._process.pid).send_signal(child.DUMP)
-            while select.select([self._stack], [], [], 0.5)[0] and (data := os.read(self._stack, 2**16)):
+            while wait([self._stack], 0.5) and (data := os.read(self._stack, 2**16)):
                 stack += data.decode(errors="replace")
         fix = "If it is only slow, raise trainer.hang_timeout."
         if phase == Phase.CONNECTING:
             fix = "Open the ports between the nodes, or set launcher.interface; command=doctor checks both."
         error = f"{self.who} is stuck {_DOING[phase]} after step {self.pulse.step:,}: no progress for {silence:.0f} s."
-        self.outcome = Outcome("failed", f"{error}\n{fix}", "hang", f"{error}\n{fix}\n{stack}")
+        self._record(Outcome("failed", f"{error}\n{fix}", "hang", f"{error}\n{fix}\n{stack}"))
 
     def end(self) -> None:
         self.check_alive()
         processes.end(self._process)
-        deadline = time.monotonic() + 1
-        while time.monotonic() < deadline and (readers := self.readers()):
-            if not (ready := select.select(list(readers), [], [], 0)[0]):
-                break
-            for fd in ready:
-                readers[fd]()
-        if self.outcome and self.outcome.error:
-            self._consoles[0].conclude(self.outcome)
+        self._drain()
         for fd in *self._streams, self._stack:
             os.close(fd)
         self._channel.close()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainer_app.config import secrets
 from trainer_app.config.private import sbatch_script
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
@@ -48,6 +49,7 @@ def _finish(parameters: dict[str, Any], config: Config, options: dict[str, Any])
         parameters["gpus_per_node"] = None
     # submitit keeps both spellings of an option apart, and so would write it twice.
     parameters = {name: value for name, value in parameters.items() if name.replace("_", "-") not in options}
+    parameters["setup"] = [secrets.for_shell(line) for line in parameters.get("setup", [])]  # the script is stored
     cpus = options.get("cpus-per-task", parameters.get("cpus_per_task"))
     return {
         "job_name": None if "job-name" in options else safe(config.name),
