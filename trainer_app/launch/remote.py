@@ -32,8 +32,7 @@ from trainer_app.plan.topology import Topology, ports_for
 FLAG = "--agent"
 _AGENT = [sys.executable, "-m", "trainer_app", FLAG]
 _BEAT, _SILENCE = 2.0, 60.0
-_LAST_SAVE = 20.0  # seconds that an agent gets to save once its lifeline has ended
-_LAST_WORD = 5.0  # and to leave once the job is over
+_LAST_WORD = 5.0  # seconds that an agent gets to leave once the job is over
 
 
 def ssh_command(host: str, config: Config) -> list[str]:
@@ -114,7 +113,12 @@ def run(config: Config, topology: Topology, job: dict[str, Any], console: Consol
         )
         ports = (launcher.master_port,) if launcher.master_port else ports_for(token)
         agent = replace(topology, role="agent", address=address, ports=ports, token=token)
-        orders = {"job": job, "topology": asdict(agent), "env": environment.forwarded(config) if ssh else {}}
+        orders = {
+            "job": job,
+            "topology": asdict(agent),
+            "env": environment.forwarded(config) if ssh else {},
+            "grace": launcher.grace,
+        }
         if ssh:
             started = [
                 _Started(f"node {index} ({host})", ssh_command(host, config), orders | {"index": index}, env)
@@ -127,7 +131,7 @@ def run(config: Config, topology: Topology, job: dict[str, Any], console: Consol
     except FileNotFoundError as error:
         raise Refused(f"{error.filename} is not on the PATH.\nInstall it, or use launcher=local.") from None
     try:
-        return _follow(started, console)
+        return _follow(started, console, launcher.grace)
     finally:
         for each in started:
             each.process.kill()
@@ -135,7 +139,8 @@ def run(config: Config, topology: Topology, job: dict[str, Any], console: Consol
                 each.process.communicate()
 
 
-def _follow(started: list[_Started], console: Console) -> Outcome:
+def _follow(started: list[_Started], console: Console, grace: float) -> Outcome:
+    """Shows the agents' output until they end. Once a connection is lost, the others get `grace` seconds to save."""
     asked: list[int] = []
     lost: _Started | None = None
     sent, by_request = 0, False  # an agent that is still starting dies of a signal without a word
@@ -147,7 +152,7 @@ def _follow(started: list[_Started], console: Console) -> Outcome:
             if lost is None and (lost := next((s for s in started if not s.pending and not s.outcomes), None)):
                 by_request = any(number not in signals.REQUEUE for number in asked)
                 asked.append(signal.SIGTERM)
-                deadline = min(deadline, time.monotonic() + _LAST_SAVE)
+                deadline = min(deadline, time.monotonic() + grace)
             if any(first or each.cause == "lost" for s in started for first, each in s.outcomes.items()):
                 deadline = min(deadline, time.monotonic() + _LAST_WORD)  # ssh and srun wait long for a dead node
             while asked[sent:] or time.monotonic() > next_beat:
@@ -171,7 +176,7 @@ def received() -> Iterator[tuple[dict[str, Any], Topology]]:
     orders = json.loads(stdin.readline())
     os.environ.update(orders["env"])
     over_ssh = "index" in orders
-    lifeline = processes.fork(_hold_lifeline, stdin, os.getpid(), _SILENCE if over_ssh else None)
+    lifeline = processes.fork(_hold_lifeline, stdin, os.getpid(), _SILENCE if over_ssh else None, orders["grace"])
     index = orders["index"] if over_ssh else int(os.environ["SLURM_PROCID"])
     try:
         yield orders["job"], Topology(**orders["topology"] | {"index": index})
@@ -179,12 +184,12 @@ def received() -> Iterator[tuple[dict[str, Any], Topology]]:
         processes.end(lifeline)
 
 
-def _hold_lifeline(stdin: IO[bytes], agent: int, silence: float | None) -> None:
+def _hold_lifeline(stdin: IO[bytes], agent: int, silence: float | None, grace: float) -> None:
     os.close(1)
     os.close(2)
     while select.select([stdin], [], [], silence)[0] and (line := stdin.readline()):
         if line.strip():
             os.kill(agent, int(line))
     os.kill(agent, signal.SIGTERM)
-    time.sleep(_LAST_SAVE)
+    time.sleep(grace)
     os.kill(agent, signal.SIGKILL)
