@@ -14,6 +14,7 @@ from trainer_app.commands import dispatch
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import Sweep
 from trainer_app.config import compose, private, saved
+from trainer_app.control import streams
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
@@ -26,6 +27,7 @@ def _without_local_rank(arguments: list[str]) -> list[str]:
 
 
 def run(arguments: list[str]) -> int:
+    streams.protect()
     sys.path.insert(0, os.getcwd())
     if arguments == [remote.FLAG]:
         dispatch.as_remote_agent()

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer_app.commands import plan
 from trainer_app.commands.job import Job
+from trainer_app.control import streams
 from trainer_app.control.console import BriefRelay, Console, Quiet, Relay
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
@@ -104,6 +105,7 @@ def _rehearse(job: Job, topology: Topology, console: Console) -> Outcome:
 
 def in_queue(content: dict[str, Any]) -> Outcome:
     """In a job that submitit started."""
+    streams.protect()
     job = Job.from_json(content)
     sys.path.insert(0, os.getcwd())
     if job.config.launcher.kind != "slurm":
