@@ -12,8 +12,8 @@ from omegaconf import DictConfig
 
 from trainer_app.commands import dispatch
 from trainer_app.commands.job import Job
-from trainer_app.commands.sweep import Sweep
-from trainer_app.config import compose, private, saved
+from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
+from trainer_app.config import compose, private, saved, verbatim
 from trainer_app.control import streams
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
@@ -32,17 +32,18 @@ def run(arguments: list[str]) -> int:
     if arguments == [remote.FLAG]:
         dispatch.as_remote_agent()
         return 0
-    arguments = _without_local_rank(arguments)
+    Sweep.typed = " ".join(arguments)
+    arguments = [verbatim.quote(argument) for argument in _without_local_rank(arguments)]
     sys.argv[1:] = saved.deferred(arguments)
     outcomes = [Outcome("finished")]
 
     def task(composed: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            raise Refused(
-                "this Hydra launcher cannot start ranks.\n"
-                "Leave hydra/launcher out, or use launcher=slurm, submitit_slurm or submitit_local."
-            )
-        outcomes.append(dispatch.execute(Job(compose.load(composed, HydraConfig.get()), arguments), Console()))
+            raise Refused(FOREIGN_LAUNCHER)
+        job, console = Job(compose.load(composed, HydraConfig.get()), arguments), Console()
+        for warning in verbatim.yaml_warnings(composed, HydraConfig.get()):
+            console.warn(warning)
+        outcomes.append(dispatch.execute(job, console))
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit 1
     private.read_headers_after_a_bom()

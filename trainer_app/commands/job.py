@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hydra.core.override_parser.types import Quote, QuotedString
+
 from trainer_app.config import secrets
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
@@ -57,4 +59,6 @@ def key_of(override: str) -> str:
 def quoted(value: str) -> str:
     """For Hydra's parser, which takes few characters bare."""
     plain = all(character.isascii() and (character.isalnum() or character in "/:-+._") for character in value)
-    return value if plain else "'" + value.replace("'", "\\'").replace("${", "\\${") + "'"
+    if plain and value.lower() not in ("null", "true", "false"):
+        return value
+    return QuotedString(value.replace("${", "\\${"), Quote.single).with_quotes()

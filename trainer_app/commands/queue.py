@@ -1,6 +1,6 @@
 """Jobs that go through submitit: launcher=slurm, and Hydra's submitit launchers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,19 +28,26 @@ class _Queued:
 
 
 def run(
-    jobs: list[Job], console: Console, work: Work, parameters: resources.Parameters = resources.from_launcher
+    jobs: Iterable[Job], console: Console, work: Work, parameters: resources.Parameters = resources.from_launcher
 ) -> list[Outcome]:
-    """Submits all, so that they run side by side. A job that is not waited for ends as finished, with no value."""
-    asked, requests = [parameters(job.config) for job in jobs], signals.Requests(patient=True)
+    """Submits each job as it comes, so that they run side by side, and returns an outcome for each that it took.
+
+    A job that is not waited for ends as finished, with no value.
+    """
+    requests = signals.Requests(patient=True)
+    entries: list[_Queued | Outcome] = []
+    waits: list[bool] = []
     with signals.handled(requests.note, submit.CANCELLING):
-        entries = [
-            Outcome("stopped", signal=requests.number) if requests.number else _submit(job, needs, console, work)
-            for job, needs in zip(jobs, asked, strict=True)
-        ]
+        for job in jobs:
+            if requests.number:
+                entries.append(Outcome("stopped", signal=requests.number))
+                break
+            waits.append(job.config.launcher.wait)
+            entries.append(_submit(job, parameters(job.config), console, work))
         queued = [entry.submitted for entry in entries if isinstance(entry, _Queued)]
-        if queued and not (jobs[0].config.launcher.wait or requests.number):
+        if queued and not (waits[0] or requests.number):
             return [e if isinstance(e, Outcome) else Outcome("finished", value={"submitted": True}) for e in entries]
-        follow = len(jobs) == 1
+        follow = len(entries) == 1
         submit.wait(queued, console, requests, follow)
     return [e if isinstance(e, Outcome) else _collect(e, requests.number, console, follow) for e in entries]
 
@@ -77,6 +84,7 @@ def _collect(entry: _Queued, signal: int, console: Console, followed: bool) -> O
         console.conclude(outcome)
     shown = outcome.status == "finished" or (followed and job.reported)  # else its log holds the cause
     worthless = outcome.status == "refused" or (entry.scratch and shown)
+    job.release()
     # While this job was in the queue, another may have begun to train in the folder.
     if worthless and entry.made and not (lock.holder(entry.made[0]) or RunFolder(entry.made[0]).read("plan")):
         remove(entry.made)

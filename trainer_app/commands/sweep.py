@@ -1,36 +1,42 @@
 """Sweeps: one folder per job, every job run whatever the others do, and a table at the end.
 
-Hydra's sweeper chooses the jobs. Its basic and submitit launchers hand them to `Sweep.launch`.
+`Sweep.run_grid` stands in for Hydra's basic sweeper. Any other sweeper hands its jobs to `Sweep.launch`, which stands in
+for Hydra's basic and submitit launchers.
 """
 
 import math
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from trainer_app.commands import dispatch, plan
+from trainer_app.commands import dispatch, grid, plan
 from trainer_app.commands.claim import unwritable
-from trainer_app.commands.job import Job, key_of, split
-from trainer_app.config import compose
+from trainer_app.commands.job import Job
+from trainer_app.commands.sweep_jobs import SweepJobs
+from trainer_app.config import secrets
 from trainer_app.config.schema import Config
 from trainer_app.control.console import Console, Quiet
 from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.errors import Failed, Refused
-from trainer_app.launch import resources
+from trainer_app.plan.batch import count
 from trainer_app.plan.topology import detect
 from trainer_app.runs import naming
 from trainer_app.runs.folder import RunFolder, remove
 
+FOREIGN_LAUNCHER = (
+    "this Hydra launcher cannot start ranks.\n"
+    "Leave hydra/launcher out, or use launcher=slurm, submitit_slurm or submitit_local."
+)
 _LAUNCHER = "hydra_plugins.trainer_app_launcher.SweepLauncher"
+_SWEEPER = "hydra_plugins.trainer_app_sweeper.GridSweeper"
 _ADOPTED = {"BasicLauncher": "basic", "SlurmLauncher": "submitit_slurm", "LocalLauncher": "submitit_local"}
 
 
@@ -48,6 +54,8 @@ class Adopt(Callback):
             if sweep.launcher:
                 sweep.settings = cast(dict[str, Any], OmegaConf.to_container(hydra.launcher))
                 hydra.sweep.dir, hydra.launcher = sweep.scratch.name, {"_target_": _LAUNCHER}
+            if hydra.sweeper._target_.endswith(".BasicSweeper"):
+                hydra.sweeper._target_ = _SWEEPER
 
 
 @dataclass
@@ -61,31 +69,14 @@ class Sweep:
     made: list[Path] = field(default_factory=list)
     console: Console = field(default_factory=Console)
     rows: dict[str, tuple[Job, Outcome]] = field(default_factory=dict)
-    layout: Any = None
+    _jobs: SweepJobs | None = None
 
     current: ClassVar["Sweep | None"] = None
-
-    def _compose(self, loader: Any, overrides: list[str], number: int) -> tuple[str, Job]:
-        composed = loader.load_sweep_config(self.master, overrides)
-        with flag_override(composed, ["readonly", "struct"], False):
-            composed.hydra.job.num = composed.hydra.job.id = number
-            HydraConfig.instance().set_config(composed)
-            hydra = composed.pop("hydra")
-        typed = OverridesParser.create().parse_overrides(list(self.master.hydra.overrides.task))
-        fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
-        swept = {key_of(o): o.partition("=")[2] for o in overrides if key_of(o).partition("@")[0] not in fixed}
-        job = Job(compose.load(composed, hydra), split(sys.argv[1:])[0] + overrides)
-        if self.launcher != "basic":
-            self._check_one_layout(job.config)
-            kind = "slurm" if self.launcher == "submitit_slurm" else "local"
-            job = job.with_config(launcher=job.config.raw["launcher"] | {"kind": kind})
-        if job.config.launcher.kind == "slurm" and not (job.config.launcher.wait or self._is_grid):
-            raise Refused("this sweeper needs each job's objective, but launcher.wait=false.\nLeave that out.")
-        return naming.job_name(swept), job
+    typed: ClassVar[str] = ""  # the command line, before any value was quoted for Hydra
 
     @property
     def _is_grid(self) -> bool:
-        return bool(self.master.hydra.sweeper._target_.endswith(".BasicSweeper"))
+        return bool(self.master.hydra.sweeper._target_ == _SWEEPER)
 
     def _open(self, config: Config, first_node: bool) -> None:
         """With no folder stated, other nodes learn each job's from node 0."""
@@ -109,80 +100,89 @@ class Sweep:
         folder = self.folder.absolute()
         return replace(job.with_config(run_dir=str(self.folder / name)), sweep=f"{folder.parent.name}/{folder.name}")
 
-    def launch(self, loader: Any, batch: list[list[str]], first: int) -> list[JobReturn]:
-        """Checks every job of the batch before any starts."""
-        named = [self._compose(loader, overrides, first + number) for number, overrides in enumerate(batch)]
-        if detect(named[0][1].config, os.environ).index:  # another node of a sweep that a launcher started everywhere
-            self.console = Quiet()
-        if not self.rows:
-            self._open(named[0][1].config, not isinstance(self.console, Quiet))
-        queued = {}
-        for name, job in named:
-            if name in self.rows:
-                continue
-            job = self._placed(name, job)
-            submitted = self.launcher != "basic" or job.config.launcher.kind == "slurm"
-            if submitted and job.config.command != "plan":
-                queued[name] = job
-            else:
-                self._run_here(name, job)
-        self._queue(queued)
-        self._heed_signals()
-        return [self._job_return(name, overrides) for (name, _), overrides in zip(named, batch, strict=True)]
+    def run_grid(self, loader: Any, arguments: list[str], batch_size: int | None) -> None:
+        """Runs every combination. With `batch_size`, no more than that many are in the queue at once."""
+        if self.launcher is None:
+            raise Refused(FOREIGN_LAUNCHER)
+        combinations = grid.expand(arguments, loader)
+        OmegaConf.save(self.master, Path(self.scratch.name, "multirun.yaml"))
+        self._run(loader, combinations, 0, batch_size or len(combinations))
 
-    def _run_here(self, name: str, job: Job) -> None:
+    def launch(self, loader: Any, batch: list[list[str]], first: int) -> list[JobReturn]:
+        """Runs a sweeper's jobs, numbered from `first`, and returns their objectives."""
+        names = self._run(loader, batch, first, len(batch))
+        return [self._job_return(name, overrides) for name, overrides in zip(names, batch, strict=True)]
+
+    def _run(self, loader: Any, batch: list[list[str]], first: int, at_once: int) -> list[str]:
+        """Checks every job before any starts, builds each when its turn comes, and returns their names."""
+        if self._jobs is None:
+            self._jobs = SweepJobs(loader, self.master, self.launcher, self.settings, not self._is_grid)
+        jobs = self._jobs
+        config = jobs.build(batch[0], first).config
+        if not self.rows:
+            self._announce(config, len(batch), jobs.warnings(batch[0]))
+        numbered = list(enumerate(batch, first))
+        submitted = set()
+        for number, overrides in numbered:
+            checked = jobs.check(overrides, number)
+            if jobs.is_submitted(checked):
+                submitted.add(number)
+        if not self.rows:
+            self._open(config, not isinstance(self.console, Quiet))
+        names = [jobs.name(overrides, self.typed) for overrides in batch]
+        for start in range(0, len(batch), at_once):
+            queued = {}
+            for number, overrides in numbered[start : start + at_once]:
+                name = names[number - first]
+                if name in self.rows:
+                    continue
+                if number in submitted:
+                    queued[name] = overrides, number
+                else:
+                    self._run_here(name, jobs.build(overrides, number), jobs)
+            if queued:
+                self._queue(queued, jobs)
+        return names
+
+    def _announce(self, config: Config, jobs: int, warnings: list[str]) -> None:
+        if detect(config, os.environ).index:  # another node of a sweep that a launcher started everywhere
+            self.console = Quiet()
+        if self._is_grid and config.format != "json":
+            self.console.line(f"a sweep of {count(jobs, 'job')}")
+        for warning in warnings:
+            self.console.warn(warning)
+
+    def _run_here(self, name: str, job: Job, jobs: SweepJobs) -> None:
+        job = self._placed(name, job)
         if job.config.format != "json":
             self.console.line(f"\njob {len(self.rows) + 1}: {name}")
         if self.launcher == "submitit_slurm":  # only a plan comes here
-            self.rows[name] = job, plan.run(job, dispatch.check(job, self.console), self.console, self._parameters)
+            outcome = plan.run(job, dispatch.check(job, self.console), self.console, jobs.parameters)
         else:
-            self.rows[name] = job, dispatch.execute(job, Console())
-        self._heed_signals()
+            outcome = dispatch.execute(job, Console())
+        self.rows[name] = job, outcome
+        _heed_signals([outcome])
 
-    def _heed_signals(self) -> None:
-        if signal := max((outcome.signal for _, outcome in self.rows.values()), default=0):
-            raise Ended(Outcome("stopped", signal=signal))
-
-    def _check_one_layout(self, config: Config) -> None:
-        layout = config.trainer.num_nodes or 1, config.trainer.devices or 1
-        self.layout = self.layout or layout
-        if layout != self.layout:
-            raise Refused(
-                f"hydra/launcher={self.launcher} holds one set of resources, but the jobs differ in "
-                "trainer.devices or trainer.num_nodes.\nUse launcher=slurm, which asks for each job's own."
-            )
-        if config.launcher.kind != "auto":
-            raise Refused(f"launcher={config.launcher.kind} and hydra/launcher={self.launcher} are both set.\nUse one.")
-        self._parameters(config)
-
-    def _parameters(self, config: Config) -> dict[str, Any]:
-        if self.launcher == "basic":
-            return resources.from_launcher(config)
-        typed = {key_of(o).removeprefix("hydra.launcher.") for o in self.master.hydra.overrides.hydra}
-        settings = {
-            name: value
-            for name, value in self.settings.items()
-            if name != "submitit_folder" and (name != "name" or name in typed)
-        }
-        resolved = OmegaConf.to_container(OmegaConf.create(settings, parent=self.master), resolve=True)
-        parameters = resources.from_hydra(config, {"signal_delay_s": 120} | cast(dict[str, Any], resolved), typed)
-        if self.launcher == "submitit_local":
-            return {"timeout_min": parameters["time"], "stderr_to_stdout": True}
-        return parameters
-
-    def _queue(self, jobs: dict[str, Job]) -> None:
+    def _queue(self, queued: dict[str, tuple[list[str], int]], jobs: SweepJobs) -> None:
         from trainer_app.commands import queue
 
-        valid = {}
-        for name, job in jobs.items():
-            try:
-                dispatch.check(job, self.console)
-                valid[name] = job
-            except Failed as error:
-                self.rows[name] = job, Outcome.of(error)
-                self.console.conclude(self.rows[name][1])
-        outcomes = queue.run(list(valid.values()), self.console, dispatch.in_queue, self._parameters)
-        self.rows |= {name: (job, outcome) for (name, job), outcome in zip(valid.items(), outcomes, strict=True)}
+        taken: dict[str, Job] = {}
+
+        def valid() -> Iterator[Job]:
+            for name, (overrides, number) in queued.items():
+                job = self._placed(name, jobs.build(overrides, number))
+                try:
+                    dispatch.check(job, self.console)
+                except Failed as error:
+                    self.rows[name] = job, Outcome.of(error)
+                    self.console.conclude(self.rows[name][1])
+                    continue
+                taken[name] = job
+                yield job
+
+        outcomes = queue.run(valid(), self.console, dispatch.in_queue, jobs.parameters)
+        self.rows |= {name: (job, outcome) for (name, job), outcome in zip(taken.items(), outcomes, strict=True)}
+        _heed_signals(outcomes)
 
     def _job_return(self, name: str, overrides: list[str]) -> JobReturn:
         job, outcome = self.rows[name]
@@ -190,7 +190,7 @@ class Sweep:
         result = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
         result.return_value = value
         # Sweepers end at the first job that is marked as failed, so Optuna gets the worst value for it instead.
-        if value is not None or self._is_grid:
+        if value is not None:
             return result
         direction = self.master.hydra.sweeper.get("direction")
         worst = {"minimize": math.inf, "maximize": -math.inf}.get(getattr(direction, "name", direction))
@@ -212,7 +212,7 @@ class Sweep:
             remove(self.made)
         elif ran and self.folder and command == "train" and not isinstance(self.console, Quiet):
             for file in Path(self.scratch.name).glob("*.yaml"):
-                (self.folder / file.name).write_bytes(file.read_bytes())
+                (self.folder / file.name).write_text(secrets.mask(file.read_text("utf-8")), "utf-8")
         self.scratch.cleanup()
         if command != "plan":
             self.console.line("\n" + self._table())
@@ -230,6 +230,11 @@ class Sweep:
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         kept = self.folder is not None and self.folder.exists()
         return "\n".join(table + [f"in {self.folder}; give that as run_dir to continue or to report"] * kept)
+
+
+def _heed_signals(outcomes: list[Outcome]) -> None:
+    if signal := max((outcome.signal for outcome in outcomes), default=0):
+        raise Ended(Outcome("stopped", signal=signal))
 
 
 def objective(job: Job, outcome: Outcome) -> float | None:

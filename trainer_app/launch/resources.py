@@ -11,16 +11,13 @@ from trainer_app.config.private import sbatch_script
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.launch.requeue import margin
+from trainer_app.launch.slurm_logs import LogFolder
 from trainer_app.plan.batch import ceil_div
 from trainer_app.runs.naming import safe
 
 Parameters = Callable[[Config], dict[str, Any]]
 _AUTO_CPUS = 4
 _LAYOUT = ("nodes", "ntasks", "ntasks-per-node", "array", "output", "error")
-
-
-def folder_in(run_dir: Path) -> Path:
-    return run_dir / ".submitit" / "%j"
 
 
 def layout(config: Config) -> dict[str, Any]:
@@ -100,5 +97,5 @@ def from_hydra(config: Config, settings: dict[str, Any], typed: set[str]) -> dic
 
 
 def script(parameters: dict[str, Any], run_dir: Path) -> str:
-    folder = str(folder_in(run_dir).absolute())
+    folder = str(LogFolder(run_dir).pattern)
     return sbatch_script(shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", folder]), folder, parameters)

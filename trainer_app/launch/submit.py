@@ -16,11 +16,12 @@ import submitit
 from submitit.core.utils import FailedJobError
 from submitit.local.local import LOCAL_REQUEUE_RETURN_CODE
 
+from trainer_app.config import secrets
 from trainer_app.control import signals
 from trainer_app.control.console import Console
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Refused
-from trainer_app.launch.resources import folder_in
+from trainer_app.launch.slurm_logs import LogFolder
 
 _OVER = {
     "BOOT_FAIL",
@@ -72,6 +73,7 @@ def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: 
         signal.signal(number, signal.SIG_DFL)
     with signals.handled(lambda _: None, signals.REQUEUE):
         outcome = work(job)
+    outcome.error = secrets.mask(outcome.error)  # submitit stores it
     for number in signals.STOP:  # the outcome has yet to be stored, and submitit would requeue a second time
         signal.signal(number, signal.SIG_IGN)
     if where.global_rank == 0:  # once submitit has stored the outcome, let the scheduler see the status too
@@ -86,24 +88,40 @@ class Submitted:
     ) -> None:
         """`parameters` are SlurmExecutor's, or LocalExecutor's if they hold `timeout_min`."""
         self.local = "timeout_min" in parameters
+        self.logs = LogFolder(run_dir)
+        self.logs.make()
+        try:
+            self.job = self._submit(work, job, parameters)
+        except BaseException:
+            self.logs.remove_link()
+            raise
+        self.id = str(self.job.job_id)
+        self.first = self.job.task(0) if self.job.num_tasks > 1 else self.job
+        self.log = self.logs.lasting(self.first.paths.stdout)
+        self.state = "PENDING"
+        self._shown = 0
+
+    def _submit(
+        self, work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], parameters: dict[str, Any]
+    ) -> Any:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         try:
-            executor = (submitit.LocalExecutor if self.local else submitit.SlurmExecutor)(folder_in(run_dir))
+            executor = (submitit.LocalExecutor if self.local else submitit.SlurmExecutor)(self.logs.pattern)
             executor.update_parameters(**parameters)
             # submitit prints sbatch's complaint as well as raising it.
             with _afresh(), redirect_stderr(io.StringIO()), _ignoring_ctrl_c() if self.local else signals.blocked():
-                self.job = executor.submit(_task, work, job, gpus)
+                return executor.submit(_task, work, job, gpus)
         except FailedJobError as error:
             said = str(error).strip().replace("sbatch: error: ", "")
             fix = "Correct the launcher keys; command=plan shows the script."
             raise Refused(f"Slurm rejected the job:\n{said}\n{fix}") from None
         except RuntimeError:
             raise Refused("Slurm's commands are not on the PATH.\nRun this on a login node of the cluster.") from None
-        self.id = str(self.job.job_id)
-        self.first = self.job.task(0) if self.job.num_tasks > 1 else self.job
-        self.log = self.first.paths.stdout
-        self.state = "PENDING"
-        self._shown = 0
+
+    def release(self) -> None:
+        """Removes the link to the logs, unless the job may still write through it. Read the outcome first."""
+        if self.state in _OVER:
+            self.logs.remove_link()
 
     def cancel(self) -> None:
         """The job gets SIGTERM, and saves."""
