@@ -97,6 +97,14 @@ def start(repeats):
     show("The two probes; memory is searched only after it ran out", "s", results, float)
 
 
+def sweep(repeats):
+    sides = {"one run": Side(ours(1), width=widths()[2])}
+    for jobs in 50, 10_000:
+        sides[f"{jobs:,} jobs"] = Side(ours(1, f"seed=range({jobs})", "--multirun"), width=widths()[2])
+    results = turns(repeats, sides, lambda side: side.reach(1)[0] - side.started)
+    show("A sweep to its first step", "s", results, float, [("50 jobs", "one run"), ("10,000 jobs", "one run")])
+
+
 def answer(repeats):
     def seconds(command):
         started = time.perf_counter()
@@ -185,7 +193,7 @@ def gpu_rehearsal(repeats):
     gpu(repeats, "cpu", {"layers": 1, "width": 32, "heads": 2, "context": 16}, steps=20)
 
 
-ROWS = {row.__name__: row for row in (answer, start, step, terminal, workers, save, scale, gpu, gpu_rehearsal)}
+ROWS = {row.__name__: row for row in (answer, start, sweep, step, terminal, workers, save, scale, gpu, gpu_rehearsal)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -14,7 +14,7 @@ from trainer_app.control import streams
 from trainer_app.control.console import BriefRelay, Console, Quiet, Relay
 from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
-from trainer_app.launch import environment, hardware, rehearsal, remote
+from trainer_app.launch import capacity, environment, hardware, rehearsal, remote
 from trainer_app.launch.agent import Agent, load
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import Topology, detect
@@ -66,9 +66,12 @@ def _execute(job: Job, console: Console, topology: Topology | None) -> Outcome:
     if topology.role == "rehearse":
         return _rehearse(job, topology, console)
     if topology.role != "agent":
+        capacity.check_count(1, topology.devices or 1)
         outcome = remote.run(config, topology, job.to_json(), console)
         console.conclude(outcome)
         return outcome
+    if not topology.per_rank:
+        capacity.check_here(1, topology.devices or 1)
     return _serve(Agent(config, topology, console if topology.index == 0 else Quiet(errors=True)), job)
 
 
@@ -86,6 +89,10 @@ def _rehearse(job: Job, topology: Topology, console: Console) -> Outcome:
             f"trainer.num_nodes={nodes}, but this is a Slurm login node and no job is running.\n{commands}\n"
             "Or add launcher=local to run every node here."
         )
+    try:
+        capacity.check_here(nodes, topology.devices or 1)
+    except Refused as error:
+        raise Refused(f"{error}\nOr use real nodes:\n{commands}") from None
     with environment.applied(environment.stated(config)):
         load(_module(job).ENTRY)
         visible = hardware.visible_gpus() if config.trainer.accelerator != "cpu" else 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer_app.control.group import Group
+from trainer_app.data import limits
 from trainer_app.data.loading import Fetch, Loader, Loading, Micro
 from trainer_app.data.source import Source, empty
 from trainer_app.data.steps import FILLER
@@ -55,6 +56,8 @@ class IndexedPass(Pass):
             raise empty(source.key)
 
     def upcoming(self) -> Iterator[Any]:
+        """Samples that are still to do. The batch is checked here, where `total` has had its limit applied."""
+        limits.check_evaluation_batch(self.source, self.batch_size, ceil_div(self.total, self.group.world))
         positions = itertools.chain.from_iterable(gaps(self.done, self.total))
         return Fetch(self.source, self.how.seed).glimpse(0, map(self.order.__getitem__, positions))
 
@@ -89,6 +92,8 @@ class StreamPass(Pass):
     def __init__(self, stream: Stream, name: str, batch_size: int, group: Group, most: int | None) -> None:
         super().__init__(stream.source, name, batch_size, stream.seed, group)
         self.stream, self.most = stream, most
+        bounds = [bound for bound in (limits.known_length(self.source), most) if bound is not None]
+        limits.check_evaluation_batch(self.source, batch_size, min(bounds, default=None))
 
     def _own(self) -> Iterator[tuple[int, Any]]:
         rank, world, done = self.group.rank, self.group.world, sorted(self.done)

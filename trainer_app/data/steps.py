@@ -1,11 +1,13 @@
 """A training set as steps: step k of an epoch owns positions kG to (k+1)G of that epoch's order."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainer_app.control.group import Group
+from trainer_app.data import limits
 from trainer_app.data.loading import Fetch, Loader, Loading, Micro
 from trainer_app.data.source import Source, empty
 from trainer_app.errors import Refused
@@ -83,6 +85,7 @@ class Steps:
             raise empty(self.source.key)
         if length < size and self.source.drop_last:
             raise self._no_full_step(length)
+        limits.check_step(self.source, self.batch, length)
 
     def _no_full_step(self, length: int) -> Refused:
         return Refused(
@@ -123,11 +126,11 @@ class IndexedSteps(Steps):
     def _cuts(self, order: Sequence[Any], first: int) -> Iterator[tuple[int, list[tuple[Sequence[Any], bool]]]]:
         """For each step, its size and this rank's microbatches, each with whether it is real."""
         size = self.batch.size
-        full = self.batch.cut(size, self.group.rank)
+        cut = functools.cache(self.batch.cut)
         for start in range(first * size, len(self) * size, size):
             samples = min(size, len(order) - start)
             filler = range(min(FILLER, self.batch.micro, samples))
-            parts = full if samples == size else self.batch.cut(samples, self.group.rank)
+            parts = cut(samples, self.group.rank)
             yield samples, [(order[start + (p or filler).start : start + (p or filler).stop], bool(p)) for p in parts]
 
     def epoch(self, at: Position) -> Iterator[Step]:

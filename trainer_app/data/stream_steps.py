@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from trainer_app.control.group import Group
+from trainer_app.data import limits
 from trainer_app.data.loading import Micro
 from trainer_app.data.source import empty
 from trainer_app.data.steps import FILLER, Position, Step, Steps
@@ -20,10 +20,9 @@ class StreamSteps(Steps):
     def __init__(self, stream: Stream, batch: Batch, group: Group, limit: float | None) -> None:
         super().__init__(stream.source, batch, stream.seed, group)
         self.stream = stream
-        length = None
-        with suppress(TypeError, NotImplementedError):
-            length = None if stream.sharded else len(self.dataset)
-        if length is not None:
+        length = limits.known_length(self.source)
+        limits.check_step(self.source, batch, length)
+        if length is not None and not stream.sharded:
             self._count(length, limit)
         elif isinstance(limit, float) and limit != 1:
             raise Refused(f"{self.source.key} has no length to take a fraction of.\nLimit it by a number of steps.")
