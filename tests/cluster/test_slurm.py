@@ -100,3 +100,41 @@ def test_submitit_slurm_follows_the_trainer_and_reports_a_far_ranks_error(app, b
 @pytest.mark.parametrize("launcher", ["launcher=slurm", "hydra/launcher=submitit_slurm"])
 def test_optuna_gets_the_objective(app, bed, launcher):
     check_optuna(app, bed.start("-m", *arguments(), *OPTUNA, launcher, "run_dir=sweep").wait(1, SECONDS))
+
+
+def test_an_account_that_equals_a_secret_reaches_slurm_and_a_setup_line_stores_none(app, bed):
+    setup = f"launcher.setup=['export SET_UP={SECRET}']"
+    env = {"SSH_KEY_NAME": "research", "MY_TOKEN": SECRET}
+    started = bed.start(*SLURM, "launcher.account=research", setup, witness("SET_UP"), "run_dir=run", env=env)
+    assert bed.cluster.job(*job_ids(started.wait(0, SECONDS)))["Account"] == "research"
+    assert witnessed(app, "SET_UP") == [SECRET]
+    files = [path for path in app["run"].path.rglob("*") if path.is_file()]
+    assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("inside", "more", "folder"),
+    [
+        (".", ["launcher=slurm", "run_dir=a%u%j%%\\b"], "a%u%j%%\\b"),
+        ("100%u", ["-m", "hydra/launcher=submitit_slurm", "run_dir=sweep"], "100%u/sweep/job"),
+    ],
+)
+def test_slurm_expands_nothing_in_the_folder(app, bed, inside, more, folder):
+    (app.cwd / inside).mkdir(exist_ok=True)
+    started = app.run(*more, *arguments(), env=bed.env, cwd=app.cwd / inside, seconds=SECONDS)
+    check(app[folder], "slurm", 1, 1)
+    (job,) = job_ids(started)
+    assert "finished at step 10" in (app[folder].path / ".submitit" / job / f"{job}_0_log.out").read_text()
+    assert [path.name for path in app.cwd.iterdir()] == [folder.split("/")[0]]
+
+
+def test_a_rejected_submission_leaves_no_link(app, bed):
+    assert "invalid partition" in app.refused(*SLURM, "launcher.partition=nowhere", "run_dir=new/a%u", env=bed.env)
+
+
+def test_a_large_sweep_submits_as_it_goes_and_stops_at_ctrl_c(app, bed):
+    started = bed.start("-m", *SLURM, "seed=range(10000)", "+launcher.sbatch.hold=true", "run_dir=sweep")
+    started.wait_for("submitted job")
+    os.killpg(started.pid, signal.SIGINT)
+    assert started.wait(130).out.startswith("a sweep of 10,000 jobs\n")
+    assert not bed.cluster.queue()

@@ -61,3 +61,24 @@ def test_a_sweep_shows_a_far_ranks_error_and_goes_on(app, bed):
     said = bed.start(*command).wait(1, SECONDS).err
     assert "rank 1 on node2" in said and "planted fault" in said
     check(app["sweep/model.lr-0.05"], "ssh", 2, 1)
+
+
+def slow_save(seconds):
+    return f"+callbacks.save={{_target_:edges.SlowSave,seconds:{seconds}}}"
+
+
+@pytest.mark.parametrize("host", ["node1", "node2"])
+def test_a_long_save_outlasts_a_broken_connection(app, bed, host):
+    started = bed.start(*LONG, slow_save(25))
+    bed.training()
+    next(child for child in psutil.Process(started.pid).children() if host in child.cmdline()).kill()
+    started.wait(1)
+    until(lambda: not app.processes(), 60)
+    assert app["run"].checkpoint()["global_step"] == app["run"].result["global_step"] >= 2
+
+
+def test_a_save_gets_no_more_than_the_grace(app, bed):
+    started = bed.start(*LONG, slow_save(1000), "launcher.grace=1")
+    bed.training()
+    os.kill(started.pid, signal.SIGKILL)
+    until(lambda: not app.processes(), 15)

@@ -20,6 +20,21 @@ def test_each_job_runs_once_with_its_values_on_every_rank(app):
         assert table(done.out)[f"model.lr-{lr}"] == ["finished", "10", f"{Plain(lr=lr).val_loss:.6g}"]
 
 
+def test_the_largest_sweep_says_its_count_and_starts(app):
+    stopped = app.run(*SWEEP, "seed=range(10000)", env={"TOY_FAULT": "SIGTERM:3:0"}, expect=143)
+    assert stopped.out.startswith("a sweep of 10,000 jobs\n")
+    assert list(table(stopped.out)) == ["seed-0"]
+
+
+def test_editing_a_file_does_not_change_later_jobs(app, tmp_path):
+    (tmp_path / "conf" / "experiment").mkdir(parents=True)
+    for name in "a", "b":
+        (tmp_path / "conf" / "experiment" / f"{name}.yaml").write_text("# @package _global_\nseed: 1\n")
+    edit = f"+callbacks.edit={{_target_:edges.Rewrites,file:'{tmp_path}/conf/experiment/b.yaml',text:broken}}"
+    app.run("--config-dir", tmp_path / "conf", *SWEEP, "experiment=a,b", "+model.lr=0.01,0.05", edit)
+    check(app["sweep/experiment-b_model.lr-0.05"], "local", 1, 1, seed=1)
+
+
 def test_layouts_are_swept(app):
     app.run(*SWEEP, "trainer.num_nodes=1,2", "trainer.devices=2")
     check(app["sweep/trainer.num_nodes-1"], "local", 1, 2)
@@ -117,6 +132,15 @@ def test_ctrl_c_saves_a_job_of_submitit_local(app):
         ("launcher=slurm hydra/launcher=submitit_slurm", "are both set"),
         ("launcher=slurm launcher.wait=false hydra/sweeper=optuna seed=choice(1,2)", "launcher.wait=false"),
         ("seed=0,-1", "seed=-1 is not valid"),
+        ("seed=range(2000,-2,-1) hydra.sweeper.max_batch_size=1", "seed=-1 is not valid"),
+        ("+mine=1,0 trainer.devices=${mine}", "trainer.devices=0 is not valid"),
+        ("launcher=slurm trainer.devices=1,auto", "Give a count"),
+        ("seed=range(1000) +model.lr=range(1000)", "1,000,000 jobs (1,000 of seed × 1,000 of +model.lr)"),
+        ("seed=shuffle(range(1000000000000))", "the limit is 10,000"),
+        ("+model.lr=range(0,1,1e-12)", "the limit is 10,000"),
+        ("seed=range(0,5,0)", "never ends"),
+        ("seed=range(0)", "has no jobs"),
+        ("+model.lr=interval(0,1)", "hydra/sweeper=optuna"),
     ],
 )
 def test_a_sweep_is_refused_before_any_job_starts(app, more, words):

@@ -1,7 +1,7 @@
 """Sweeps: one folder per job, every job run whatever the others do, and a table at the end.
 
-`Sweep.run_grid` stands in for Hydra's basic sweeper. Any other sweeper hands its jobs to `Sweep.launch`, which stands in
-for Hydra's basic and submitit launchers.
+`Sweep.run_grid` stands in for Hydra's basic sweeper. Any other sweeper hands its jobs to `Sweep.launch`, which
+stands in for Hydra's basic and submitit launchers.
 """
 
 import math
@@ -104,6 +104,8 @@ class Sweep:
         """Runs every combination. With `batch_size`, no more than that many are in the queue at once."""
         if self.launcher is None:
             raise Refused(FOREIGN_LAUNCHER)
+        if batch_size is not None and batch_size < 1:
+            raise Refused(f"hydra.sweeper.max_batch_size={batch_size} is not valid.\nIt must be from 1 up, or null.")
         combinations = grid.expand(arguments, loader)
         OmegaConf.save(self.master, Path(self.scratch.name, "multirun.yaml"))
         self._run(loader, combinations, 0, batch_size or len(combinations))

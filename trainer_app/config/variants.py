@@ -37,7 +37,7 @@ def _read(line: str) -> _Override:
     value: Any = verbatim.read_number(text)  # Hydra's parser is slow over a long range
     if value is None:
         value = OverridesParser.create().parse_override(line).value()
-    special = prefix == "~" or re.search(r"^hydra\.|[@/]", key) or re.search(r"\$\{|\?\?\?", text)
+    special = prefix == "~" or re.search(r"^hydra\.|[@/]", key) or re.search(r"\$\{|\?\?\?", str(value))
     return _Override(key, prefix, value, is_plain=not special and not isinstance(value, dict))
 
 

@@ -54,10 +54,9 @@ class IndexedPass(Pass):
         self._loader: Loader | None = None
         if not self.total:
             raise empty(source.key)
+        limits.check_evaluation_batch(source, batch_size, self.total)
 
     def upcoming(self) -> Iterator[Any]:
-        """Samples that are still to do. The batch is checked here, where `total` has had its limit applied."""
-        limits.check_evaluation_batch(self.source, self.batch_size, ceil_div(self.total, self.group.world))
         positions = itertools.chain.from_iterable(gaps(self.done, self.total))
         return Fetch(self.source, self.how.seed).glimpse(0, map(self.order.__getitem__, positions))
 
