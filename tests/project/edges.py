@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytorch_lightning as pl
+import torch
 import toy
 from torch.utils import data
 
@@ -54,6 +55,7 @@ class FailsDuringASave(toy.Net):
     def __init__(self, how):
         super().__init__()
         self.how = how
+        self.register_buffer("ballast", torch.zeros(2**24))  # so that it is written in the background
 
     def training_step(self, batch, batch_idx):
         if self.global_rank == 1 and self.global_step == 1:

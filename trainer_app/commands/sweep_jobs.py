@@ -27,9 +27,11 @@ class SweepJobs:
         self.needs_objective = needs_objective
         self._variants = Variants(loader, master)
         self._layout: Any = None
-        typed = OverridesParser.create().parse_overrides(list(master.hydra.overrides.task))
+        # Unresolved: an override may interpolate a swept key, which only the jobs have.
+        given = cast(dict[str, list[str]], OmegaConf.to_container(master.hydra.overrides))
+        typed = OverridesParser.create().parse_overrides(given["task"])
         self._fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
-        self._typed_settings = {key_of(each).removeprefix("hydra.launcher.") for each in master.hydra.overrides.hydra}
+        self._typed_settings = {key_of(each).removeprefix("hydra.launcher.") for each in given["hydra"]}
 
     def name(self, overrides: list[str], typed: str) -> str:
         """The job's folder, after the swept keys. `typed` is the command line."""

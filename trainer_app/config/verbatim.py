@@ -145,7 +145,8 @@ def yaml_warnings(composed: DictConfig, hydra: Any) -> list[str]:
     written = cast(dict[str, Any], OmegaConf.to_container(composed)).get("run_dir")
     if type(written) not in (int, float):
         return []
-    if any(override.lstrip("+").startswith("run_dir=") for override in hydra.overrides.task):
+    overrides = cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+    if any(override.lstrip("+").startswith("run_dir=") for override in overrides):
         return []
     return [
         f"a config file gives run_dir as a number, so the folder is {written}.\n"
