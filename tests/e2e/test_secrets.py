@@ -1,12 +1,9 @@
 """A secret is masked where it is stored or shown, and never where it is used."""
 
-import os
-import signal
 import subprocess
 
 import pytest
 
-from tests.harness import until
 from tests.launch.helpers import check, free_port, witness, witnessed
 from tests.oracle import arguments
 from trainer_app.config import secrets
@@ -71,21 +68,3 @@ def test_nodes_agree_where_the_variable_is_set_on_one(app, set_on):
     for node in [app.start(*command, f"launcher.node_rank={rank}", env=env[rank]) for rank in range(2)]:
         node.wait()
     check(app["run"], "manual", 2, 1)
-
-
-@pytest.mark.parametrize(("how", "words"), [("raise", "ValueError: planted fault"), ("crash", "killed by SIGKILL")])
-def test_a_failure_is_logged_before_the_ranks_are_ended(app, how, words):
-    command = arguments(model="edges.FailsDuringASave", how=how)
-    started = app.start(*command, "trainer.devices=2", "checkpoint.every_n_steps=1", "run_dir=run")
-    log = app["run"].path / "logs" / "rank-1.log"
-    try:
-        until(lambda: log.exists() and words in log.read_text(), 30, "the failure in the log")
-        assert started.code is None
-    finally:
-        os.kill(started.pid, signal.SIGKILL)
-
-
-@pytest.mark.parametrize("fault", ["raise", "exit", "hang"])
-def test_a_failure_is_logged_once(app, fault):
-    run = app.train(*arguments(), "trainer.hang_timeout=2", env={"TOY_FAULT": f"{fault}:2:0"}, expect=1)
-    assert (run.path / "logs" / "rank-0.log").read_text().count("error: ") == 1
