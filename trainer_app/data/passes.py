@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer_app.control.group import Group
+from trainer_app.data import limits
 from trainer_app.data.loading import Fetch, Loader, Loading, Micro
 from trainer_app.data.source import Source, empty
 from trainer_app.data.steps import FILLER
@@ -53,6 +54,7 @@ class IndexedPass(Pass):
         self._loader: Loader | None = None
         if not self.total:
             raise empty(source.key)
+        limits.check_evaluation_batch(source, batch_size, self.total)
 
     def upcoming(self) -> Iterator[Any]:
         positions = itertools.chain.from_iterable(gaps(self.done, self.total))
@@ -89,6 +91,8 @@ class StreamPass(Pass):
     def __init__(self, stream: Stream, name: str, batch_size: int, group: Group, most: int | None) -> None:
         super().__init__(stream.source, name, batch_size, stream.seed, group)
         self.stream, self.most = stream, most
+        bounds = [bound for bound in (limits.known_length(self.source), most) if bound is not None]
+        limits.check_evaluation_batch(self.source, batch_size, min(bounds, default=None))
 
     def _own(self) -> Iterator[tuple[int, Any]]:
         rank, world, done = self.group.rank, self.group.world, sorted(self.done)
