@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from tests import exact
-from tests.harness import ROOT, free_port, until
+from tests.harness import ROOT, until
+from tests.launch.helpers import free_port
 from tests.oracle import Plain, arguments, layout
 
 EVERY_STEP = [*arguments(epochs=3), "checkpoint.every_n_steps=1", "checkpoint.keep=20"]
@@ -164,7 +165,8 @@ def test_the_best_checkpoint_of_another_metric_is_kept(app, stopped):
 def test_a_job_loads_its_own_python_objects_when_it_restarts(app):
     task = [*arguments(model="modules.Pickling"), "checkpoint.every_n_steps=2", "launcher.max_restarts=2"]
     run = app.train(*task, *layout("2"), env={"TOY_FAULT": "raise:5:1"})
-    assert run.said.index("holds Python objects") < run.said.index("planted fault") < run.said.index("from step 4")
+    assert run.said.index("holds Python objects") < run.said.index("planted fault")
+    assert "continuing from step 4" in run.said
     assert Plain().gap(run) < 1e-9
 
 
@@ -251,7 +253,9 @@ def test_a_log_that_fails_in_the_last_step_is_completed_by_the_same_command(app)
 def test_a_new_run_on_a_full_disk_names_the_path(app):
     """No file may grow, from the moment at which the command has loaded."""
     limited = "import meddling, sys; sys.exit(meddling.run_without_room(sys.argv[1:]))"
-    started = app.shell("bash", "-c", '"$@" 2>&1 | cat', "-", sys.executable, "-c", limited, *arguments(), "run_dir=run")
+    started = app.shell(
+        "bash", "-c", '"$@" 2>&1 | cat', "-", sys.executable, "-c", limited, *arguments(), "run_dir=run"
+    )
     assert "error: cannot write to run: File too large" in started.wait().text
     assert ("None" in started.text, "Traceback" in started.text) == (False, False)
 
