@@ -150,6 +150,21 @@ def save(repeats):
     show("Training lost to each, with the steps that its background work slows", "s", results, lambda t: t[1], pairs)
 
 
+def replicas(repeats):
+    every, saves = 400, 2
+    command = ours(2, "model._target_=module.TimedChecks", f"checkpoint.every_n_steps={every}")
+    commands = {"checked": command, "unchecked": [*command, "trainer.check_replicas=false"]}
+
+    def times(side):
+        """The seconds of the whole run, and those of its checks."""
+        ticks = side.reach(every * saves + 5)
+        return ticks[-1] - ticks[0], sum(map(float, re.findall(r"compared in (\S+) s", side.said)))
+
+    results = turns(repeats, {name: Side(each, width=widths()[20]) for name, each in commands.items()}, times)
+    show(f"{saves} × {every} steps and a save, on 2 ranks", "s", results, lambda t: t[0], [tuple(commands)])
+    show("The share of that spent comparing replicas", "%", results, lambda t: 100 * t[1] / t[0])
+
+
 def scale(repeats):
     steps = 1000
     sides = {"base": Side(ours(1), width=widths()[2]), "10× samples": Side(ours(1), width=widths()[2], samples=10**7)}
@@ -193,7 +208,10 @@ def gpu_rehearsal(repeats):
     gpu(repeats, "cpu", {"layers": 1, "width": 32, "heads": 2, "context": 16}, steps=20)
 
 
-ROWS = {row.__name__: row for row in (answer, start, sweep, step, terminal, workers, save, scale, gpu, gpu_rehearsal)}
+ROWS = {
+    row.__name__: row
+    for row in (answer, start, sweep, step, terminal, workers, save, replicas, scale, gpu, gpu_rehearsal)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

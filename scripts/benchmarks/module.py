@@ -1,10 +1,13 @@
 """The work as Lightning modules, for this product and for stock Lightning."""
 
+import time
+
 import pytorch_lightning as pl
 import torch
 import work
 
 from trainer_app.recipes.gpt import GPT
+from trainer_app.training import drift
 
 
 class Net(pl.LightningModule):
@@ -24,6 +27,21 @@ class Net(pl.LightningModule):
 
     def configure_optimizers(self):
         return work.optimizer(self.net)
+
+
+class TimedChecks(Net):
+    """Prints how long each comparison of the replicas takes, with the wait for the other ranks."""
+
+    def on_train_start(self):
+        find = drift.find
+
+        def timed(*arguments):
+            started = time.perf_counter()
+            found = find(*arguments)
+            print(f"compared in {time.perf_counter() - started} s")
+            return found
+
+        drift.find = timed
 
 
 class TimedGPT(GPT):

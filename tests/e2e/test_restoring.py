@@ -7,6 +7,7 @@ import torch
 
 from tests import exact
 from tests.exact import EVERYTHING
+from tests.harness import ROOT
 from tests.oracle import arguments, layout
 from tests.stock import ours, stock
 
@@ -88,6 +89,14 @@ def test_a_habit_survives_stops(app, name, stops):
     if name not in ("Mining", "GrowingData", "AccumulatesByHand"):  # stock draws, and counts, in its own way
         expected = stock(app.cwd, name)
         assert run.ends == [{key: pytest.approx(value, abs=1e-12) for key, value in expected.items()}]
+
+
+def test_an_averaged_run_of_the_first_release_continues(app):
+    """tests/stored/format-1-averaged was stopped in step 4 by the first release. Never write it again."""
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1-averaged", app.cwd / "run")
+    run = ours(app, "Averaged")
+    assert "continuing from step 4" in run.said
+    assert run.ends[0]["values"] == pytest.approx(stock(app.cwd, "Averaged")["values"], abs=1e-12)
 
 
 def test_a_save_hook_that_changes_the_weights_leaves_no_trace(app):

@@ -1,10 +1,16 @@
 import csv
 import os
 import zipfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import pytest
+import torch
 
+import trainer_app
 from trainer_app.runs import checkpoints, naming
+from trainer_app.runs.folder import remove
 from trainer_app.runs.metrics import MetricsFile
 
 
@@ -70,3 +76,35 @@ def test_names_need_no_quoting_and_stay_distinct():
     names = [naming.safe(text) for text in ("a/b", "a b", "a=b", "../..", "é", "x" * 300, "x" * 301)]
     assert len(set(names)) == len(names)
     assert all(naming.safe(name[:100]) == name[:100] and len(name) < 140 for name in names)
+
+
+@pytest.mark.parametrize("name", ["plan.json", "metrics.csv", "checkpoints/last.ckpt", "predictions/a.pt", "notes.txt"])
+def test_a_folder_that_holds_anything_of_worth_is_never_removed(tmp_path, name):
+    made = naming.make(folder := tmp_path / "outputs" / "run")
+    for path in folder / ".lock", folder / "logs" / "rank-0.log", folder / name:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    remove(made)
+    assert (folder / name).exists()
+    (folder / name).unlink()
+    remove(made)
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_else_removes_a_folder():
+    source = Path(trainer_app.__file__).parent
+    assert [path.name for path in source.rglob("*.py") if "rmtree" in path.read_text()] == ["folder.py"]
+
+
+@pytest.mark.parametrize("renames", range(5))
+def test_a_rewind_that_is_cut_short_can_be_done_again_and_loses_nothing(tmp_path, monkeypatch, renames):
+    for step in range(1, 5):
+        checkpoints.commit(tmp_path, step, partial(torch.save, {"global_step": step}), best=step in (1, 3), keep=9)
+    start, rename, left = tmp_path / "step-00000002.ckpt", Path.rename, iter(range(renames))
+    with monkeypatch.context() as patch, suppress(StopIteration):
+        patch.setattr(Path, "rename", lambda *paths: (next(left), rename(*paths)))
+        checkpoints.go_on_from(start, 2, best_step=1)
+    checkpoints.go_on_from(start, 2, best_step=1)
+    steps = {path.name: checkpoints.step_of(path) for path in tmp_path.glob("*.ckpt")}
+    assert steps == {"last.ckpt": 2, "best.ckpt": 1, "step-00000001.ckpt": 1, "step-00000002.ckpt": 2}
+    assert sorted(map(checkpoints.step_of, tmp_path.glob("set-aside-*/*"))) == [3, 3, 4, 4]

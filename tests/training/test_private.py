@@ -11,10 +11,10 @@ from trainer_app.training import private
 from trainer_app.training.logs import Logs
 
 
-@pytest.mark.parametrize("loop", [private._Loop, private._EpochLoop])
+@pytest.mark.parametrize("loop", [private._Loop, private._EpochLoop, private._Optimization])
 def test_each_override_overrides_what_lightning_calls(loop):
     theirs = loop.__base__
-    source = inspect.getsource(pl.loops._FitLoop) + inspect.getsource(pl.loops._TrainingEpochLoop)
+    source = inspect.getsource(pl.loops._FitLoop) + inspect.getsource(theirs)
     for name, member in vars(loop).items():
         if inspect.isfunction(member):
             assert list(inspect.signature(member).parameters) == list(
@@ -32,6 +32,13 @@ def test_the_attributes_exist():
         (trainer._logger_connector, ["_first_loop_iter", "update_train_step_metrics"]),
         (loop.epoch_loop.automatic_optimization, ["output_result_cls"]),
         (private.ClosureResult, ["from_training_step_output"]),
+        (
+            trainer._checkpoint_connector,
+            ["_loaded_checkpoint", "restore_model", "restore_datamodule", "restore_callbacks"],
+        ),
+        (private.call, ["_call_callback_hooks", "_call_lightning_module_hook"]),
+        (loop.epoch_loop.val_loop, ["_combined_loader"]),
+        (pl.loops._FitLoop, ["skip"]),
         (trainer._signal_connector, ["register_signal_handlers"]),
         (pl.LightningModule, ["_on_before_batch_transfer"]),
         (pl.LightningModule(), ["_current_fx_name"]),
@@ -57,3 +64,18 @@ def test_a_metrics_value_for_its_last_batch():
 def test_scaling_many_tensors():
     private.scale_all(tensors := [torch.ones(1), torch.ones(1).double()], 0.5)
     assert tensors == [0.5, 0.5]
+
+
+def test_a_metrics_state_is_merged_as_a_sync_would():
+    ranks = [torchmetrics.MaxMetric(), torchmetrics.MaxMetric()]
+    for value, metric in enumerate(ranks):
+        metric.update(value + 1)
+    merged = torchmetrics.MaxMetric()
+    assert private.load_metric_state(merged, [private.metric_state(metric) for metric in ranks])
+    assert (merged.compute(), merged.update_count) == (2, 2)
+
+
+def test_what_ddp_was_told_to_ignore():
+    module = torch.nn.Linear(1, 1)
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["bias"])
+    assert private.ignored_by_ddp(module) == {"bias"}

@@ -45,7 +45,7 @@ _WORDS = {
     ),
     "unsaved_state": (
         "state that is kept outside the checkpoint{}.\n"
-        "Make it a persistent buffer, or keep it with on_save_checkpoint and on_load_checkpoint."
+        "Hold it in an attribute as plain data, or keep it with on_save_checkpoint and on_load_checkpoint."
     ),
     "own_order": (
         "the iterable{} shards itself, so its order depends on the ranks and the workers.\n"
