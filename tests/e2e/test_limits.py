@@ -31,9 +31,14 @@ def test_too_many_ranks_are_refused_and_can_still_be_planned(app, more, words):
 
 
 def test_ranks_are_bounded_by_open_files(app):
-    limited = ["bash", "-c", 'ulimit -n 64; exec "$@"', "-", *COMMAND]
-    assert "ulimit -n" in app.shell(*limited, *arguments(), "trainer.devices=8").wait(2).err
+    def start(files):
+        return app.shell(
+            "bash", "-c", f'ulimit -n {files}; exec "$@"', "-", *COMMAND, *arguments(), "trainer.devices=8"
+        )
+
+    assert "takes 109 open files where 108 are allowed" in start(108).wait(2).err
     assert not list(app.cwd.iterdir())
+    start(109).wait()
 
 
 def test_ranks_are_bounded_by_a_containers_memory(monkeypatch, tmp_path):

@@ -10,8 +10,9 @@ from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
 
 MOST_RANKS = 256
-_RANK_MEMORY = 32 * 2**20  # less than a rank needs beyond what it shares, so that no job that fits is refused
-_FILES_PER_RANK, _FILES_PER_NODE, _OTHER_FILES = 7, 3, 32
+_RANK_MEMORY = 32 * 2**20  # a low guess at what a rank needs beyond the pages that it shares
+# A rank's open files: those inherited for its node's ranks and for the other nodes, and its sockets to its peers.
+_FILES_PER_DEVICE, _FILES_PER_NODE, _FILES_PER_PEER, _OTHER_FILES = 7, 5, 2, 32
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -46,7 +47,7 @@ def check_here(nodes: int, devices: int) -> None:
     if nodes * devices * _RANK_MEMORY > memory:
         why = f"whose {memory / 2**30:.1f} GB of memory hold at most {memory // _RANK_MEMORY}"
         raise _refusal(nodes, devices, why, "Use fewer ranks.")
-    needed = devices * _FILES_PER_RANK + nodes * _FILES_PER_NODE + _OTHER_FILES
+    needed = devices * _FILES_PER_DEVICE + nodes * _FILES_PER_NODE + nodes * devices * _FILES_PER_PEER + _OTHER_FILES
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if allowed != resource.RLIM_INFINITY and needed > allowed:
         why = f"which takes {needed:,} open files where {allowed:,} are allowed"
