@@ -79,3 +79,8 @@ def test_a_huge_batch_of_an_iterable_with_a_length_trains(app):
     sets = [data("train", "edges.SizedStream"), data("val", "edges.SizedStream")]
     run = app.train(*BARE, *sets, f"data.global_batch_size={BILLION}")
     assert run.result["samples_seen"] == 50
+
+
+def test_a_huge_batch_on_a_small_set_does_not_become_the_evaluation_batch(app):
+    stream = "+data.val_dataset={_target_:flawed.Stream,size:7,tokens:1,least:1}"
+    assert app.train(*arguments(batch=10**9, val=None), stream).result["global_step"] == 2

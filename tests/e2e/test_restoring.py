@@ -99,6 +99,12 @@ def test_an_averaged_run_of_the_first_release_continues(app):
     assert run.ends[0]["values"] == pytest.approx(stock(app.cwd, "Averaged")["values"], abs=1e-12)
 
 
+def test_an_averaged_run_branches_off_from_the_users_own_checkpoint(app):
+    saver = "+callbacks.own={_target_:pytorch_lightning.callbacks.ModelCheckpoint,dirpath:own,filename:x,save_top_k:-1}"
+    alone = ours(app, "Averaged", saver, into="alone")
+    assert ours(app, "Averaged", "ckpt_path=own/x.ckpt").ends == alone.ends
+
+
 def test_a_save_hook_that_changes_the_weights_leaves_no_trace(app):
     assert ours(app, "Modal", "checkpoint.every_n_steps=1").ends == ours(app, "Modal", into="alone").ends
 

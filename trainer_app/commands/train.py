@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer_app.commands.claim import Claim, claimed, existing_file
 from trainer_app.commands.job import Job
+from trainer_app.config import secrets
 from trainer_app.control import signals
 from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.errors import Failed, Refused
@@ -160,7 +161,7 @@ def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None
         folder.identity()
         if folder.read_config() is None:
             folder.write_config(job.config.raw)
-        folder.write("result", result | {"error": outcome.error})
+        folder.write("result", result | {"error": secrets.mask(outcome.error)})
     except OSError as error:
         outcome.status, outcome.error = (
             "failed",

@@ -229,11 +229,18 @@ class Driver(pl.Callback):
             saving.prepare(trainer)
         if scored and (saving.ended or self.position.epoch):
             saving.check_monitor(trainer)
-        if votes.trouble and not saving.ended:
-            saved = f"The run is saved at step {step:,}, and goes on from there." if saving.enabled else ""
-            raise Failed(f"{self.group.from_first(saving.trouble())}\n{saved}".rstrip())
+        if saving.ended:  # end hooks often write by the folder's name. A log's trouble can wait until they have run
+            self._end_if(saving.folder.displacement())
+        elif votes.trouble:
+            self._end_if(saving.trouble())
         if stopping and not saving.ended:
             raise Ended(Outcome("stopped", signal=votes.signal, value=self.result() | {"saved": saving.enabled}))
+
+    def _end_if(self, trouble: str | None) -> None:
+        """Fails on every rank if rank 0 has trouble. Call it after a save."""
+        if trouble := self.group.from_first(trouble):
+            saved = f"\nThe run is saved at step {self.position.step:,}, and goes on from there."
+            raise Failed(trouble + saved if self.saving.enabled else trouble)
 
     def _has_end_hooks(self) -> bool:
         """Whether one may change the weights. Lightning's WeightAveraging does, but saves its average anyway."""

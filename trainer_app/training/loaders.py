@@ -15,6 +15,7 @@ from trainer_app.control.pulse import Phase
 from trainer_app.control.rank import Rank
 from trainer_app.data import source as sources
 from trainer_app.data import workers
+from trainer_app.data.limits import MOST_SAMPLES
 from trainer_app.data.loading import Loading
 from trainer_app.data.passes import IndexedPass, Pass, StreamPass
 from trainer_app.data.source import Source
@@ -167,7 +168,8 @@ class Loaders:
     def _pass(self, source: Source, name: str) -> Pass:
         data, extra = self.config.data, self.config.trainer.extra
         batch = self.steps().batch if "train" in self._theirs else None
-        stated = [data.eval_batch_size, source.batch_size if self.own else None, batch and batch.micro]
+        micro = batch and min(batch.micro, MOST_SAMPLES)  # a small training set may have a far larger batch
+        stated = [data.eval_batch_size, source.batch_size if self.own else None, micro]
         stated += [data.per_device_batch_size, self.saved_micro, _EVAL_BATCH]
         size = next(size for size in stated if isinstance(size, int))
         # A limit in batches counts global batches, so that the samples scored do not depend on the layout.

@@ -123,11 +123,12 @@ class Resuming:
         self._run_epoch_starts(trainer)
 
         checkpoint, self._again = self._again, {}
-        private.load_again(trainer, checkpoint)
         if self._saved:
-            strict = session.module.strict_loading
-            may_lack = set(self._overwritten.get("dropped", [])) if strict else None
-            weights.load_all(session.module, self._live_weights(checkpoint), may_lack)
+            session.strategy.load_weights = self._load_all
+        private.load_again(trainer, checkpoint)
+        session.strategy.load_weights = None
+        if self._overwritten:  # a callback's load hook may have put other weights in place since
+            self._load_all(checkpoint)
         self.live.load_optimizers(checkpoint, self._saved)
         self._explain(self._load_attributes_and_logs())
         if self.same_run:
@@ -153,6 +154,11 @@ class Resuming:
 
     def _load_what_fits(self, checkpoint: Any) -> None:
         weights.load_what_fits(self.session.module, self._live_weights(checkpoint))
+
+    def _load_all(self, checkpoint: Any) -> None:
+        module = self.session.module
+        may_lack = set(self._overwritten.get("dropped", [])) if module.strict_loading else None
+        weights.load_all(module, self._live_weights(checkpoint), may_lack)
 
     def _load_attributes_and_logs(self) -> list[str]:
         """Returns a note on each thing that could not be put back."""
