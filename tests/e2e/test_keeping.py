@@ -147,6 +147,7 @@ def test_a_rewind_holds_across_a_crash(app, stopped, crash_in):
 def test_a_finished_run_can_be_rewound(app, stopped):
     app.train(*EVERY_STEP)
     assert "continuing from step 9" in app.train(*EVERY_STEP, "ckpt_path=run/checkpoints/step-00000009.ckpt").said
+    assert "new run_dir" in app.refused(*EVERY_STEP, "run_dir=run", "ckpt_path=run/checkpoints/set-aside-1/last.ckpt")
 
 
 def test_a_last_checkpoint_that_is_older_gives_way_to_the_newest(app, stopped):
@@ -167,7 +168,7 @@ def test_a_job_loads_its_own_python_objects_when_it_restarts(app):
     run = app.train(*task, *layout("2"), env={"TOY_FAULT": "raise:5:1"})
     assert run.said.index("holds Python objects") < run.said.index("planted fault")
     assert "continuing from step 4" in run.said
-    assert Plain().gap(run) < 1e-9
+    assert run.curve("train/loss") == pytest.approx(Plain().losses)
 
 
 def test_a_requeued_job_does_too_but_no_other_job_and_no_copy(app):

@@ -44,10 +44,30 @@ def test_a_finished_run_that_is_lengthened_is_the_longer_run(app, alone, length)
     assert exact.logged(run)[length:] == exact.logged(alone)[length:]
 
 
-def test_a_lengthened_run_goes_on_from_before_its_end_hooks(app):
-    alone = ours(app, "Rewritten", into="alone")
-    ours(app, "Rewritten", "trainer.max_steps=4")
-    assert ours(app, "Rewritten").ends == alone.ends
+@pytest.mark.parametrize("name", ["Rewritten", "SwapsAtTheEnd"])
+def test_a_lengthened_run_goes_on_from_before_its_end_hooks(app, name):
+    alone = ours(app, name, into="alone")
+    ours(app, name, "trainer.max_steps=4")
+    assert ours(app, name).ends == alone.ends
+
+
+def test_a_table_that_follows_the_length_is_made_anew(app):
+    ours(app, "Tabled")
+    run = ours(app, "Tabled", "trainer.max_epochs=3")
+    assert run.checkpoint()["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(0.01)
+    assert "model.rates is as the start hooks have now set it" in run.said
+
+
+def test_a_branch_does_not_write_into_its_parents_folder(app):
+    parent = ours(app, "KeepsAPath", stop=2, into="parent")
+    branch = ours(app, "KeepsAPath", "ckpt_path=parent/checkpoints/last.ckpt")
+    assert [(run.path / "step.txt").read_text() for run in (parent, branch)] == ["2", "6"]
+
+
+def test_an_iterator_and_a_large_table_that_have_moved_on_are_named(app):
+    ours(app, "BeyondSaving", stop=2)
+    said = ours(app, "BeyondSaving").said
+    assert ("model.unlabelled had changed" in said, "model.table had changed" in said) == (True, True)
 
 
 def test_a_run_that_dies_in_its_end_hooks_runs_them_again(app):
@@ -77,6 +97,10 @@ def test_a_run_that_dies_in_its_end_hooks_runs_them_again(app):
         ("Swa", [5, 6, 9]),
         ("Pruned", [4, 6]),
         ("AccumulatesByHand", [2, 4]),
+        ("Aliased", [2]),
+        ("OddContainers", [2, 4]),
+        ("ReachesOut", [7]),
+        ("SavesItsAdapter", [2]),
     ],
 )
 def test_a_habit_survives_stops(app, name, stops):
@@ -119,11 +143,14 @@ def test_a_deadline_belongs_to_its_own_start(app):
     assert ours(app, "HasDeadline", env={"SECONDS_LEFT": 1000}).result["global_step"] == 6
 
 
-def test_what_each_rank_has_to_itself_is_restored(app):
-    alone = ours(app, "OwnHead", *layout("2"), into="alone")
-    assert alone.ends[0] != alone.ends[1]
-    ours(app, "OwnHead", *layout("2"), stop=2)
-    assert ours(app, "OwnHead", *layout("2")).ends == alone.ends
+@pytest.mark.parametrize("name", ["OwnHead", "ShardedOptimizer", "Adversarial"])
+def test_what_each_rank_has_to_itself_is_restored(app, name):
+    task = [name, *layout("2"), "data.global_batch_size=8"]
+    alone = ours(app, *task, into="alone")
+    assert (alone.ends[0] != alone.ends[1]) == (name == "OwnHead")
+    ours(app, *task, stop=2)
+    run = ours(app, *task)
+    assert (run.ends, "not restored" in run.said) == (alone.ends, False)
 
 
 def test_on_other_ranks_the_plan_names_what_differed_between_them(app):

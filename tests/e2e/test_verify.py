@@ -85,11 +85,12 @@ def test_each_flaw_is_caught_and_no_other_is_named(app, command, shape, expected
         (task("Sound", TOKENS, "+model.tokens=true", "+data.train_dataset.noise=0.1", "data.num_workers=1"), "3a2"),
         (task("Sound", BF16), "1a3"),
         slow(task("Sound", "trainer.precision=16-mixed"), "1a3"),
+        (task("Ramping"), "1a2"),
         (task("Mindful", size=14), "1a2"),  # the stop falls on an epoch's end, after a short step
         slow(task("Manual"), "2"),
         slow(task("Sound", "data.train_dataset._target_=flawed.Stream"), "2"),
     ],
-    ids=["tokens", "bf16", "fp16", "state", "manual", "stream"],
+    ids=["tokens", "bf16", "fp16", "attribute", "state", "manual", "stream"],
 )
 def test_a_sound_module_passes(app, command, shape):
     said = app.run(*command, *layout(shape)).out

@@ -1,6 +1,5 @@
 """Modules and data sets that each have one reason not to be the same run, and a few that only look as if they had."""
 
-import itertools
 import os
 import random
 
@@ -91,15 +90,18 @@ class Ramping(Sound):
         self.ramp += 0.5
 
 
-class Forgetful(Ramping):
-    """It counts in an object that no checkpoint can hold."""
+class Forgetful(Sound):
+    """It counts in a list that is too long for a checkpoint to take as an attribute."""
 
     def __init__(self):
         super().__init__()
-        self.ramps = itertools.count(1.0, 0.5)
+        self.ramp = [1.0] * 100_001
 
-    def on_train_batch_start(self, *_):
-        self.ramp = next(self.ramps)
+    def loss(self, batch):
+        return super().loss(batch) * self.ramp[0]
+
+    def on_train_batch_end(self, *_):
+        self.ramp[0] += 0.5
 
 
 class Mindful(Ramping):

@@ -1,5 +1,9 @@
 """Small modules, each with one habit of real projects. Stock Lightning trains them all."""
 
+import collections
+import copy
+import dataclasses
+import itertools
 import json
 import os
 import signal
@@ -13,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Sampler, Subset
 from torchmetrics import MaxMetric
+from torchmetrics.aggregation import RunningMean
 
 
 def fixed(*shape, seed):
@@ -359,6 +364,142 @@ class HasDeadline(Plain):
 
     def on_train_batch_end(self, *args):
         self.trainer.should_stop = self.global_step > 2 and time.time() > self.deadline
+
+
+class AveragesThroughAList(pl.Callback):
+    """Its list holds the very tensors of its copy of the model."""
+
+    def on_fit_start(self, trainer, module):
+        self.copy = copy.deepcopy(module.second).requires_grad_(False)
+        self.tensors = list(self.copy.state_dict().values())
+
+    def on_train_batch_end(self, trainer, module, *args):
+        for average, live in zip(self.tensors, module.second.state_dict().values(), strict=True):
+            average.lerp_(live, 0.3)
+
+    def on_train_end(self, trainer, module):
+        module.second.load_state_dict(self.copy.state_dict())
+
+
+class Aliased(Plain):
+    def configure_callbacks(self):
+        return [AveragesThroughAList()]
+
+
+class SwapsAtTheEnd(Plain):
+    def __init__(self):
+        super().__init__()
+        self.average = copy.deepcopy(self.second).requires_grad_(False)
+
+    def on_train_batch_end(self, *args):
+        self.average.weight.lerp_(self.second.weight.detach(), 0.3)
+
+    def on_train_end(self):
+        self.average.weight.data, self.second.weight.data = self.second.weight.data, self.average.weight.data
+        self.average.weight.mul_(2)
+
+
+@dataclasses.dataclass(slots=True)
+class Level:
+    value: float = 1.0
+
+
+class OddContainers(Plain):
+    """Scales its loss by state in slots, in a dict with a factory, in a windowed metric and beside a text."""
+
+    def __init__(self):
+        super().__init__()
+        self.level, self.levels, self.window = Level(), collections.defaultdict(lambda: 1.0), RunningMean(window=3)
+
+    def on_train_start(self):
+        self.origin = {"name": "first", "norm": self.first.weight.norm().item()}
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        self.level.value += 0.1
+        self.levels[self.global_step % 4] += 0.2
+        self.window.update(loss.detach())
+        return loss / (self.level.value + sum(self.levels.values()) + self.window.compute() + self.origin["norm"])
+
+
+class ReachesOut(Plain):
+    """Its hooks register a forward hook and set the Trainer's clipping."""
+
+    trainer_arguments = {"max_epochs": 3}
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.first.register_forward_hook(lambda layer, inputs, output: output / 2)
+
+    def on_train_epoch_end(self):
+        self.trainer.gradient_clip_val = 0.1
+
+
+class SavesItsAdapter(Plain):
+    def __init__(self):
+        super().__init__()
+        self.first.requires_grad_(False)
+
+    def state_dict(self, *args, **kwargs):
+        return {name: value for name, value in super().state_dict(*args, **kwargs).items() if "first" not in name}
+
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict(state, strict=False)
+
+
+class Adversarial(Plain):
+    """Each backward pass leaves gradients for the other optimizer, and a flag ends its warm-up."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.warm = False, False
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(layer.parameters(), lr=0.05) for layer in (self.first, self.second)]
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            self.manual_backward(super().training_step(batch, batch_idx) * (1 if self.warm else 0.1))
+            optimizer.step()
+            optimizer.zero_grad()
+        self.warm = True
+
+
+class ShardedOptimizer(Plain):
+    def configure_optimizers(self):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.05)
+
+
+class Tabled(Plain):
+    def on_train_start(self):
+        self.rates = torch.linspace(0.05, 0.01, self.trainer.estimated_stepping_batches)
+
+    def on_train_batch_start(self, *args):
+        self.optimizers().param_groups[0]["lr"] = self.rates[self.global_step].item()
+
+
+class KeepsAPath(Plain):
+    path = None
+
+    def on_train_batch_end(self, *args):
+        self.path = self.path or os.path.join(self.trainer.default_root_dir, "step.txt")
+        Path(self.path).write_text(str(self.global_step))
+
+
+class BeyondSaving(Plain):
+    """Draws from a second loader, and reorders a table that is past the limits."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = list(range(100_001))
+
+    def on_train_start(self):
+        self.unlabelled = itertools.cycle(DataLoader(Rows(64), batch_size=8))
+
+    def on_train_batch_end(self, *args):
+        self.table.append(self.table.pop(0))
 
 
 # Replicas

@@ -75,6 +75,13 @@ def test_a_metrics_state_is_merged_as_a_sync_would():
     assert (merged.compute(), merged.update_count) == (2, 2)
 
 
+def test_counting_a_modules_hooks():
+    module = torch.nn.Linear(1, 1)
+    for register in module.register_forward_hook, module.register_forward_pre_hook, module.register_full_backward_hook:
+        register(print)
+    assert private.hook_count(module) == 3
+
+
 def test_what_ddp_was_told_to_ignore():
     module = torch.nn.Linear(1, 1)
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["bias"])

@@ -48,7 +48,7 @@ def finished_result(job: Job, folder: RunFolder) -> dict[str, Any] | None:
     finished = result.get("status") == "finished"
     if saved is not None and (finished or checkpoints.candidates(folder.checkpoints)):
         changes.check(saved, job.config, folder.read("plan"), folder.path)
-        if finished and not changes.is_longer(saved, job.config) and not start.is_rewind(job.config, folder):
+        if finished and not changes.is_longer(saved, job.config) and not start.goes_back(job.config, folder):
             return result
     start.check_checkpoints_exist(job.config, folder)
     return None

@@ -38,6 +38,12 @@ def is_rewind(config: Config, folder: RunFolder) -> bool:
     return names_new_checkpoint(config, folder) and _is_inside(config.ckpt_path or "", folder)
 
 
+def goes_back(config: Config, folder: RunFolder) -> bool:
+    """Whether ckpt_path is new and anywhere in checkpoints/, so that even a finished run must heed or refuse it."""
+    path = Path(config.ckpt_path or "").expanduser().resolve()
+    return names_new_checkpoint(config, folder) and path.is_relative_to(folder.checkpoints.resolve())
+
+
 def newest(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
     """The run's newest whole checkpoint."""
     last = folder.checkpoints / checkpoints.LAST

@@ -20,6 +20,7 @@ _CAUSES = (
     "- A hook or the optimizer changes weights or gradients by something that only its own rank has: "
     "its batch, its loss, its rank, or a random generator of its own.\n"
     "- A scheduler or a hook sets another learning rate on each rank, or one rank skips the optimizer's step.\n"
+    "- A layer changes its weights in the forward pass, as an Embedding with max_norm does.\n"
     "- The optimizer holds a parameter that is not part of the module, so DDP does not average its gradient.\n"
     "- The nodes' hardware differs or is faulty.\n"
     "Give every rank the same value, as with self.trainer.strategy.reduce(). "

@@ -62,7 +62,7 @@ class Driver(pl.Callback):
                 f"data.global_batch_size={steps.batch.size} at once, or use more devices."
             )
         self._refuse_callbacks()
-        self.live.attributes.note_first_values()
+        self.live.note_first_values()
         # Values are gathered at logged steps only, unless something may steer by them at every step.
         self._watched = self.session.hooked("on_train_batch_end", but=BLIND) or any(
             config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs

@@ -229,6 +229,11 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def hook_count(module: torch.nn.Module) -> int:
+    """How many forward and backward hooks are registered on the module itself."""
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+
+
 def stops_early(trainer: pl.Trainer) -> bool:
     """`should_stop`, once min_steps and min_epochs allow it."""
     return trainer.should_stop and trainer.fit_loop._can_stop_early

@@ -129,8 +129,9 @@ class Resuming:
         session.strategy.load_weights = None
         if self._overwritten:  # a callback's load hook may have put other weights in place since
             self._load_all(checkpoint)
-        self.live.load_optimizers(checkpoint, self._saved)
-        self._explain(self._load_attributes_and_logs())
+        notes = self.live.load_optimizers(checkpoint, self._saved)
+        self._explain(notes + self._load_attributes_and_logs())
+        self.live.trained.update(self._saved.get("trained", []))
         if self.same_run:
             states.load_modes(session.module, self.state["modes"])
         self._redraw_order()
@@ -162,6 +163,7 @@ class Resuming:
 
     def _load_attributes_and_logs(self) -> list[str]:
         """Returns a note on each thing that could not be put back."""
+        unmerged = self.live.load_metrics_and_logs(self.state)  # first, since it resets the metrics' attributes
         notes = []
         if self._saved:
             by_rank = self._saved["by_rank"]
@@ -174,7 +176,6 @@ class Resuming:
             if not same_ranks:
                 names = dict.fromkeys(name for own in by_rank for name in own["attributes"])
                 notes += [f"{name} differed between the ranks, whose number has changed" for name in names]
-        unmerged = self.live.load_metrics_and_logs(self.state)
         return notes + [f"the metric {name} cannot be merged onto fewer ranks" for name in unmerged]
 
     def _explain(self, notes: list[str]) -> None:

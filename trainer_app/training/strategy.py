@@ -45,7 +45,7 @@ class StepStrategy(DDPStrategy):
         self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
         self.load_weights: Callable[[Mapping[str, Any]], None] | None = None  # in place of Lightning's way
         self.defers_optimizers = False  # a resume loads them itself, after the start hooks
-        self.stepped: list[Any] = []  # with manual optimization, the optimizers that the last step has stepped
+        self.stepped: list[Any] = []  # with manual optimization: the optimizers, since the last backward pass
         self.slow = True  # until the first step is done
         self.add_up: Callable[[Sequence[float]], Sequence[float]] = group.sum  # once per step
         self.counted = True  # whether the last step was weighed by counts, or may have been
@@ -176,6 +176,7 @@ class StepStrategy(DDPStrategy):
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         module, step = self.lightning_module, self._step
         if not module.automatic_optimization:
+            self.stepped = []  # this pass may reach their parameters too
             self.losses.note(self._number, self.micro.indices, closure_loss)
             factor = len(self.micro.indices) * self.world_size / step.samples
             return super().backward(closure_loss * factor, optimizer, *args, **kwargs)

@@ -4,10 +4,12 @@ A resume builds every object anew, so only what has changed since then is saved.
 checkpoint cannot hold, only its description is, and the resume says that it is missing.
 """
 
+import io
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +22,9 @@ from trainer_app.training.live.owners import Owner
 from trainer_app.training.live.values import Encoder, Limits, NotPlain
 
 _LIMITS = Limits(items=100_000, bytes=math.inf)
-_DATA_LIMITS = Limits(items=10_000, bytes=16 * 2**20)  # beyond these, it is taken for the data itself
-_SMALL = 16 * 2**20  # bytes up to which a value is copied on the chance that it will change
+# In data sets and data modules, a value past these is taken for the data itself. The bytes are of all values together.
+_DATA_ITEMS, _DATA_BYTES = 10_000, 16 * 2**20
+_SMALL = 64 * 2**10  # bytes that are too few to count
 _MONTH = 30 * 24 * 3600
 
 # What is saved of one attribute: its `owner`'s path, its `key`, and one of a `value`, the description of an
@@ -41,6 +44,16 @@ class Slot:
     encoded: Any
     size: int  # bytes in tensors and arrays
     mark: str
+    tensors: tuple[int, ...] = ()  # where they are in memory
+
+    @property
+    def identity(self) -> tuple[int, tuple[int, ...]]:
+        return id(self.value), self.tensors
+
+    @property
+    def is_iterator(self) -> bool:
+        """Whether it moves on with nothing to show for it, as `itertools.cycle` over a second loader does."""
+        return isinstance(self.value, Iterator) and not isinstance(self.value, io.IOBase)
 
 
 Slots = dict[str, Slot]
@@ -60,6 +73,23 @@ def _walk(roots: dict[str, Any]) -> list[Owner]:
     return owners.walk({path: item for path, item in roots.items() if not path.startswith("schedulers.")})
 
 
+def _slot(owner: Owner, key: str, value: Any, encoder: Encoder) -> Slot:
+    try:
+        encoded = encoder.encode(value)
+    except NotPlain:
+        return _opaque(owner, key, value, encoder.is_past_limits)
+    return Slot(owner, key, value, True, encoded, encoder.bytes, values.digest(encoded), tuple(encoder.tensors))
+
+
+def _opaque(owner: Owner | None, key: str, value: Any, is_large: bool = False) -> Slot:
+    content = values.sample(value) if is_large else ""
+    return Slot(owner, key, value, False, None, 0, f"{id(value)} {values.describe(value)} {content}")
+
+
+def _belongs_to_its_start(leaf: Any) -> bool:
+    return isinstance(leaf, str) or _is_clock(leaf)
+
+
 def _is_clock(number: Any) -> bool:
     """Whether a number may be a time or a deadline, which means nothing to another process."""
     if isinstance(number, bool) or not isinstance(number, int | float):
@@ -69,17 +99,26 @@ def _is_clock(number: Any) -> bool:
     return is_uptime or abs(number) > 1e9
 
 
-def _assign(item: Any, key: str, value: Any, in_place: bool) -> None:
+def _assign(item: Any, key: str, value: Any, entry: Entry) -> None:
+    """Sets an attribute. Where the run had changed it in place, so does this, since others may hold it too."""
     present = getattr(item, key, None)
+    if isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor):
+        value = value.to(present.device)
+    elif isinstance(present, defaultdict) and isinstance(value, defaultdict):
+        value.default_factory = present.default_factory
+    if entry["same_tensors"]:
+        value = values.fill_tensors(present, value)
+    if value is present:
+        return
     is_parameter = isinstance(present, torch.nn.Parameter)
-    if (in_place or is_parameter) and values.fill(present, value):
+    if (entry["in_place"] or is_parameter) and values.fill(present, value):
         return
     if isinstance(present, torch.nn.Parameter):
         present.data = value
     elif isinstance(item, torch.nn.Module | dict):
         setattr(item, key, value)
     else:
-        vars(item)[key] = value  # a frozen dataclass would refuse setattr
+        object.__setattr__(item, key, value)  # a frozen dataclass would refuse setattr
 
 
 class Attributes:
@@ -89,7 +128,8 @@ class Attributes:
     def __init__(self, roots: Callable[[], dict[str, Any]], weights: Callable[[], set[int]], device: torch.device):
         self._roots, self._weights, self._device = roots, weights, device
         self._first: dict[str, str] = {}  # each one's mark when it was built
-        self._identities: dict[str, int] = {}  # and its id then, to tell a change in place from an assignment
+        # Its id and its tensors' addresses then, to tell a change in place from an assignment.
+        self._identities: dict[str, tuple[int, tuple[int, ...]]] = {}
         self._at_start: dict[str, str] = {}  # the marks that on_fit_start and on_train_start left, where they set one
         self._remade: dict[str, str] = {}  # the marks of the objects that a resume makes again by itself
         self.touched: set[str] = set()  # to be saved even where they equal their first value
@@ -102,22 +142,17 @@ class Attributes:
         if roots is None:
             roots = self._roots()
         weights = self._weights()
-        slots = {path: self._slot(None, path, item, weights) for path, item in roots.items()}
+        slots = {path: _opaque(None, path, item) for path, item in roots.items()}
+        left_for_data = _DATA_BYTES
         for owner in _walk(roots):
             for key, value in owner.attributes.items():
-                if not (values.is_dense(value) and values.address(value) in weights):
-                    slots[f"{owner.path}.{key}"] = self._slot(owner, key, value, weights)
+                if values.is_dense(value) and values.address(value) in weights:
+                    continue
+                limits = Limits(_DATA_ITEMS, max(_SMALL, left_for_data)) if owner.is_data else _LIMITS
+                slot = slots[f"{owner.path}.{key}"] = _slot(owner, key, value, Encoder(limits, weights))
+                if owner.is_data and slot.size > _SMALL:
+                    left_for_data -= slot.size
         return slots
-
-    def _slot(self, owner: Owner | None, key: str, value: Any, weights: set[int]) -> Slot:
-        encoder = Encoder(_DATA_LIMITS if owner and owner.is_data else _LIMITS, weights)
-        try:
-            if owner is None:
-                raise NotPlain
-            encoded = encoder.encode(value)
-        except NotPlain:
-            return Slot(owner, key, value, False, None, 0, f"{id(value)} {values.describe(value)}")
-        return Slot(owner, key, value, True, encoded, encoder.bytes, values.digest(encoded))
 
     # Noticing changes
 
@@ -125,27 +160,28 @@ class Attributes:
         """Call it before the start hooks."""
         slots = self.scan()
         self._first = {name: slot.mark for name, slot in slots.items()}
-        self._identities = {name: id(slot.value) for name, slot in slots.items()}
+        self._identities = {name: slot.identity for name, slot in slots.items()}
 
     def note_start(self) -> None:
         """Call it after `on_train_start`."""
         for name, slot in self.scan().items():
             if slot.mark != self._first.get(name):
-                self._identities[name] = id(slot.value)
+                self._identities[name] = slot.identity
                 self.touched.add(name)
                 (self._at_start if slot.is_plain else self._remade)[name] = slot.mark
 
     @contextmanager
     def watching_hooks(self) -> Iterator[list[str]]:
         """Around hooks that a resume may run again. Fills the list with the paths of the objects that they make."""
-        before = {name: slot.mark for name, slot in self.scan().items()}
+        before = self.scan()
         made: list[str] = []
         yield made
         for name, slot in self.scan().items():
-            if slot.mark != before.get(name):
+            old = before.get(name)
+            if old is None or slot.mark != old.mark:
                 self.touched.add(name)
                 self._at_start.pop(name, None)
-                if not slot.is_plain:
+                if not slot.is_plain and (old is None or slot.value is not old.value):
                     self._remade[name] = slot.mark
                     made.append(name)
 
@@ -161,7 +197,7 @@ class Attributes:
             old = before.get(name)
             same_owner = old and old.owner and slot.owner and old.owner.item is slot.owner.item
             if not same_owner and (slot.owner or not old or old.mark != slot.mark):
-                self._first[name], self._identities[name] = slot.mark, id(slot.value)
+                self._first[name], self._identities[name] = slot.mark, slot.identity
                 self.touched.discard(name)
             elif old and old.mark != slot.mark and not slot.is_plain:
                 self._remade[name] = slot.mark
@@ -169,29 +205,36 @@ class Attributes:
     # Saving
 
     def _has_changed(self, name: str, slot: Slot) -> bool:
-        return name in self.touched or slot.mark != self._first.get(name)
+        return name in self.touched or slot.is_iterator or slot.mark != self._first.get(name)
 
     def _entry(self, name: str, slot: Slot) -> Entry:
         entry: Entry = {"owner": slot.owner and slot.owner.path, "key": slot.key}
         if not slot.is_plain:
-            return entry | {"object": values.describe(slot.value), "remade": self._remade.get(name) == slot.mark}
+            is_remade = self._remade.get(name) == slot.mark or isinstance(slot.value, range)
+            return entry | {"object": values.describe(slot.value), "remade": is_remade and not slot.is_iterator}
+        first_id, first_tensors = self._identities.get(name, (None, ()))
         return entry | {
             "value": slot.encoded,
             "mark": slot.mark,
-            "in_place": self._identities.get(name) == id(slot.value),
-            "of_start": self._at_start.get(name) == slot.mark and not slot.size,
+            "size": slot.size,
+            "in_place": first_id == id(slot.value),
+            "same_tensors": bool(slot.tensors) and first_tensors == slot.tensors,
+            "of_start": self._at_start.get(name) == slot.mark,
         }
 
     def changes(self, now: Slots) -> Entries:
         """What has changed, with tensors that are not copies."""
         return {name: self._entry(name, slot) for name, slot in now.items() if self._has_changed(name, slot)}
 
-    def freeze(self, slots: Slots, large: bool) -> Frozen:
-        """Copies the attributes, to tell later what they were. Large ones only if asked, and if they have changed."""
+    def freeze(self, slots: Slots, is_wanted: Callable[[Slot, bool], bool]) -> Frozen:
+        """Copies attributes, to tell later what they were: the small ones, and the others for which `is_wanted` holds.
+
+        That also gets whether the attribute has changed.
+        """
         changed = frozenset(name for name, slot in slots.items() if self._has_changed(name, slot))
         entries = {}
         for name, slot in slots.items():
-            if slot.size <= _SMALL or (large and name in changed):
+            if slot.size <= _SMALL or is_wanted(slot, name in changed):
                 entries[name] = snapshot.rebuilt(self._entry(name, slot), lambda tensor: tensor.to("cpu", copy=True))
         return Frozen(entries, {name: slot.mark for name, slot in slots.items()}, changed)
 
@@ -223,42 +266,55 @@ class Attributes:
                 continue
             item = items[entry["owner"]]
             if "value" in entry:
-                _assign(item, entry["key"], values.decode(entry["value"], self._device), entry["in_place"])
+                with suppress(NotPlain):  # a random generator of another kind of device
+                    _assign(item, entry["key"], values.decode(entry["value"], self._device), entry)
             elif "absent" in entry:
-                vars(item).pop(entry["key"], None)
+                getattr(item, "__dict__", {}).pop(entry["key"], None)
 
     def restore(self, entries: Entries, same_setting: bool) -> list[str]:
         """Puts the saved attributes back, and returns a note on each that could not be.
 
-        What `on_train_start` has just set stays if it may belong to this start: a text, a time, or, unless
-        `same_setting`, any number, since that may follow from the run's length or the number of ranks.
+        What `on_train_start` has just set stays if it may belong to this start: a text or a time. Unless
+        `same_setting`, so does a number, or a table of another size, since it may follow from the length or the ranks.
         """
-        now, notes, lacking = self.scan(), [], set()
-        for name, entry in entries.items():
-            if "object" not in entry:
-                continue
-            if name not in now or values.describe(now[name].value) != entry["object"]:
-                lacking.add(entry["owner"])
-                notes.append(f"{name} was {entry['object']}")
-            elif not entry["remade"]:
-                notes.append(f"{name} had been replaced")
+        now = self.scan()
+        present = {owner.path for owner in self.owners()}
+        missing, notes = _missing_objects(entries, now)
+        lacking = {entries[name]["owner"] for name in missing}
         wanted = {}
         for name, entry in entries.items():
             if "value" not in entry:
                 continue
-            if entry["owner"] in lacking and isinstance(entry["value"], bool):
+            if entry["owner"] not in present:
+                if not name.startswith(tuple(f"{each}." for each in missing)):
+                    missing.append(entry["owner"])
+                    notes.append(f"{entry['owner']} does not exist yet")
+            elif entry["owner"] in lacking and isinstance(entry["value"], bool):
                 notes.append(f"{name} is left as it is, since it may say that a missing object has been made")
-                continue
-            entry = entry | {"value": secrets.reveal(entry["value"])}
-            if entry["of_start"] and name in now:
-                if any(isinstance(each, str) or _is_clock(each) for each in values.scalars(entry["value"])):
-                    continue
-                if not same_setting:
-                    if now[name].mark != entry["mark"]:
-                        notes.append(f"{name} is as the start hooks have now set it")
-                    continue
-                self._at_start[name] = entry["mark"]
-            wanted[name] = entry
-        self.put(wanted)
+            elif not entry["of_start"] or name not in now or not now[name].is_plain:
+                wanted[name] = entry
+            elif same_setting or 0 < entry["size"] == now[name].size:
+                value = values.prefer(entry["value"], now[name].encoded, _belongs_to_its_start)
+                wanted[name] = entry | {"value": value}
+                self._at_start[name] = values.digest(value)
+            elif (
+                values.digest(values.prefer(entry["value"], now[name].encoded, _belongs_to_its_start)) != now[name].mark
+            ):
+                notes.append(f"{name} is as the start hooks have now set it")
+        self.put(secrets.reveal(wanted))
         self.touched.update(wanted)
         return notes
+
+
+def _missing_objects(entries: Entries, now: Slots) -> tuple[list[str], list[str]]:
+    """The paths of the objects that the run had and now lacks, and a note on each that is not as it was."""
+    missing, notes = [], []
+    for name, entry in entries.items():
+        if "object" not in entry:
+            continue
+        if name not in now or values.describe(now[name].value) != entry["object"]:
+            missing.append(name)
+            notes.append(f"{name} was {entry['object']}")
+        elif not entry["remade"]:
+            notes.append(f"{name} had changed, and is {entry['object']}")
+    return missing, notes

@@ -14,12 +14,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from trainer_app.training import private, snapshot
-from trainer_app.training.live.attributes import Attributes, Entries, Frozen, Slots
+from trainer_app.training.live.attributes import Attributes, Entries, Frozen, Slot, Slots
 from trainer_app.training.loaders import Builder
 from trainer_app.training.session import Session
 
 # A moment as a checkpoint holds it: `epoch`, `step`, the `attributes` that have changed since, and `weights` if used.
 Saved = dict[str, Any]
+_LARGEST = 16 * 2**20  # bytes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class _WeightsUsed(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and any(isinstance(each, torch.nn.Parameter) for each in args):
             self.used = True
         return result
+
+
+def _may_shape_a_loader(slot: Slot, has_changed: bool) -> bool:
+    """Whether a large value is worth a copy: a table of the data's or of the module's own, but no copy of a model."""
+    is_the_modules = slot.owner is not None and slot.owner.path == "model" and len(slot.tensors) <= 1
+    return slot.size <= _LARGEST and (is_the_modules or (slot.owner is not None and slot.owner.is_data))
 
 
 def _copy_of_weights(module: pl.LightningModule) -> dict[str, Any]:
@@ -73,7 +80,7 @@ class Moments:
         with ExitStack() as stack:
             if saved := self.to_replay.pop(name, None):
                 stack.enter_context(self._as_of(saved, roots))
-            frozen = self._attributes.freeze(self._attributes.scan(roots), large=False)
+            frozen = self._attributes.freeze(self._attributes.scan(roots), _may_shape_a_loader)
             with _WeightsUsed() as watch:
                 made = make()
             weights = _copy_of_weights(self._module) if watch.used else None
@@ -85,7 +92,7 @@ class Moments:
         module, attributes = self._module, self._attributes
         then: Entries = saved["attributes"]
         present = {name: slot for name, slot in attributes.scan(roots).items() if name in then}
-        later = attributes.freeze(present, large=True).entries
+        later = attributes.freeze(present, lambda *_: True).entries
         later_weights = saved["weights"] and _copy_of_weights(module)
         attributes.put(then, roots)
         if later_weights:

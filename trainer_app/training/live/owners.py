@@ -1,5 +1,7 @@
 """Finds the objects that hold a run's state, and their attributes, from the module, the callbacks and the data."""
 
+import enum
+import inspect
 import site
 import sys
 import sysconfig
@@ -18,14 +20,16 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Sampler
 from torchmetrics import Metric, MetricCollection, SumMetric
 
+from trainer_app.training import private
+
 DATA_ROOTS = ("data.", "train_", "val_")  # how the names of the roots that are data begin
 _LONGEST = 1000  # items of a list or a dict in which to look for objects
-_HOLD_STATE = (nn.Module, torch.optim.Optimizer, Dataset, Sampler, SimpleNamespace, AttributeDict)
+_TRAINER_SETTINGS = ("gradient_clip_val", "check_val_every_n_epoch", "limit_val_batches")  # that hooks adjust
+_HOLD_STATE = (pl.Trainer, nn.Module, torch.optim.Optimizer, Dataset, Sampler, SimpleNamespace, AttributeDict)
 # Lightning's own callbacks save what they need. An iterable is read again up to its position, from its first state.
 _NEVER = (
     type,
     ModuleType,
-    pl.Trainer,
     LightningOptimizer,
     IterableDataset,
     pl.callbacks.Checkpoint,
@@ -55,7 +59,9 @@ def _is_the_users(kind: type) -> bool:
 def _holds_state(item: Any) -> bool:
     """Whether to look inside an object. A library's inner state, such as a connection's, is not ours to restore."""
     kind: type = type(item)
-    if not kind.__dictoffset__ or isinstance(item, (*_NEVER, torch.Tensor)):
+    if not (kind.__dictoffset__ or hasattr(kind, "__slots__")) or isinstance(item, (*_NEVER, torch.Tensor)):
+        return False
+    if isinstance(item, tuple | enum.Enum):  # a named tuple cannot be assigned to, and an enum's members are constant
         return False
     if isinstance(item, pl.Callback):
         return not kind.__module__.startswith("pytorch_lightning.")
@@ -72,6 +78,8 @@ def _framework_names(kind: type) -> frozenset[str]:
         names |= vars(pl.LightningModule()).keys() - {"training"}
     if issubclass(kind, pl.LightningDataModule):
         names |= vars(pl.LightningDataModule()).keys()
+    if issubclass(kind, nn.RNNBase):
+        names |= {"_flat_weights", "_flat_weight_refs"}
     if issubclass(kind, Metric):
         bare = SumMetric()
         names |= vars(bare).keys() - bare.metric_state.keys() - {"training"}
@@ -82,12 +90,34 @@ def _framework_names(kind: type) -> frozenset[str]:
     return frozenset(names)
 
 
+@cache
+def _slot_names(kind: type) -> list[str]:
+    members = [(name, each) for base in kind.__mro__ for name, each in vars(base).items() if not name.startswith("__")]
+    return [name for name, each in members if inspect.ismemberdescriptor(each)]
+
+
+@cache
+def _count(number: int) -> range:
+    """Stands for so many things that no checkpoint can hold. It is the same object for the same number."""
+    return range(number)
+
+
+def _instance_attributes(item: Any) -> dict[str, Any]:
+    """Those in its dict or its slots, less its own methods, which Lightning leaves there after redirecting one."""
+    kind: type = type(item)
+    found = {name: getattr(item, name) for name in _slot_names(kind) if hasattr(item, name)}
+    found |= getattr(item, "__dict__", {})
+    return {name: value for name, value in found.items() if not (inspect.ismethod(value) and value.__name__ == name)}
+
+
 def _attributes(item: Any) -> dict[str, Any]:
+    if isinstance(item, pl.Trainer):
+        return {name: getattr(item, name) for name in _TRAINER_SETTINGS}
     if isinstance(item, AttributeDict):
         return {name: value for name, value in item.items() if isinstance(name, str)}
     kind: type = type(item)
     hidden = _framework_names(kind)
-    found = {name: value for name, value in vars(item).items() if name not in hidden}
+    found = {name: value for name, value in _instance_attributes(item).items() if name not in hidden}
     if isinstance(item, pl.LightningModule | pl.LightningDataModule):
         found["hparams"] = item.hparams  # made at its first use
     if isinstance(item, Metric):
@@ -98,6 +128,8 @@ def _attributes(item: Any) -> dict[str, Any]:
         computed = {name.rpartition("_")[0] for name in tensors if name.endswith(("_orig", "_g"))}
         found = {name: value for name, value in found.items() if name not in computed}
         found |= tensors | dict(item.named_children())
+        if hooks := private.hook_count(item):
+            found["(hooks)"] = _count(hooks)
     return found
 
 

@@ -1,6 +1,7 @@
 """Takes a run's live state for a checkpoint, and puts it back."""
 
 import copy
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from trainer_app.config import secrets
 from trainer_app.training import snapshot, states
+from trainer_app.training.checksum import checksum
 from trainer_app.training.live import metrics, optimizers, values, weights
 from trainer_app.training.live.attributes import Attributes, Entries, Frozen
 from trainer_app.training.live.moments import LoaderBuilder, Moments
@@ -42,6 +44,8 @@ class LiveState:
         session.loaders.builder = LoaderBuilder(session, self.attributes, self.moments)
         # For each object that an epoch's start hooks have made, the last epoch in which they did.
         self.made_in: dict[str, int] = {}
+        self.trained: set[str] = set()  # the parameters that are known to have changed in the run
+        self._first_checksums: dict[str, int] | None = None
         self.epoch_starts: dict[int, dict[str, Any]] = {}  # the step, and the optimizers' groups, before those hooks
 
     @property
@@ -61,6 +65,7 @@ class LiveState:
             roots[f"callbacks.{name}" + f"#{seen[name]}" * (seen[name] > 1)] = callback
         roots |= {f"optimizers.{number}": each for number, each in enumerate(trainer.optimizers)}
         roots |= {f"schedulers.{number}": each.scheduler for number, each in enumerate(trainer.lr_scheduler_configs)}
+        roots["trainer"] = trainer
         if session.loaders.own and session.datamodule:
             roots["data.module"] = session.datamodule
         return roots | session.loaders.in_use
@@ -98,6 +103,16 @@ class LiveState:
         named = self.module.named_parameters()
         return {name: each.grad for name, each in named if each.grad is not None and id(each) not in used}
 
+    def note_first_values(self) -> None:
+        """Call it before the start hooks. Weights are noted only where a hook may drop or replace them."""
+        self.attributes.note_first_values()
+        if self.session.hooked("on_save_checkpoint") or self.session.hooked("on_train_end"):
+            self._first_checksums = {name: checksum(each) for name, each in self._parameters().items()}
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        named = self.module.named_parameters(remove_duplicate=False)
+        return {name: each for name, each in named if values.is_dense(each)}
+
     def groups(self) -> list[optimizers.Groups]:
         return [optimizers.group_names(optimizer, self.module) for optimizer in self.trainer.optimizers]
 
@@ -128,6 +143,8 @@ class LiveState:
             "modes": states.modes(self.module),
             "inner_optimizers": {path: state for path, state in inner.items() if snapshot.is_plain_data(state)},
             "gradients": self._pending_gradients(),
+            "untrained": self._untrained() if as_copy else set(),
+            "trained": sorted(self.trained),
             "should_stop": bool(self.trainer.should_stop),
             "made_in": dict(self.made_in),
             "epoch_starts": dict(self.epoch_starts),
@@ -141,13 +158,12 @@ class LiveState:
             return Capture(shared, own, None, {})
         shared["gradients"] = _on_host(shared["gradients"])
         shared = snapshot.rebuilt(shared, lambda tensor: tensor)
-        frozen = self.attributes.freeze(self.attributes.scan(), large=True)
-        return Capture(shared, own, frozen, self._lightning_entries())
+        frozen = self.attributes.freeze(self.attributes.scan(), lambda slot, has_changed: has_changed)
+        return Capture(shared, own, frozen, self._lightning_entries(shared["untrained"]))
 
-    def _lightning_entries(self) -> dict[str, Any]:
+    def _lightning_entries(self, untrained: set[str]) -> dict[str, Any]:
         """The weights are copied. The optimizers' tensors are not, since only a step changes them."""
         trainer, datamodule = self.trainer, self.session.datamodule
-        untrained = self._untrained()
         entries: dict[str, Any] = {
             "state_dict": {
                 name: value if name in untrained else _on_host(value)
@@ -166,11 +182,14 @@ class LiveState:
 
     def _untrained(self) -> set[str]:
         """The names of the parameters that are as the module was built or loaded."""
-        return {
-            name
-            for name, parameter in self.module.named_parameters(remove_duplicate=False)
-            if not parameter.requires_grad and not any(parameter in each.state for each in self.trainer.optimizers)
-        }
+        parameters, first = self._parameters(), self._first_checksums
+        for name, parameter in parameters.items():
+            if name in self.trained:
+                continue
+            may_have_changed = parameter.requires_grad if first is None else checksum(parameter) != first.get(name)
+            if may_have_changed or any(parameter in optimizer.state for optimizer in self.trainer.optimizers):
+                self.trained.add(name)
+        return parameters.keys() - self.trained
 
     def collect(self, capture: Capture) -> dict[str, Any]:
         """The `live` entry of a checkpoint, which is whole on rank 0. Every rank calls it."""
@@ -184,15 +203,32 @@ class LiveState:
         marks = group.from_first({name: entry.get("mark") for name, entry in entries.items()})
         differing = {name: entry for name, entry in entries.items() if entry.get("mark") != marks.get(name, "")}
         own = capture.own | {
+            **self._unlike_rank_0(capture.shared, "inner_optimizers", "gradients"),
             "attributes": secrets.mask(_on_host(differing)),
             "unchanged": [name for name in marks if name not in entries],
         }
-        return capture.shared | {
+        shared = {key: value for key, value in capture.shared.items() if key != "untrained"}
+        return shared | {
+            "folder": self._folder_names(),
             "attributes": secrets.mask(entries),
             "moments": secrets.mask(self.moments.state_dict(now)),
             "by_rank": group.gather_on_first(own),
             "config": {key: config.raw.get(key) for key in ("callbacks", "data")},
         }
+
+    def _unlike_rank_0(self, state: dict[str, Any], *keys: str) -> dict[str, Any]:
+        """Those entries of the state in which this rank differs from rank 0, as a sharded optimizer's does."""
+        group = self.session.group
+        if group.world == 1:
+            return {}
+        marks = {key: [checksum(tensor) for tensor in snapshot.tensors(state[key])] for key in keys}
+        first = group.from_first(marks)
+        return {key: _on_host(state[key]) for key in keys if marks[key] != first[key]}
+
+    def _folder_names(self) -> list[str]:
+        """The run's folder as the user's code may have stored it: absolute, and as it was given."""
+        folder = self.trainer.default_root_dir
+        return [os.path.abspath(folder), folder]
 
     def overwritten(self, capture: Capture, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Lightning's entries of the capture, as far as the finished checkpoint holds something else in their place."""
@@ -201,7 +237,7 @@ class LiveState:
             for key, value in capture.lightning.items()
             if key != "state_dict" and not weights.are_equal(value, checkpoint.get(key))
         }
-        saved, now, untrained = checkpoint.get("state_dict", {}), self.module.state_dict(), self._untrained()
+        saved, now, untrained = checkpoint.get("state_dict", {}), self.module.state_dict(), capture.shared["untrained"]
         live, dropped = {}, []
         for name, value in capture.lightning["state_dict"].items():
             if name not in saved and name in untrained:  # left out to save space, as a frozen base often is
@@ -239,9 +275,19 @@ class LiveState:
 
     # Restoring
 
-    def load_optimizers(self, checkpoint: dict[str, Any], live: dict[str, Any]) -> None:
-        """Loads the optimizers and schedulers, with the groups that they had, and any pending gradients."""
-        trainer, group = self.trainer, self.session.group
+    def load_optimizers(self, checkpoint: dict[str, Any], live: dict[str, Any]) -> list[str]:
+        """Loads the optimizers and schedulers, with the groups that they had, and any pending gradients.
+
+        Returns a note on what differed between the ranks, if their number has changed.
+        """
+        trainer, group, notes = self.trainer, self.session.group, []
+        by_rank = live.get("by_rank", [])
+        for key, what in ("inner_optimizers", "an inner optimizer's state"), ("gradients", "the pending gradients"):
+            if len(by_rank) == group.world:
+                live = live | {key: by_rank[group.rank].get(key, live[key])}
+            elif any(key in own for own in by_rank):
+                live = live | {key: {}}
+                notes.append(f"{what} differed between the ranks, whose number has changed")
         for optimizer, names in zip(trainer.optimizers, live.get("groups", []), strict=False):
             optimizers.regroup(optimizer, self.module, names)
         inner, saved_inner = self._inner_optimizers(), live.get("inner_optimizers", {})
@@ -251,7 +297,7 @@ class LiveState:
         for config, state in zip(trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", []), strict=False):
             config.scheduler.load_state_dict(state)
         if not live:
-            return
+            return []
         saved = live["by_rank"][group.rank % len(live["by_rank"])]["optimizer_states"]
         for name, state in self._own_optimizer_states().items():
             for key, value in saved.get(name, {}).items():
@@ -260,6 +306,7 @@ class LiveState:
         for name, parameter in self.module.named_parameters():
             if name in live["gradients"]:
                 parameter.grad = live["gradients"][name].to(parameter, copy=True)
+        return notes
 
     def own_attributes(self, live: dict[str, Any]) -> Entries:
         """This rank's saved attributes, less those of callbacks and data whose config has changed since."""
@@ -268,8 +315,20 @@ class LiveState:
         now = self.session.config.raw.get("callbacks") or {}
         changed = [key for key, node in (live["config"]["callbacks"] or {}).items() if node != now.get(key)]
         stale = tuple(f"callbacks.{key}." for key in changed)
+        entries |= own["attributes"]
+        folders = list(zip(live["folder"], self._folder_names(), strict=True))
+
+        def rebased(text: str) -> str:
+            """A path in the run's folder follows it, so that a branch or a copy does not write into the original."""
+            for old, new in folders:
+                if f"{text}/".startswith(f"{old}/"):
+                    return new + text.removeprefix(old)
+            return text
+
         return {
-            name: entry for name, entry in (entries | own["attributes"]).items() if not f"{name}.".startswith(stale)
+            name: entry | {"value": values.with_texts(entry["value"], rebased)} if "value" in entry else entry
+            for name, entry in entries.items()
+            if not f"{name}.".startswith(stale)
         }
 
     def load_metrics_and_logs(self, state: dict[str, Any]) -> list[str]:

@@ -5,9 +5,10 @@ A number, a text or None stays as it is. Anything else becomes a tuple that begi
 
 import enum
 import hashlib
+import itertools
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "fset":
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _FACTORIES: dict[str, type] = {each.__name__: each for each in (int, float, list, set, dict)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_SAMPLED = 256
 _TENSOR_COST = 10  # a tensor counts as so many items, since it takes that much longer to look at
 
 
@@ -53,12 +55,17 @@ class Encoder:
     def __init__(self, limits: Limits, weights: set[int]) -> None:
         self._limits, self._weights = limits, weights
         self.items = self.bytes = 0
+        self.tensors: list[int] = []  # where each of its tensors is in memory
 
     def _spend(self, items: int, size: int = 0) -> None:
         self.items += items
         self.bytes += size
-        if self.items > self._limits.items or self.bytes > self._limits.bytes:
+        if self.is_past_limits:
             raise NotPlain
+
+    @property
+    def is_past_limits(self) -> bool:
+        return self.items > self._limits.items or self.bytes > self._limits.bytes
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -68,15 +75,16 @@ class Encoder:
             return _TAGS[kind], self._each(value)
         if kind in _MAPPINGS.values():
             return _TAGS[kind], self._each(value), self._each(value.values())
-        if kind is defaultdict and value.default_factory in _FACTORIES.values():
-            return "default", self._each(value), self._each(value.values()), value.default_factory.__name__
+        if kind is defaultdict:  # one with a factory of the user's gets that from the dict that it replaces
+            factory = next((name for name, each in _FACTORIES.items() if each is value.default_factory), None)
+            return "default", self._each(value), self._each(value.values()), factory
         if kind is deque:
             return "deque", self._each(value), value.maxlen
         if is_dense(value):
             return self._tensor(value)
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
             self._spend(_TENSOR_COST, value.nbytes)
-            content = np.frombuffer(value.tobytes(), np.uint8).copy()
+            content = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
             return "array", torch.from_numpy(content), value.dtype.str, list(value.shape), kind is not np.ndarray
         return self._generator(value)
 
@@ -93,6 +101,7 @@ class Encoder:
         if address(tensor) in self._weights:
             raise NotPlain
         self._spend(_TENSOR_COST, tensor.nbytes)
+        self.tensors.append(tensor.data_ptr())
         is_view = tensor.untyped_storage().nbytes() > tensor.nbytes  # torch.save would write all of its base
         return "tensor", tensor.detach().clone() if is_view else tensor.detach(), tensor.is_cpu
 
@@ -123,7 +132,7 @@ def decode(encoded: Any, device: torch.device) -> Any:
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(zip(each(content), each(rest[0]), strict=True)))
     if tag == "default":
-        return defaultdict(_FACTORIES[rest[1]], zip(each(content), each(rest[0]), strict=True))
+        return defaultdict(_FACTORIES.get(rest[1]), zip(each(content), each(rest[0]), strict=True))
     if tag == "deque":
         return deque(each(content), rest[0])
     if tag == "tensor":
@@ -133,6 +142,8 @@ def decode(encoded: Any, device: torch.device) -> Any:
         array = np.frombuffer(content.numpy().tobytes(), dtype).reshape(shape).copy()
         return array[()] if is_scalar else array
     if tag == "rng":
+        if not rest[0] and device.type == "cpu":  # a GPU's generator is of another kind
+            raise NotPlain
         return torch.Generator("cpu" if rest[0] else device).set_state(content.clone())
     return _generator(tag, decode(content, device))
 
@@ -177,6 +188,58 @@ def fill(target: Any, value: Any) -> bool:
     return True
 
 
+def fill_tensors(target: Any, value: Any) -> Any:
+    """Copies the tensors in a list, a tuple or a dict into those of `target`, which others may hold too.
+
+    Returns `value` with those tensors in the place of its own.
+    """
+    if isinstance(value, torch.Tensor):
+        return target if fill(target, value) else value
+    if isinstance(value, dict) and isinstance(target, dict):
+        value.update({key: fill_tensors(target[key], item) for key, item in value.items() if key in target})
+    elif type(value) in (list, tuple) and type(target) is type(value) and len(target) == len(value):
+        return type(value)(map(fill_tensors, target, value))
+    return value
+
+
+def prefer(encoded: Any, other: Any, is_preferred: Callable[[Any], bool]) -> Any:
+    """`encoded`, with the numbers and texts of `other` in the places where `is_preferred` holds for its own."""
+    if isinstance(encoded, tuple | list):
+        if type(other) is not type(encoded) or len(other) != len(encoded):
+            return other
+        return type(encoded)(prefer(ours, theirs, is_preferred) for ours, theirs in zip(encoded, other, strict=True))
+    return other if is_preferred(encoded) else encoded
+
+
+def with_texts(encoded: Any, change: Callable[[str], str]) -> Any:
+    """`encoded` with each text in it changed, other than a mapping's keys."""
+    if isinstance(encoded, str):
+        return change(encoded)
+    if not isinstance(encoded, tuple):
+        return encoded
+    parts = list(encoded)
+    if parts[0] in _SEQUENCES or parts[0] == "deque":
+        parts[1] = [with_texts(item, change) for item in parts[1]]
+    elif parts[0] in _MAPPINGS or parts[0] == "default":
+        parts[2] = [with_texts(item, change) for item in parts[2]]
+    return tuple(parts)
+
+
+def sample(value: Any) -> int:
+    """A number made from a few items of a container that is too large to look at whole. It is 0 for anything else."""
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return hash(value.flat[:: max(1, value.size // _SAMPLED)].tobytes())
+    if is_dense(value) and value.is_contiguous():
+        return checksum(value.detach().view(-1)[:: max(1, value.numel() // _SAMPLED)])
+    if type(value) in (list, tuple):
+        items = value[:: max(1, len(value) // _SAMPLED)]
+    elif isinstance(value, dict):
+        items = list(itertools.islice(value.values(), _SAMPLED))
+    else:
+        return 0
+    return hash(tuple(repr(item) if type(item) in _SCALARS else id(item) for item in items))
+
+
 def _leaves(encoded: Any) -> Iterator[Any]:
     if isinstance(encoded, tuple | list):
         yield len(encoded)
@@ -193,18 +256,6 @@ def digest(encoded: Any) -> str:
     return hashlib.blake2b(repr(list(_leaves(encoded))).encode(), digest_size=8).hexdigest()
 
 
-def scalars(encoded: Any) -> Iterator[Any]:
-    """The numbers and texts in a value, without a mapping's keys."""
-    if not isinstance(encoded, tuple):
-        yield encoded
-    elif encoded[0] in _SEQUENCES or encoded[0] == "deque":
-        for item in encoded[1]:
-            yield from scalars(item)
-    elif encoded[0] in _MAPPINGS or encoded[0] == "default":
-        for item in encoded[2]:
-            yield from scalars(item)
-
-
 def describe(value: Any) -> str:
     """What can be told of an object without looking inside it."""
     kind = type(value).__name__
@@ -212,6 +263,6 @@ def describe(value: Any) -> str:
         return f"{kind}.{value.name}"
     if is_dense(value) or isinstance(value, np.ndarray):
         return f"a {kind} of shape {tuple(value.shape)}"
-    if type(value) in (list, tuple, set, dict, deque):
+    if type(value) in (list, tuple, set, dict, deque, defaultdict, OrderedDict, range):
         return f"a {kind} of {len(value):,}"
     return f"a {kind}"

@@ -66,5 +66,8 @@ def load_all(module: nn.Module, saved: Weights, may_lack: set[str] | None) -> No
         missing, unexpected = module.load_state_dict(saved, strict=False) or ([], [])
     except RuntimeError as error:
         raise of_another_model(error) from None
-    if may_lack is not None and (unexpected or set(missing) - may_lack):
-        raise of_another_model(f"it lacks {sorted(set(missing) - may_lack)}, and the model lacks {unexpected}.")
+    if may_lack is None:
+        return
+    lacking = sorted(module.state_dict().keys() & set(missing) - may_lack)  # a module may save only a part of itself
+    if lacking or unexpected:
+        raise of_another_model(f"it lacks {lacking}, and the model lacks {unexpected}.")
