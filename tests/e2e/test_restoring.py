@@ -124,8 +124,8 @@ def test_an_averaged_run_of_the_first_release_continues(app):
 
 
 def test_an_averaged_run_branches_off_from_the_users_own_checkpoint(app):
-    saver = "+callbacks.own={_target_:pytorch_lightning.callbacks.ModelCheckpoint,dirpath:own,filename:x,save_top_k:-1}"
-    alone = ours(app, "Averaged", saver, into="alone")
+    saver = "+callbacks.own={_target_:pytorch_lightning.callbacks.ModelCheckpoint,dirpath:own,filename:x}"
+    alone = ours(app, "Averaged", saver, "+callbacks.own.every_n_train_steps=4", into="alone")
     assert ours(app, "Averaged", "ckpt_path=own/x.ckpt").ends == alone.ends
 
 
