@@ -27,7 +27,14 @@ def test_metrics_have_one_row_per_step_and_grow_columns(tmp_path):
     assert rows(path) == [["step", "a", 'b,"c"', "'=cmd()"], ["1", "0.5", "", ""], ["2", "0.25", "1.0", "2.0"]]
 
 
-@pytest.mark.parametrize("content", [b"step,a\n1,5\n2,6\n3,7\n4,", b"\xef\xbb\xbfstep,a\r\n1,5\r\n\r\n2,6\r\n3,7\r\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"step,a\n1,5\n2,6\n3,7\n4,",
+        b"\xef\xbb\xbfstep,a\r\n1,5\r\n\r\n2,6\r\n3,7\r\n",
+        b"a, step,\n5, 1,\n  \n6, 2,\n7, 3,\n",
+    ],
+)
 def test_a_resume_drops_later_and_half_written_rows(tmp_path, content):
     (path := tmp_path / "metrics.csv").write_bytes(content)
     file = MetricsFile(path, through=2)

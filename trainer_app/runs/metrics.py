@@ -27,7 +27,7 @@ def _line(cells: Iterable[str]) -> bytes:
 
 def _heading(name: str) -> str:
     """A metric's name as a column's. A spreadsheet would run a cell that starts like a formula."""
-    name = name.replace("\0", r"\0")
+    name = name.replace("\0", r"\0").strip() or repr(name)
     return "'" + name if name.startswith(("=", "+", "-", "@")) else name
 
 
@@ -38,9 +38,9 @@ class _Reader:
         self.fault: str | None = None
         self._file = file
         self._lines = self._split()
-        self.columns = next(self._lines, ["step"])
-        if self.columns[0] != "step":
-            self.fault = "its first line does not begin with step and a comma"
+        self.columns = [heading.strip() for heading in next(self._lines, ["step"])]
+        if "step" not in self.columns:
+            self.fault = "its first line has no column step between commas"
             self.columns, self._lines = ["step"], iter(())
 
     def _decoded(self) -> Iterator[str]:
@@ -52,16 +52,19 @@ class _Reader:
 
     def _split(self) -> Iterator[list[str]]:
         try:
-            yield from filter(any, csv.reader(self._decoded(), strict=True))
+            lines = csv.reader(self._decoded(), strict=True, skipinitialspace=True)
+            yield from (cells for cells in lines if "".join(cells).strip())
         except (csv.Error, UnicodeDecodeError) as error:
             self.fault = self.fault or str(error)
 
     def __iter__(self) -> Iterator[Row]:
         newest = -1
         for cells in self._lines:
-            if cells[0].isdecimal() and int(cells[0]) > newest and len(cells) <= len(self.columns):
-                newest = int(cells[0])
-                yield dict(zip(self.columns, cells, strict=False))
+            row = dict(zip(self.columns, cells, strict=False))
+            step = row.get("step", "")
+            if step.isdecimal() and int(step) > newest and len(cells) <= len(self.columns) and not row.get(""):
+                newest = int(step)
+                yield row
             else:
                 self.fault = self.fault or f"the line {','.join(cells)[:40]!r} is not the next step's row"
 
@@ -87,7 +90,7 @@ class MetricsFile:
     def _take_over(self, through: int) -> None:
         with open(self.path, "rb") as file:
             reader = _Reader(file)
-            self._columns = list(dict.fromkeys(reader.columns))
+            self._columns = list(dict.fromkeys(["step", *filter(None, reader.columns)]))
             later = self._spool()
 
             def kept() -> Iterator[Row]:

@@ -16,6 +16,7 @@ from trainer_app.training import private, reading, snapshot, states
 from trainer_app.training.live import optimizers, weights
 from trainer_app.training.live.attributes import Entries
 from trainer_app.training.live.owners import DATA_ROOTS
+from trainer_app.training.live.restore import Restorer
 from trainer_app.training.live.state import LiveState
 from trainer_app.training.session import Session
 
@@ -28,6 +29,7 @@ class Resuming:
 
     def __init__(self, session: Session, live: LiveState, path: str, same_run: bool, trusted: bool) -> None:
         self.session, self.live, self.same_run, self.path = session, live, same_run, path
+        self._restorer = Restorer(live)
         trust = trusted or session.config.trust_checkpoint
         checkpoint = reading.read_lightning(path, trust, session.group, training=True)
         loops = checkpoint.pop("loops", {}).get("fit_loop", {})  # the position sets every counter instead
@@ -129,7 +131,7 @@ class Resuming:
         session.strategy.load_weights = None
         if self._overwritten:  # a callback's load hook may have put other weights in place since
             self._load_all(checkpoint)
-        notes = self.live.load_optimizers(checkpoint, self._saved)
+        notes = self._restorer.load_optimizers(checkpoint, self._saved)
         self._explain(notes + self._load_attributes_and_logs())
         self.live.trained.update(self._saved.get("trained", []))
         if self.same_run:
@@ -163,13 +165,13 @@ class Resuming:
 
     def _load_attributes_and_logs(self) -> list[str]:
         """Returns a note on each thing that could not be put back."""
-        unmerged = self.live.load_metrics_and_logs(self.state)  # first, since it resets the metrics' attributes
+        unmerged = self._restorer.load_metrics_and_logs(self.state)  # first, since it resets the metrics' attributes
         notes = []
         if self._saved:
             by_rank = self._saved["by_rank"]
             same_ranks = len(by_rank) == self.session.group.world
             same_length = self.state["length"] == list(self.session.config.length)
-            entries: Entries = self.live.own_attributes(self._saved)
+            entries: Entries = self._restorer.own_attributes(self._saved)
             if not self._same_data:
                 entries = {name: entry for name, entry in entries.items() if not name.startswith(DATA_ROOTS)}
             notes = self.live.attributes.restore(entries, same_setting=same_ranks and same_length)

@@ -15,7 +15,8 @@ from trainer_app.errors import Failed
 from trainer_app.runs import checkpoints
 from trainer_app.runs.folder import FORMAT_VERSION, RunFolder
 from trainer_app.training import snapshot
-from trainer_app.training.live.state import Capture, LiveState
+from trainer_app.training.live.capture import Capture, Capturer
+from trainer_app.training.live.state import LiveState
 from trainer_app.training.loggers import CsvLogger
 from trainer_app.training.reading import OURS
 from trainer_app.training.session import Session
@@ -28,7 +29,7 @@ class Saving(pl.callbacks.Checkpoint):
     """Lightning runs a `Checkpoint` after the module's hooks, which is when an epoch's last logs are in."""
 
     def __init__(self, session: Session, live: LiveState, folder: RunFolder) -> None:
-        self.live, self.folder = live, folder
+        self.folder, self._capturer = folder, Capturer(live)
         self.session, self.config, self.logs = session, session.config.checkpoint, session.logs
         self.enabled = session.config.trainer.extra.get("enable_checkpointing", True)
         self.writer = session.strategy.checkpoint_io = Writer(session.rank, folder)
@@ -120,7 +121,7 @@ class Saving(pl.callbacks.Checkpoint):
     def hold_state_before_the_end(self) -> None:
         """Keeps the state for a run that is lengthened, in which the closing validation and end hooks have not run."""
         if self.enabled and not self._before_the_end:
-            self._before_the_end = self.live.capture(as_copy=True), self.validated
+            self._before_the_end = self._capturer.capture(as_copy=True), self.validated
 
     def save(self, trainer: pl.Trainer, best: bool, wait: bool) -> None:
         """Every rank calls it. Whatever the user's save hooks do, the run goes on as if they had not run."""
@@ -128,14 +129,14 @@ class Saving(pl.callbacks.Checkpoint):
             session, step = self.session, self.session.loaders.position.step
             session.rank.mark(Phase.SAVING, slow=True)
             has_hooks = session.hooked("on_save_checkpoint")
-            now = self.live.capture(as_copy=has_hooks)
+            now = self._capturer.capture(as_copy=has_hooks)
             capture, validated = self._before_the_end or (now, self.validated)
             self._entry = entry = self._our_entry(capture)
             entry["validated"] = validated
 
             def complete(checkpoint: dict[str, Any]) -> None:
                 if capture.lightning:
-                    entry["live"]["overwritten"] = self.live.overwritten(capture, checkpoint)
+                    entry["live"]["overwritten"] = self._capturer.overwritten(capture, checkpoint)
                 checkpoint[OURS] = entry
 
             parameters = [name for name, _ in session.module.named_parameters()]
@@ -143,19 +144,19 @@ class Saving(pl.callbacks.Checkpoint):
             trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=request)
             self._entry = None
             if has_hooks:
-                self.live.undo(now)
+                self._capturer.undo(now)
         self.saved_at = time.monotonic()
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Also runs for a ModelCheckpoint of the user's."""
-        checkpoint[OURS] = self._entry or self._our_entry(self.live.capture(as_copy=False))
+        checkpoint[OURS] = self._entry or self._our_entry(self._capturer.capture(as_copy=False))
 
     def _our_entry(self, capture: Capture) -> dict[str, Any]:
         """What a checkpoint holds beyond Lightning's own. Every rank calls it, and it is whole on rank 0."""
         session, steps, raw = self.session, self.session.loaders.steps(), self.session.config.raw
-        live = self.live.collect(capture)
+        live = self._capturer.collect(capture)
         by_rank = live["by_rank"] or [dict(capture.own)]
         return {
             "format_version": FORMAT_VERSION,

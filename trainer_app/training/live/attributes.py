@@ -4,8 +4,6 @@ A resume builds every object anew, so only what has changed since then is saved.
 checkpoint cannot hold, only its description is, and the resume says that it is missing.
 """
 
-import io
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,14 +15,11 @@ import torch
 
 from trainer_app.config import secrets
 from trainer_app.training import snapshot
-from trainer_app.training.live import owners, values
+from trainer_app.training.live import slots, values
 from trainer_app.training.live.owners import Owner
-from trainer_app.training.live.values import Encoder, Limits, NotPlain
+from trainer_app.training.live.slots import SMALL, Slot, Slots
+from trainer_app.training.live.values import NotPlain
 
-_LIMITS = Limits(items=100_000, bytes=math.inf)
-# In data sets and data modules, a value past these is taken for the data itself. The bytes are of all values together.
-_DATA_ITEMS, _DATA_BYTES = 10_000, 16 * 2**20
-_SMALL = 64 * 2**10  # bytes that are too few to count
 _MONTH = 30 * 24 * 3600
 
 # What is saved of one attribute: its `owner`'s path, its `key`, and one of a `value`, the description of an
@@ -34,56 +29,12 @@ Entries = dict[str, Entry]
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One attribute as it is now. `mark` changes whenever its value does."""
-
-    owner: Owner | None  # None for a root, such as an optimizer
-    key: str
-    value: Any
-    is_plain: bool
-    encoded: Any
-    size: int  # bytes in tensors and arrays
-    mark: str
-    tensors: tuple[int, ...] = ()  # where they are in memory
-
-    @property
-    def identity(self) -> tuple[int, tuple[int, ...]]:
-        return id(self.value), self.tensors
-
-    @property
-    def is_iterator(self) -> bool:
-        """Whether it moves on with nothing to show for it, as `itertools.cycle` over a second loader does."""
-        return isinstance(self.value, Iterator) and not isinstance(self.value, io.IOBase)
-
-
-Slots = dict[str, Slot]
-
-
-@dataclass(frozen=True)
 class Frozen:
     """A copy of the attributes at one moment. `changed` names those that had changed by then."""
 
     entries: Entries
     marks: dict[str, str]
     changed: frozenset[str]
-
-
-def _walk(roots: dict[str, Any]) -> list[Owner]:
-    """The owners of attributes. A scheduler is none, since its state dict is all of its attributes."""
-    return owners.walk({path: item for path, item in roots.items() if not path.startswith("schedulers.")})
-
-
-def _slot(owner: Owner, key: str, value: Any, encoder: Encoder) -> Slot:
-    try:
-        encoded = encoder.encode(value)
-    except NotPlain:
-        return _opaque(owner, key, value, encoder.is_past_limits)
-    return Slot(owner, key, value, True, encoded, encoder.bytes, values.digest(encoded), tuple(encoder.tensors))
-
-
-def _opaque(owner: Owner | None, key: str, value: Any, is_large: bool = False) -> Slot:
-    content = values.sample(value) if is_large else ""
-    return Slot(owner, key, value, False, None, 0, f"{id(value)} {values.describe(value)} {content}")
 
 
 def _belongs_to_its_start(leaf: Any) -> bool:
@@ -135,32 +86,21 @@ class Attributes:
         self.touched: set[str] = set()  # to be saved even where they equal their first value
 
     def owners(self) -> list[Owner]:
-        return _walk(self._roots())
+        return slots.find_owners(self._roots())
 
     def scan(self, roots: dict[str, Any] | None = None) -> Slots:
         """Every attribute by its dotted path."""
         if roots is None:
             roots = self._roots()
-        weights = self._weights()
-        slots = {path: _opaque(None, path, item) for path, item in roots.items()}
-        left_for_data = _DATA_BYTES
-        for owner in _walk(roots):
-            for key, value in owner.attributes.items():
-                if values.is_dense(value) and values.address(value) in weights:
-                    continue
-                limits = Limits(_DATA_ITEMS, max(_SMALL, left_for_data)) if owner.is_data else _LIMITS
-                slot = slots[f"{owner.path}.{key}"] = _slot(owner, key, value, Encoder(limits, weights))
-                if owner.is_data and slot.size > _SMALL:
-                    left_for_data -= slot.size
-        return slots
+        return slots.scan(roots, self._weights())
 
     # Noticing changes
 
     def note_first_values(self) -> None:
         """Call it before the start hooks."""
-        slots = self.scan()
-        self._first = {name: slot.mark for name, slot in slots.items()}
-        self._identities = {name: slot.identity for name, slot in slots.items()}
+        now = self.scan()
+        self._first = {name: slot.mark for name, slot in now.items()}
+        self._identities = {name: slot.identity for name, slot in now.items()}
 
     def note_start(self) -> None:
         """Call it after `on_train_start`."""
@@ -226,17 +166,17 @@ class Attributes:
         """What has changed, with tensors that are not copies."""
         return {name: self._entry(name, slot) for name, slot in now.items() if self._has_changed(name, slot)}
 
-    def freeze(self, slots: Slots, is_wanted: Callable[[Slot, bool], bool]) -> Frozen:
+    def freeze(self, now: Slots, is_wanted: Callable[[Slot, bool], bool]) -> Frozen:
         """Copies attributes, to tell later what they were: the small ones, and the others for which `is_wanted` holds.
 
         That also gets whether the attribute has changed.
         """
-        changed = frozenset(name for name, slot in slots.items() if self._has_changed(name, slot))
+        changed = frozenset(name for name, slot in now.items() if self._has_changed(name, slot))
         entries = {}
-        for name, slot in slots.items():
-            if slot.size <= _SMALL or is_wanted(slot, name in changed):
+        for name, slot in now.items():
+            if slot.size <= SMALL or is_wanted(slot, name in changed):
                 entries[name] = snapshot.rebuilt(self._entry(name, slot), lambda tensor: tensor.to("cpu", copy=True))
-        return Frozen(entries, {name: slot.mark for name, slot in slots.items()}, changed)
+        return Frozen(entries, {name: slot.mark for name, slot in now.items()}, changed)
 
     def as_they_were(self, frozen: Frozen, now: Slots, with_changed: bool) -> Entries:
         """The frozen values that differ from the present ones, and with `with_changed` those that `changes` gave."""
@@ -260,7 +200,7 @@ class Attributes:
 
     def put(self, entries: Entries, roots: dict[str, Any] | None = None) -> None:
         """Gives the attributes the values of the entries, as far as their owners exist."""
-        items = {owner.path: owner.item for owner in _walk(self._roots() if roots is None else roots)}
+        items = {owner.path: owner.item for owner in slots.find_owners(self._roots() if roots is None else roots)}
         for entry in entries.values():
             if entry["owner"] not in items:
                 continue

@@ -14,7 +14,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from trainer_app.training import private, snapshot
-from trainer_app.training.live.attributes import Attributes, Entries, Frozen, Slot, Slots
+from trainer_app.training.live.attributes import Attributes, Entries, Frozen
+from trainer_app.training.live.slots import Slot, Slots
 from trainer_app.training.loaders import Builder
 from trainer_app.training.session import Session
 
