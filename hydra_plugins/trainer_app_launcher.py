@@ -11,8 +11,12 @@ class SweepLauncher(Launcher):
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.loader = hydra_context.config_loader
 
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
         from trainer_app.commands.sweep import Sweep
 
         assert Sweep.current is not None
-        return Sweep.current.launch(self.loader, [list(overrides) for overrides in job_overrides], initial_job_idx)
+        return Sweep.current.launch(
+            self.loader, [list(overrides) for overrides in job_overrides], initial_job_idx
+        )

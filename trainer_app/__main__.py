@@ -13,17 +13,20 @@ from omegaconf import DictConfig
 from trainer_app.commands import dispatch
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
-from trainer_app.config import compose, private, saved, verbatim
-from trainer_app.control import streams
-from trainer_app.control.console import Console
-from trainer_app.control.outcome import Outcome
+from trainer_app.compat.hydra import headers_read_after_a_bom
+from trainer_app.config import compose, saved, verbatim
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import remote
+from trainer_app.protocol import streams
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.outcome import Outcome
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:
     """torch.distributed.launch adds it, and sets LOCAL_RANK too."""
-    return [argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)]
+    return [
+        argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)
+    ]
 
 
 def run(arguments: list[str]) -> int:
@@ -45,10 +48,14 @@ def run(arguments: list[str]) -> int:
             console.warn(warning)
         outcomes.append(dispatch.execute(job, console))
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit 1
-    private.read_headers_after_a_bom()
+    os.environ["HYDRA_FULL_ERROR"] = (
+        "1"  # Hydra then raises its errors, where it would print them and exit 1
+    )
     try:
-        hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(task)()
+        with headers_read_after_a_bom():
+            hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(
+                task
+            )()
     except (Failed, *compose.ERRORS) as error:
         outcomes.append(Outcome.of(error if isinstance(error, Failed) else compose.explain(error)))
         Console().conclude(outcomes[-1])

@@ -9,6 +9,8 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from trainer_app.compat.torch import edit_count
+
 _originals = WeakTensorKeyDictionary()
 
 
@@ -17,16 +19,11 @@ class _Movable(Protocol):
     def to(self, device: torch.device) -> Any: ...
 
 
-def _edits(tensor: Tensor) -> int:
-    """Rises with each change in place. It is private to torch: tests/training/test_transfer.py fails when it moves."""
-    return tensor._version
-
-
 def to_device(batch: Any, device: torch.device) -> Any:
     def one(item: Any) -> Any:
         moved = move_data_to_device(item, device)
         if isinstance(item, Tensor) and item.is_cpu and not item.is_floating_point():
-            _originals[moved] = item, _edits(moved)
+            _originals[moved] = item, edit_count(moved)
         return moved
 
     if device.type == "cpu" or not torch.is_grad_enabled():
@@ -38,4 +35,4 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def count_on_host(count: Callable[[Tensor], Any], labels: Tensor, on_device: Tensor) -> Any:
     """`count(labels)` from their original. Where they have none, or have changed since, that is `on_device`."""
     original, edits = _originals.get(labels, (None, None))
-    return count(original) if original is not None and edits == _edits(labels) else on_device
+    return count(original) if original is not None and edits == edit_count(labels) else on_device

@@ -24,7 +24,9 @@ AGAINST_PEERS = [("ours", name) for name in PEERS]
 
 def printed(script, *arguments):
     command = [sys.executable, str(HERE / script), *arguments]
-    return subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=LIMIT, check=True).stdout
+    return subprocess.run(
+        command, env=environment(), stdout=subprocess.PIPE, timeout=LIMIT, check=True
+    ).stdout
 
 
 def widths():
@@ -54,7 +56,9 @@ def show(title, unit, results, read, pairs=()):
     for name, found in values.items():
         print(f"  {name:<28} {spread(found)} {unit}")
     for a, b in pairs:
-        print(f"  {f'{a} / {b}':<28} {spread([x / y for x, y in zip(values[a], values[b], strict=True)])} ×")
+        print(
+            f"  {f'{a} / {b}':<28} {spread([x / y for x, y in zip(values[a], values[b], strict=True)])} ×"
+        )
     sys.stdout.flush()
 
 
@@ -76,16 +80,32 @@ def step(repeats):
 def terminal(repeats):
     """Off a terminal, stock Lightning draws no progress bar."""
     commands = {"ours": ours(1), "stock": peer("stock", 1)}
-    sides = {name: Side(command, terminal=True, width=widths()[2]) for name, command in commands.items()}
+    sides = {
+        name: Side(command, terminal=True, width=widths()[2]) for name, command in commands.items()
+    }
     title = f"A step of a 2 ms model (width {widths()[2]}), 1 rank, on a terminal"
-    show(title, "ms", [race(sides) for _ in range(repeats)], lambda seconds: seconds * 1000, [tuple(sides)])
+    show(
+        title,
+        "ms",
+        [race(sides) for _ in range(repeats)],
+        lambda seconds: seconds * 1000,
+        [tuple(sides)],
+    )
 
 
 def start(repeats):
     sides = with_peers(4, widths()[2], "trainer.accumulate_grad_batches=1", "data.num_workers=0")
     sides["ours, both auto"] = Side(ours(4), width=widths()[2])
-    results = turns(repeats, sides, lambda side: (side.reach(5)[0] - side.started, side.pss() / 2**20))
-    show("Four ranks to their first step", "s", results, lambda t: t[0], [*AGAINST_PEERS, ("ours, both auto", "ours")])
+    results = turns(
+        repeats, sides, lambda side: (side.reach(5)[0] - side.started, side.pss() / 2**20)
+    )
+    show(
+        "Four ranks to their first step",
+        "s",
+        results,
+        lambda t: t[0],
+        [*AGAINST_PEERS, ("ours, both auto", "ours")],
+    )
     show("Memory of four ranks (PSS)", "MB", results, lambda t: t[1], AGAINST_PEERS)
 
     def searched(side):
@@ -100,9 +120,17 @@ def start(repeats):
 def sweep(repeats):
     sides = {"one run": Side(ours(1), width=widths()[2])}
     for jobs in 50, 10_000:
-        sides[f"{jobs:,} jobs"] = Side(ours(1, f"seed=range({jobs})", "--multirun"), width=widths()[2])
+        sides[f"{jobs:,} jobs"] = Side(
+            ours(1, f"seed=range({jobs})", "--multirun"), width=widths()[2]
+        )
     results = turns(repeats, sides, lambda side: side.reach(1)[0] - side.started)
-    show("A sweep to its first step", "s", results, float, [("50 jobs", "one run"), ("10,000 jobs", "one run")])
+    show(
+        "A sweep to its first step",
+        "s",
+        results,
+        float,
+        [("50 jobs", "one run"), ("10,000 jobs", "one run")],
+    )
 
 
 def answer(repeats):
@@ -116,20 +144,37 @@ def answer(repeats):
         "mistyped key": [*OURS, "data.batch_size=8"],
         "import torch": [sys.executable, "-c", "import torch"],
     }
-    results = [{name: seconds(command) for name, command in commands.items()} for _ in range(repeats)]
-    show("Answers without torch", "s", results, float, [("plan", "import torch"), ("mistyped key", "import torch")])
+    results = [
+        {name: seconds(command) for name, command in commands.items()} for _ in range(repeats)
+    ]
+    show(
+        "Answers without torch",
+        "s",
+        results,
+        float,
+        [("plan", "import torch"), ("mistyped key", "import torch")],
+    )
 
 
 def workers(repeats):
     counts = ["0", "1", "2", "4", "8", "16", "32"]
     for data in "cheap", "CPU-heavy", "I/O-bound":
-        sides = {n: Side(ours(1, f"data.num_workers={n}"), width=widths()[2], data=data) for n in ["auto", *counts]}
+        sides = {
+            n: Side(ours(1, f"data.num_workers={n}"), width=widths()[2], data=data)
+            for n in ["auto", *counts]
+        }
         with sides["auto"] as auto:
             auto.reach(5)
             chosen = re.search(r"\d+ workers? per rank.*", auto.said)[0]
         results = [race(sides, warm=100) for _ in range(repeats)]
         best = min(counts, key=lambda name: statistics.median(turn[name] for turn in results))
-        show(f"{data} samples: {chosen}", "samples/s", results, lambda seconds: 32 / seconds, [("auto", best)])
+        show(
+            f"{data} samples: {chosen}",
+            "samples/s",
+            results,
+            lambda seconds: 32 / seconds,
+            [("auto", best)],
+        )
 
 
 def save(repeats):
@@ -143,11 +188,19 @@ def save(repeats):
         beyond = steps - np.median(steps)
         return beyond[every - 1 :: every], beyond[1:].sum() / saves
 
-    results = turns(repeats, {name: Side(command, **settings) for name, command in commands.items()}, excess)
+    results = turns(
+        repeats, {name: Side(command, **settings) for name, command in commands.items()}, excess
+    )
     pairs = [tuple(commands)]
     show("Training paused by the first 1 GB checkpoint", "s", results, lambda t: t[0][0], pairs)
     show("Training paused by a later one", "s", results, lambda t: t[0][1:].mean(), pairs)
-    show("Training lost to each, with the steps that its background work slows", "s", results, lambda t: t[1], pairs)
+    show(
+        "Training lost to each, with the steps that its background work slows",
+        "s",
+        results,
+        lambda t: t[1],
+        pairs,
+    )
 
 
 def replicas(repeats):
@@ -160,15 +213,29 @@ def replicas(repeats):
         ticks = side.reach(every * saves + 5)
         return ticks[-1] - ticks[0], sum(map(float, re.findall(r"compared in (\S+) s", side.said)))
 
-    results = turns(repeats, {name: Side(each, width=widths()[20]) for name, each in commands.items()}, times)
-    show(f"{saves} × {every} steps and a save, on 2 ranks", "s", results, lambda t: t[0], [tuple(commands)])
+    results = turns(
+        repeats, {name: Side(each, width=widths()[20]) for name, each in commands.items()}, times
+    )
+    show(
+        f"{saves} × {every} steps and a save, on 2 ranks",
+        "s",
+        results,
+        lambda t: t[0],
+        [tuple(commands)],
+    )
     show("The share of that spent comparing replicas", "%", results, lambda t: 100 * t[1] / t[0])
 
 
 def scale(repeats):
     steps = 1000
-    sides = {"base": Side(ours(1), width=widths()[2]), "10× samples": Side(ours(1), width=widths()[2], samples=10**7)}
-    sides["10× steps"], pairs = Side(ours(1), width=widths()[2]), [("10× samples", "base"), ("10× steps", "base")]
+    sides = {
+        "base": Side(ours(1), width=widths()[2]),
+        "10× samples": Side(ours(1), width=widths()[2], samples=10**7),
+    }
+    sides["10× steps"], pairs = (
+        Side(ours(1), width=widths()[2]),
+        [("10× samples", "base"), ("10× steps", "base")],
+    )
     done = {"base": steps, "10× samples": steps, "10× steps": 10 * steps}
     results = [race(sides, warm=done) for _ in range(repeats)]
     show("A step, as the run grows", "ms", results, lambda t: t * 1000, pairs)
@@ -194,13 +261,25 @@ def gpu(repeats, device="cuda", shape=None, steps=100):
             "trainer.compile=true",
             f"data.path={text.name}",
         ]
-        command += ["model._target_=module.TimedGPT", *(f"model.{key}={value}" for key, value in shape.items())]
+        command += [
+            "model._target_=module.TimedGPT",
+            *(f"model.{key}={value}" for key, value in shape.items()),
+        ]
         command += ["data.global_batch_size=32", f"trainer.max_steps={STEPS}", "model.lr=6e-4"]
-        commands = {"ours": [*command, "+trainer.limit_val_batches=0"], "plain": peer("compiled", 1)}
+        commands = {
+            "ours": [*command, "+trainer.limit_val_batches=0"],
+            "plain": peer("compiled", 1),
+        }
         settings = {"gpt": shape, "device": device, "text": text.name, "synchronize": [warm, steps]}
         sides = {name: Side(command, **settings) for name, command in commands.items()}
         results = turns(repeats, sides, lambda side: np.diff(side.reach(steps)[warm - 1 :]).mean())
-    show(f"GPT, bf16, compiled, on {device}", "tokens/s", results, lambda seconds: tokens / seconds, [tuple(commands)])
+    show(
+        f"GPT, bf16, compiled, on {device}",
+        "tokens/s",
+        results,
+        lambda seconds: tokens / seconds,
+        [tuple(commands)],
+    )
 
 
 def gpu_rehearsal(repeats):
@@ -210,14 +289,33 @@ def gpu_rehearsal(repeats):
 
 ROWS = {
     row.__name__: row
-    for row in (answer, start, sweep, step, terminal, workers, save, replicas, scale, gpu, gpu_rehearsal)
+    for row in (
+        answer,
+        start,
+        sweep,
+        step,
+        terminal,
+        workers,
+        save,
+        replicas,
+        scale,
+        gpu,
+        gpu_rehearsal,
+    )
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all but the GPU's")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help=f"any of {', '.join(ROWS)}; default: all but the GPU's",
+    )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--widths", type=int, nargs=2, default=[], help="of the two models; default: measured")
+    parser.add_argument(
+        "--widths", type=int, nargs=2, default=[], help="of the two models; default: measured"
+    )
     options = parser.parse_args()
     WIDTHS.extend(options.widths)
     if unknown := set(options.rows) - set(ROWS):

@@ -18,7 +18,9 @@ def stock(ranks):
 
     every = work.SETTINGS.get("save_every")
     callbacks = [pl.callbacks.ModelCheckpoint(every_n_train_steps=every)] if every else None
-    trainer = pl.Trainer(accelerator="cpu", devices=ranks, max_steps=work.SETTINGS["steps"], callbacks=callbacks)
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=ranks, max_steps=work.SETTINGS["steps"], callbacks=callbacks
+    )
     trainer.fit(module.Net(), DataLoader(work.Samples(), work.BATCH, shuffle=True))
 
 
@@ -37,14 +39,22 @@ def loop(net, optimizer, loader, backward):
 def bare(ranks):
     """The model's own cost: one batch over and over, without a loader or DDP."""
     net = work.network()
-    loop(net, work.optimizer(net), [next(iter(DataLoader(work.Samples(), work.BATCH)))], torch.Tensor.backward)
+    loop(
+        net,
+        work.optimizer(net),
+        [next(iter(DataLoader(work.Samples(), work.BATCH)))],
+        torch.Tensor.backward,
+    )
 
 
 def plain(ranks):
     torch.distributed.init_process_group("gloo")
     net, data = torch.nn.parallel.DistributedDataParallel(work.network()), work.Samples()
     loop(
-        net, work.optimizer(net), DataLoader(data, work.BATCH, sampler=DistributedSampler(data)), torch.Tensor.backward
+        net,
+        work.optimizer(net),
+        DataLoader(data, work.BATCH, sampler=DistributedSampler(data)),
+        torch.Tensor.backward,
     )
 
 
@@ -64,12 +74,16 @@ def compiled(ranks):
     shape, device, clock = work.SETTINGS["gpt"], work.SETTINGS["device"], work.Clock()
     torch.set_float32_matmul_precision("high")
     net = Transformer(**shape, dropout=0.0, activation_checkpointing=False).to(device)
-    optimizer = torch.optim.AdamW(net.parameters(), lr=6e-4, betas=(0.9, 0.95), fused=device == "cuda")
+    optimizer = torch.optim.AdamW(
+        net.parameters(), lr=6e-4, betas=(0.9, 0.95), fused=device == "cuda"
+    )
     data = ByteWindows(split="train", path=work.SETTINGS["text"], context=shape["context"])
 
     @torch.compile
     def loss(tokens, targets):
-        return torch.nn.functional.cross_entropy(net(tokens).flatten(0, 1).float(), targets.flatten())
+        return torch.nn.functional.cross_entropy(
+            net(tokens).flatten(0, 1).float(), targets.flatten()
+        )
 
     for batch in endless(DataLoader(data, work.BATCH, shuffle=True, pin_memory=device == "cuda")):
         clock.tick()

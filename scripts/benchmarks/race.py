@@ -18,7 +18,9 @@ def race(sides, warm=50):
         while len(families) < len(sides):
             time.sleep(0.05)
             for name, side in sides.items():
-                if name not in families and side.has_begun(warm[name] if isinstance(warm, dict) else warm):
+                if name not in families and side.has_begun(
+                    warm[name] if isinstance(warm, dict) else warm
+                ):
                     families[name] = side.family()
                     each(families[name], psutil.Process.suspend)
         seconds, steps = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0)

@@ -33,13 +33,28 @@ def environment(**settings):
 
 
 def ours(ranks, *more):
-    task = ["model=custom", "model._target_=module.Net", "data=custom", "+data.train_dataset._target_=work.Samples"]
-    layout = ["trainer.accelerator=cpu", f"trainer.devices={ranks}", f"data.global_batch_size={32 * ranks}"]
+    task = [
+        "model=custom",
+        "model._target_=module.Net",
+        "data=custom",
+        "+data.train_dataset._target_=work.Samples",
+    ]
+    layout = [
+        "trainer.accelerator=cpu",
+        f"trainer.devices={ranks}",
+        f"data.global_batch_size={32 * ranks}",
+    ]
     return [*OURS, *task, *layout, f"trainer.max_steps={STEPS}", *more]
 
 
 def peer(name, ranks):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
     launcher = torchrun if name in ("plain", "accelerate") else []
     return [sys.executable, *launcher, str(HERE / "peers.py"), name, str(ranks)]
 
@@ -67,8 +82,16 @@ class Side:
         self.folder = Path(self._folder.name)
         self._clock = np.memmap(self.folder / "clock", np.float64, "w+", shape=STEPS + 1)
         self.started = time.monotonic()
-        with terminal(self.folder / "said") if self.terminal else open(self.folder / "said", "w") as said:
-            options = {"cwd": self.folder, "env": environment(**self.settings), "stdin": subprocess.DEVNULL}
+        with (
+            terminal(self.folder / "said")
+            if self.terminal
+            else open(self.folder / "said", "w") as said
+        ):
+            options = {
+                "cwd": self.folder,
+                "env": environment(**self.settings),
+                "stdin": subprocess.DEVNULL,
+            }
             self._process = psutil.Popen(self.command, stdout=said, stderr=said, **options)
         return self
 

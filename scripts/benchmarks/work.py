@@ -33,7 +33,13 @@ class Samples(torch.utils.data.Dataset):
 def network(width=None):
     torch.set_flush_denormal(True)  # or a step would slow down as the moments of dead units decay
     width = width or SETTINGS["width"]
-    layers = [nn.Linear(FEATURES, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)]
+    layers = [
+        nn.Linear(FEATURES, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+    ]
     return nn.Sequential(*layers, nn.ReLU(), nn.Linear(width, 10))
 
 

@@ -6,10 +6,9 @@ import re
 import pytest
 import pytorch_lightning as pl
 import yaml
-from hydra.plugins.config_source import ConfigSource
 
 from tests.harness import ROOT
-from trainer_app.config import private, secrets
+from trainer_app.config import secrets
 from trainer_app.config.compare import between_nodes, flatten
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import PASSED_ON, TAKEN_OVER
@@ -110,9 +109,3 @@ def test_secrets_are_masked_and_come_back(monkeypatch):
     assert secrets.mask(config) == {"a": ["Bearer ${oc.env:MY_TOKEN}"], "b": "an-ordinary-value"}
     assert secrets.reveal(secrets.mask(config)) == config
     assert parse(secrets.mask(MODEL | {"run_dir": "s3cret-value/run"})).run_dir == "s3cret-value/run"
-
-
-def test_hydras_private_header_reader_is_where_it_was(monkeypatch):
-    monkeypatch.setattr(ConfigSource, "_get_header_dict", vars(ConfigSource)["_get_header_dict"])
-    private.read_headers_after_a_bom()
-    assert ConfigSource._get_header_dict("\ufeff# @package _global_\r\n") == {"package": "_global_"}

@@ -12,7 +12,7 @@ from trainer_app.data.loading import Fetch
 from trainer_app.data.order import Shuffled
 from trainer_app.data.passes import IndexedPass
 from trainer_app.data.source import Source
-from trainer_app.data.steps import IndexedSteps, Position
+from trainer_app.data.steps import IndexedStepSource, Position
 from trainer_app.data.stream import pack
 from trainer_app.plan.batch import Batch
 
@@ -59,10 +59,12 @@ def source(size):
 def test_step_k_takes_the_same_samples_on_any_ranks(world, more, times, size):
     batch, order, taken = Batch(world + more, world, times), Shuffled(size, 1, 4), {}
     for rank in range(world):
-        steps = IndexedSteps(source(size), batch, 1, SimpleNamespace(rank=rank, world=world), Position(epoch=4), None)
+        steps = IndexedStepSource(
+            source(size), batch, 1, SimpleNamespace(rank=rank, world=world), Position(epoch=4), None
+        )
         steps.source.order = lambda *_: order  # computed once, for speed
         for number, step in enumerate(steps.epoch(Position(epoch=4))):
-            taken.setdefault(number, []).extend(index for micro in step.micros for index in micro.indices)
+            taken.setdefault(number, []).extend(index for micro in step.microbatches for index in micro.indices)
     wanted = [sorted(order[start : start + batch.size]) for start in range(0, size, batch.size)]
     assert [sorted(indices) for indices in taken.values()] == wanted
 

@@ -9,12 +9,12 @@ from dataclasses import asdict
 import pytest
 
 from tests.launch.helpers import card, config_of
-from trainer_app.control.console import Quiet
-from trainer_app.control.outcome import Ended
 from trainer_app.errors import Refused
 from trainer_app.launch import network, rendezvous, rollcall
 from trainer_app.launch.hub import Hub
 from trainer_app.launch.link import Link
+from trainer_app.protocol.console import Quiet
+from trainer_app.protocol.outcome import Ended
 
 
 class Counting:

@@ -1,11 +1,11 @@
-"""What Slurm is asked for. These also fail when the private parts of submitit in config/private.py move."""
+"""What Slurm is asked for. These also fail when the private parts of submitit in compat/submitit.py move."""
 
 from pathlib import Path
 
 import pytest
 
 from tests.launch.helpers import config_of
-from trainer_app.config import private
+from trainer_app.compat import submitit as private
 from trainer_app.errors import Refused
 from trainer_app.launch import resources
 

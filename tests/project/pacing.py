@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 import toy
 
-from trainer_app.control.star import Star
+from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
 from trainer_app.recipes.supervised import Supervised
 from trainer_app.training.writing import Writer
 
@@ -17,7 +17,9 @@ class Meeting(toy.Net):
     """Records the meetings so far at each step, and how many of its threads give way to the others."""
 
     def on_train_start(self):
-        self.meetings = mock.patch.object(Star, "reduce", autospec=True, side_effect=Star.reduce).start()
+        self.meetings = mock.patch.object(
+            ScalarAllReduce, "reduce", autospec=True, side_effect=ScalarAllReduce.reduce
+        ).start()
         policies = [os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()]
         toy.record("yielding", [policies.count(os.SCHED_BATCH), os.sched_getscheduler(0) == os.SCHED_BATCH])
 

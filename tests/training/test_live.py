@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_app.training import closures
-from trainer_app.training.checksum import checksum
-from trainer_app.training.live import values
+from trainer_app.training.checkpoint.checksum import checksum
+from trainer_app.training.checkpoint.live import values
 
 CPU, LIMITS = torch.device("cpu"), values.Limits(items=100_000, bytes=2**20)
 KEYS = st.none() | st.booleans() | st.integers() | st.text(max_size=3)

@@ -2,7 +2,7 @@ from unittest import mock
 
 import torch
 
-from trainer_app.training import snapshot
+from trainer_app.training.checkpoint import snapshot
 
 
 def test_a_copy_takes_no_new_memory_once_it_is_reserved():

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer_app.commands.job import Job
-from trainer_app.control import signals
-from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
+from trainer_app.protocol import signals
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs import lock, naming
 from trainer_app.runs.files import shown
 from trainer_app.runs.folder import RunFolder, remove
@@ -20,7 +20,9 @@ from trainer_app.runs.folder import RunFolder, remove
 class Claim:
     first: RunFolder  # node 0's
     own: RunFolder  # this node's, which is the same where they share a file system
-    unused: bool = False  # set when the job has ended without beginning, so that a new folder can go
+    unused: bool = (
+        False  # set when the job has ended without beginning, so that a new folder can go
+    )
 
 
 def make_folder(job: Job) -> tuple[Path, list[Path]]:
@@ -39,12 +41,18 @@ def make_folder(job: Job) -> tuple[Path, list[Path]]:
 def unwritable(error: OSError, folder: Path = naming.OUTPUTS) -> Refused:
     """`folder` is named where the error has no path, as that of a write to a full disk has not."""
     path = shown(Path(error.filename or folder))
-    return Refused(f"cannot write to {path}: {error.strerror}.\nGive a run_dir that you can write to.")
+    return Refused(
+        f"cannot write to {path}: {error.strerror}.\nGive a run_dir that you can write to."
+    )
 
 
 def existing_file(key: str, path: str | None) -> str | None:
     if path is not None and not (file := Path(path).expanduser()).is_file():
-        inside = f" That run's checkpoint is {path}/checkpoints/last.ckpt." if (file / "checkpoints").is_dir() else ""
+        inside = (
+            f" That run's checkpoint is {path}/checkpoints/last.ckpt."
+            if (file / "checkpoints").is_dir()
+            else ""
+        )
         raise Refused(f"{key}={path} is not a file.\nCheck the path.{inside}")
     return path and str(Path(path).expanduser())
 
@@ -66,7 +74,10 @@ def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
                 claim = Claim(RunFolder(first), holder.folder)
             yield claim
         except (Failed, signals.Interrupted) as error:
-            if isinstance(error, signals.Interrupted) or Outcome.of(error).status in ("refused", "stopped"):
+            if isinstance(error, signals.Interrupted) or Outcome.of(error).status in (
+                "refused",
+                "stopped",
+            ):
                 holder.give_back()
             raise
         if claim.unused:
@@ -90,8 +101,12 @@ class _Holder:
             if held := lock.acquire(self.folder.root):
                 self._stack.enter_context(held)
             else:
-                self._console.warn(f"the file system of {path} has no locks, so a second job there would go unnoticed.")
-            self._made = made  # not before: a folder that another job has locked first is that job's
+                self._console.warn(
+                    f"the file system of {path} has no locks, so a second job there would go unnoticed."
+                )
+            self._made = (
+                made  # not before: a folder that another job has locked first is that job's
+            )
             self.folder.logs.mkdir(exist_ok=True)
         except OSError as error:
             self._made = made

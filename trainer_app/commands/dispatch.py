@@ -10,18 +10,24 @@ from typing import Any
 
 from trainer_app.commands import plan
 from trainer_app.commands.job import Job
-from trainer_app.control import streams
-from trainer_app.control.console import BriefRelay, Console, Quiet, Relay
-from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import capacity, environment, hardware, rehearsal, remote
 from trainer_app.launch.agent import Agent, load
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import Topology, detect
+from trainer_app.protocol import streams
+from trainer_app.protocol.console import BriefRelay, Console, Quiet, Relay
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.naming import OUTPUTS
 
 # Each has `run(agent, job)`, which every agent calls, and `ENTRY`, which its ranks import.
-_MODULES = {"train": "train", "evaluate": "inference", "predict": "inference", "verify": "verify", "doctor": "doctor"}
+_MODULES = {
+    "train": "train",
+    "evaluate": "inference",
+    "predict": "inference",
+    "verify": "verify",
+    "doctor": "doctor",
+}
 
 
 def _module(job: Job) -> ModuleType:
@@ -44,8 +50,12 @@ def check(job: Job, console: Console) -> Topology:
     if topology.index == 0:
         for warning in environment.typed_secrets(job.config):
             console.warn(warning)
-        if job.config.command in ("train", "verify") and (topology.count == 1 or topology.role != "agent"):
-            plan.stated_batch(job, topology)  # otherwise the roll call goes first, so that every node hears the cause
+        if job.config.command in ("train", "verify") and (
+            topology.count == 1 or topology.role != "agent"
+        ):
+            plan.stated_batch(
+                job, topology
+            )  # otherwise the roll call goes first, so that every node hears the cause
     return topology
 
 
@@ -72,7 +82,9 @@ def _execute(job: Job, console: Console, topology: Topology | None) -> Outcome:
         return outcome
     if not topology.per_rank:
         capacity.check_here(1, topology.devices or 1)
-    return _serve(Agent(config, topology, console if topology.index == 0 else Quiet(errors=True)), job)
+    return _serve(
+        Agent(config, topology, console if topology.index == 0 else Quiet(errors=True)), job
+    )
 
 
 def _serve(agent: Agent, job: Job) -> Outcome:
@@ -105,7 +117,10 @@ def _rehearse(job: Job, topology: Topology, console: Console) -> Outcome:
     where = "its GPUs" if visible >= needed else "the CPU"
     lines = [f"Rehearsing: all {nodes} nodes run on this machine, on {where}."]
     if config.launcher.kind == "auto" and not job.sweep:
-        lines += ["No other node is named. To use real ones:", *(f"  {line}" for line in commands.splitlines())]
+        lines += [
+            "No other node is named. To use real ones:",
+            *(f"  {line}" for line in commands.splitlines()),
+        ]
     console.line("\n".join(lines))
     return rehearsal.run(config, topology, console, lambda agent: _serve(agent, job))
 
@@ -118,7 +133,9 @@ def in_queue(content: dict[str, Any]) -> Outcome:
     if job.config.launcher.kind != "slurm":
         return execute(job, Console())
     try:
-        topology = detect(replace(job.config, launcher=replace(job.config.launcher, kind="auto")), os.environ)
+        topology = detect(
+            replace(job.config, launcher=replace(job.config.launcher, kind="auto")), os.environ
+        )
     except Failed as error:
         Console().conclude(Outcome.of(error))
         return Outcome.of(error)

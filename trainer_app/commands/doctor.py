@@ -1,9 +1,9 @@
 """command=doctor: checks the machines and the network between them, without training."""
 
 from trainer_app.commands.job import Job
-from trainer_app.control.outcome import Outcome
 from trainer_app.doctor import reduce, script
 from trainer_app.launch.agent import Agent
+from trainer_app.protocol.outcome import Outcome
 
 ENTRY = reduce.ENTRY
 prepare = script.prepare

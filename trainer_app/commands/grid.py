@@ -15,12 +15,16 @@ MOST_JOBS = 10_000
 
 def expand(arguments: list[str], loader: Any) -> list[list[str]]:
     """Each job's overrides. Of two overrides of one key, the later counts."""
-    parsed = OverridesParser.create(config_loader=loader).parse_overrides([verbatim.quote(each) for each in arguments])
+    parsed = OverridesParser.create(config_loader=loader).parse_overrides(
+        [verbatim.quote(each) for each in arguments]
+    )
     axes = {override.get_key_element(): override for override in parsed}
     sizes = {key: _size(override) for key, override in axes.items()}
     for key, size in sizes.items():
         if size == 0:
-            raise Refused(f"{axes[key].input_line} gives no values, so the sweep has no jobs.\nGive at least one.")
+            raise Refused(
+                f"{axes[key].input_line} gives no values, so the sweep has no jobs.\nGive at least one."
+            )
     total = math.prod(sizes.values())
     if total > MOST_JOBS:
         factors = " × ".join(f"{size:,} of {key}" for key, size in sizes.items() if size > 1)
@@ -45,7 +49,9 @@ def _size(override: Override) -> int:
     try:
         return max(0, math.ceil((sweep.stop - sweep.start) / sweep.step))
     except (ArithmeticError, ValueError):
-        raise Refused(f"{override.input_line} never ends.\nGive finite ends, and a step other than 0.") from None
+        raise Refused(
+            f"{override.input_line} never ends.\nGive finite ends, and a step other than 0."
+        ) from None
 
 
 def _values(override: Override) -> list[str]:

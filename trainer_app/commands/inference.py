@@ -7,11 +7,11 @@ from trainer_app.commands.claim import claimed, existing_file
 from trainer_app.commands.job import Job
 from trainer_app.commands.train import metric_rows
 from trainer_app.config import saved
-from trainer_app.control import signals
-from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.plan import table
+from trainer_app.protocol import signals
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs import checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
@@ -29,7 +29,9 @@ def _find(agent: Agent, job: Job) -> tuple[str, dict[str, Any]]:
             raise Refused(f"command={config.command} needs weights.\nGive run_dir, or ckpt_path.")
         folders[0].check()
         if not (newest := start.newest(folders[0], agent.console.warn)):
-            raise Refused(f"run_dir={config.run_dir} holds no checkpoint.\nGive the folder of a run, or ckpt_path.")
+            raise Refused(
+                f"run_dir={config.run_dir} holds no checkpoint.\nGive the folder of a run, or ckpt_path."
+            )
         path = str(newest)
     home = Path(path).resolve().parent
     if home.name.startswith(checkpoints.SET_ASIDE):
@@ -50,7 +52,9 @@ def run(agent: Agent, job: Job) -> Outcome:
         where = {"folder": str(claim.own.path), "checkpoint": checkpoint}
         if predicting:
             where["shards"] = str(claim.own.predictions)
-        outcome = agent.run(_PREDICT if predicting else ENTRY, where, logs=claim.own.logs, saves=predicting)
+        outcome = agent.run(
+            _PREDICT if predicting else ENTRY, where, logs=claim.own.logs, saves=predicting
+        )
         claim.unused, folder = outcome.status == "refused", claim.first
         if agent.first and not claim.unused:
             folder.identity()
@@ -60,7 +64,13 @@ def run(agent: Agent, job: Job) -> Outcome:
         elif outcome.status == "finished" and predicting:
             earlier = outcome.value["earlier"]
             outcome.text = table(
-                [("result", f"{folder.location()}/predictions" + f" · {earlier:,} were there already" * bool(earlier))]
+                [
+                    (
+                        "result",
+                        f"{folder.location()}/predictions"
+                        + f" · {earlier:,} were there already" * bool(earlier),
+                    )
+                ]
             )
         elif outcome.status == "finished" and agent.first:
             name = f"evaluate-{job.config.split}"

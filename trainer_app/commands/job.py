@@ -20,7 +20,11 @@ class Job:
     sweep: str | None = None  # its sweep's name
 
     def to_json(self) -> dict[str, Any]:
-        return {"config": self.config.raw, "arguments": secrets.mask(self.arguments), "sweep": self.sweep}
+        return {
+            "config": self.config.raw,
+            "arguments": secrets.mask(self.arguments),
+            "sweep": self.sweep,
+        }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Job":
@@ -37,7 +41,9 @@ class Job:
         """The command line, less some keys and with others, whose dots are written as two underscores."""
         added = {name.replace("__", "."): value for name, value in more.items()}
         flags, overrides = split(self.arguments)  # Hydra takes no flag between two overrides
-        kept = flags + [override for override in overrides if key_of(override) not in (*without, *added)]
+        kept = flags + [
+            override for override in overrides if key_of(override) not in (*without, *added)
+        ]
         return f"{PROGRAM} {shlex.join(secrets.mask(kept) + [f'{key}={quoted(str(v))}' for key, v in added.items()])}"
 
 
@@ -58,7 +64,10 @@ def key_of(override: str) -> str:
 
 def quoted(value: str) -> str:
     """For Hydra's parser, which takes few characters bare."""
-    plain = all(character.isascii() and (character.isalnum() or character in "/:-+._") for character in value)
+    plain = all(
+        character.isascii() and (character.isalnum() or character in "/:-+._")
+        for character in value
+    )
     if plain and value.lower() not in ("null", "true", "false"):
         return value
     return QuotedString(value.replace("${", "\\${"), Quote.single).with_quotes()

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from trainer_app.commands.job import Job
 from trainer_app.config import secrets
-from trainer_app.control.console import Console
-from trainer_app.control.outcome import Outcome
 from trainer_app.launch import remote, resources
 from trainer_app.plan import batch
 from trainer_app.plan.batch import Batch
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.plan.topology import Topology
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.folder import RunFolder
 from trainer_app.runs.naming import OUTPUTS, safe
 
@@ -24,13 +24,20 @@ def stated_batch(job: Job, topology: Topology) -> Batch | None:
     from_elsewhere = config.data.global_batch_size == "auto" and config.ckpt_path and not saved
     if not (topology.nodes and topology.devices) or from_elsewhere:
         return None
-    return batch.decide(config, topology.nodes, topology.devices, saved=saved.get("global_batch_size"))
+    return batch.decide(
+        config, topology.nodes, topology.devices, saved=saved.get("global_batch_size")
+    )
 
 
 def real_nodes(job: Job, nodes: int) -> str:
     """The commands that run this job on real nodes."""
     job = Job(
-        job.config, [argument for argument in job.arguments if not argument.startswith(("command=plan", "format="))]
+        job.config,
+        [
+            argument
+            for argument in job.arguments
+            if not argument.startswith(("command=plan", "format="))
+        ],
     )
     hosts = ",".join(f"HOST{number}" for number in range(min(nodes, 4))) + ",..." * (nodes > 4)
     return "\n".join([
@@ -42,7 +49,10 @@ def real_nodes(job: Job, nodes: int) -> str:
 
 
 def run(
-    job: Job, topology: Topology, console: Console, parameters: resources.Parameters = resources.from_launcher
+    job: Job,
+    topology: Topology,
+    console: Console,
+    parameters: resources.Parameters = resources.from_launcher,
 ) -> Outcome:
     config, decided, workers = job.config, stated_batch(job, topology), stated_workers(job.config)
     folder = Path(config.run_dir) if config.run_dir else OUTPUTS / safe(config.name) / "DATE"
@@ -56,16 +66,30 @@ def run(
         rows.append(("launch", "sbatch, with this script:"))
     elif topology.role == "ssh":
         rows.append(
-            ("launch", "\n".join(shlex.join(remote.ssh_command(host, config)) for host in config.launcher.hosts))
+            (
+                "launch",
+                "\n".join(
+                    shlex.join(remote.ssh_command(host, config)) for host in config.launcher.hosts
+                ),
+            )
         )
     elif topology.role == "srun":
         rows.append(("launch", shlex.join(remote.srun_command(topology.count))))
     elif topology.role == "rehearse":
         rows.append(
-            ("launch", f"a rehearsal, as no other node is named. On real nodes:\n{real_nodes(job, topology.count)}")
+            (
+                "launch",
+                f"a rehearsal, as no other node is named. On real nodes:\n{real_nodes(job, topology.count)}",
+            )
         )
     plan = Plan(
-        topology.launcher, topology.nodes, topology.devices, decided, workers, batch.fits_itself(config), rows=rows
+        topology.launcher,
+        topology.nodes,
+        topology.devices,
+        decided,
+        workers,
+        batch.fits_itself(config),
+        rows=rows,
     )
     if config.format == "json":
         console.line(json.dumps(plan.as_json(), indent=2))

@@ -8,11 +8,11 @@ from typing import Any
 from trainer_app.commands import train
 from trainer_app.commands.claim import make_folder
 from trainer_app.commands.job import Job
-from trainer_app.control import signals
-from trainer_app.control.console import Console
-from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Failed
 from trainer_app.launch import environment, resources, submit
+from trainer_app.protocol import signals
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs import lock
 from trainer_app.runs.folder import RunFolder, remove
 
@@ -28,7 +28,10 @@ class _Queued:
 
 
 def run(
-    jobs: Iterable[Job], console: Console, work: Work, parameters: resources.Parameters = resources.from_launcher
+    jobs: Iterable[Job],
+    console: Console,
+    work: Work,
+    parameters: resources.Parameters = resources.from_launcher,
 ) -> list[Outcome]:
     """Submits each job as it comes, so that they run side by side, and returns an outcome for each that it took.
 
@@ -46,13 +49,21 @@ def run(
             entries.append(_submit(job, parameters(job.config), console, work))
         queued = [entry.submitted for entry in entries if isinstance(entry, _Queued)]
         if queued and not (waits[0] or requests.number):
-            return [e if isinstance(e, Outcome) else Outcome("finished", value={"submitted": True}) for e in entries]
+            return [
+                e if isinstance(e, Outcome) else Outcome("finished", value={"submitted": True})
+                for e in entries
+            ]
         follow = len(entries) == 1
         submit.wait(queued, console, requests, follow)
-    return [e if isinstance(e, Outcome) else _collect(e, requests.number, console, follow) for e in entries]
+    return [
+        e if isinstance(e, Outcome) else _collect(e, requests.number, console, follow)
+        for e in entries
+    ]
 
 
-def _submit(job: Job, parameters: dict[str, Any], console: Console, work: Work) -> _Queued | Outcome:
+def _submit(
+    job: Job, parameters: dict[str, Any], console: Console, work: Work
+) -> _Queued | Outcome:
     """An outcome, if the job is refused or has nothing left to do."""
     command, scratch = job.config.command, job.config.command in _LEAVE_NO_RUN
     made: list[Path] = []
@@ -82,10 +93,16 @@ def _collect(entry: _Queued, signal: int, console: Console, followed: bool) -> O
     if outcome.error and not (followed and job.reported):
         console.line(f"job {job.id} ({job.log}):")
         console.conclude(outcome)
-    shown = outcome.status == "finished" or (followed and job.reported)  # else its log holds the cause
+    shown = outcome.status == "finished" or (
+        followed and job.reported
+    )  # else its log holds the cause
     worthless = outcome.status == "refused" or (entry.scratch and shown)
     job.release()
     # While this job was in the queue, another may have begun to train in the folder.
-    if worthless and entry.made and not (lock.holder(entry.made[0]) or RunFolder(entry.made[0]).read("plan")):
+    if (
+        worthless
+        and entry.made
+        and not (lock.holder(entry.made[0]) or RunFolder(entry.made[0]).read("plan"))
+    ):
         remove(entry.made)
     return outcome

@@ -23,11 +23,11 @@ from trainer_app.commands.job import Job
 from trainer_app.commands.sweep_jobs import SweepJobs
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
-from trainer_app.control.console import Console, Quiet
-from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.errors import Failed, Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import detect
+from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import naming
 from trainer_app.runs.folder import RunFolder, remove
 
@@ -37,7 +37,11 @@ FOREIGN_LAUNCHER = (
 )
 _LAUNCHER = "hydra_plugins.trainer_app_launcher.SweepLauncher"
 _SWEEPER = "hydra_plugins.trainer_app_sweeper.GridSweeper"
-_ADOPTED = {"BasicLauncher": "basic", "SlurmLauncher": "submitit_slurm", "LocalLauncher": "submitit_local"}
+_ADOPTED = {
+    "BasicLauncher": "basic",
+    "SlurmLauncher": "submitit_slurm",
+    "LocalLauncher": "submitit_local",
+}
 
 
 class Adopt(Callback):
@@ -86,7 +90,9 @@ class Sweep:
             if config.command == "plan":
                 self.folder = self.folder or naming.OUTPUTS / naming.safe(config.name) / "DATE"
             elif self.folder and RunFolder(self.folder).read("plan"):
-                raise Refused(f"run_dir={stated} is one run's folder.\nWith -m, give the folder above the jobs'.")
+                raise Refused(
+                    f"run_dir={stated} is one run's folder.\nWith -m, give the folder above the jobs'."
+                )
             elif first_node and self.folder:
                 self.made = naming.make(self.folder)
             elif first_node and config.command not in ("verify", "doctor"):
@@ -98,14 +104,19 @@ class Sweep:
         if self.folder is None:
             return replace(job, sweep="sweep")
         folder = self.folder.absolute()
-        return replace(job.with_config(run_dir=str(self.folder / name)), sweep=f"{folder.parent.name}/{folder.name}")
+        return replace(
+            job.with_config(run_dir=str(self.folder / name)),
+            sweep=f"{folder.parent.name}/{folder.name}",
+        )
 
     def run_grid(self, loader: Any, arguments: list[str], batch_size: int | None) -> None:
         """Runs every combination. With `batch_size`, no more than that many are in the queue at once."""
         if self.launcher is None:
             raise Refused(FOREIGN_LAUNCHER)
         if batch_size is not None and batch_size < 1:
-            raise Refused(f"hydra.sweeper.max_batch_size={batch_size} is not valid.\nIt must be from 1 up, or null.")
+            raise Refused(
+                f"hydra.sweeper.max_batch_size={batch_size} is not valid.\nIt must be from 1 up, or null."
+            )
         combinations = grid.expand(arguments, loader)
         OmegaConf.save(self.master, Path(self.scratch.name, "multirun.yaml"))
         self._run(loader, combinations, 0, batch_size or len(combinations))
@@ -113,12 +124,16 @@ class Sweep:
     def launch(self, loader: Any, batch: list[list[str]], first: int) -> list[JobReturn]:
         """Runs a sweeper's jobs, numbered from `first`, and returns their objectives."""
         names = self._run(loader, batch, first, len(batch))
-        return [self._job_return(name, overrides) for name, overrides in zip(names, batch, strict=True)]
+        return [
+            self._job_return(name, overrides) for name, overrides in zip(names, batch, strict=True)
+        ]
 
     def _run(self, loader: Any, batch: list[list[str]], first: int, at_once: int) -> list[str]:
         """Checks every job before any starts, builds each when its turn comes, and returns their names."""
         if self._jobs is None:
-            self._jobs = SweepJobs(loader, self.master, self.launcher, self.settings, not self._is_grid)
+            self._jobs = SweepJobs(
+                loader, self.master, self.launcher, self.settings, not self._is_grid
+            )
         jobs = self._jobs
         config = jobs.build(batch[0], first).config
         if not self.rows:
@@ -147,7 +162,9 @@ class Sweep:
         return names
 
     def _announce(self, config: Config, jobs: int, warnings: list[str]) -> None:
-        if detect(config, os.environ).index:  # another node of a sweep that a launcher started everywhere
+        if detect(
+            config, os.environ
+        ).index:  # another node of a sweep that a launcher started everywhere
             self.console = Quiet()
         if self._is_grid and config.format != "json":
             self.console.line(f"a sweep of {count(jobs, 'job')}")
@@ -159,7 +176,9 @@ class Sweep:
         if job.config.format != "json":
             self.console.line(f"\njob {len(self.rows) + 1}: {name}")
         if self.launcher == "submitit_slurm":  # only a plan comes here
-            outcome = plan.run(job, dispatch.check(job, self.console), self.console, jobs.parameters)
+            outcome = plan.run(
+                job, dispatch.check(job, self.console), self.console, jobs.parameters
+            )
         else:
             outcome = dispatch.execute(job, Console())
         self.rows[name] = job, outcome
@@ -183,7 +202,10 @@ class Sweep:
                 yield job
 
         outcomes = queue.run(valid(), self.console, dispatch.in_queue, jobs.parameters)
-        self.rows |= {name: (job, outcome) for (name, job), outcome in zip(taken.items(), outcomes, strict=True)}
+        self.rows |= {
+            name: (job, outcome)
+            for (name, job), outcome in zip(taken.items(), outcomes, strict=True)
+        }
         _heed_signals(outcomes)
 
     def _job_return(self, name: str, overrides: list[str]) -> JobReturn:
@@ -195,12 +217,16 @@ class Sweep:
         if value is not None:
             return result
         direction = self.master.hydra.sweeper.get("direction")
-        worst = {"minimize": math.inf, "maximize": -math.inf}.get(getattr(direction, "name", direction))
+        worst = {"minimize": math.inf, "maximize": -math.inf}.get(
+            getattr(direction, "name", direction)
+        )
         name, metrics = job.config.objective or "val/loss", outcome.value.get("metrics", {})
         if worst and (outcome.error or name in metrics or job.config.command == "plan"):
             result.return_value = worst
         else:
-            logged = f"Name one that is: {', '.join(metrics)}." if metrics else "Log it in the model."
+            logged = (
+                f"Name one that is: {', '.join(metrics)}." if metrics else "Log it in the model."
+            )
             why = outcome.error or f"objective={name} is not logged.\n{logged}"
             result.status, result.return_value = JobStatus.FAILED, Failed(why)
         return result
@@ -224,14 +250,24 @@ class Sweep:
         name = next(iter(self.rows.values()))[0].config.objective or "val/loss"
         lines = [["job", "status", "step", name]]
         for folder, (job, outcome) in self.rows.items():
-            value, status = objective(job, outcome), "submitted" if outcome.value.get("submitted") else outcome.status
+            value, status = (
+                objective(job, outcome),
+                "submitted" if outcome.value.get("submitted") else outcome.status,
+            )
             lines.append(
-                [folder, status, str(outcome.value.get("step", "-")), "-" if value is None else f"{value:.6g}"]
+                [
+                    folder,
+                    status,
+                    str(outcome.value.get("step", "-")),
+                    "-" if value is None else f"{value:.6g}",
+                ]
             )
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         kept = self.folder is not None and self.folder.exists()
-        return "\n".join(table + [f"in {self.folder}; give that as run_dir to continue or to report"] * kept)
+        return "\n".join(
+            table + [f"in {self.folder}; give that as run_dir to continue or to report"] * kept
+        )
 
 
 def _heed_signals(outcomes: list[Outcome]) -> None:

@@ -21,7 +21,12 @@ class SweepJobs:
     """`launcher` and `settings` are those of Hydra's launcher."""
 
     def __init__(
-        self, loader: Any, master: DictConfig, launcher: str | None, settings: dict[str, Any], needs_objective: bool
+        self,
+        loader: Any,
+        master: DictConfig,
+        launcher: str | None,
+        settings: dict[str, Any],
+        needs_objective: bool,
     ) -> None:
         self.master, self.launcher, self.settings = master, launcher, settings
         self.needs_objective = needs_objective
@@ -31,7 +36,9 @@ class SweepJobs:
         given = cast(dict[str, list[str]], OmegaConf.to_container(master.hydra.overrides))
         typed = OverridesParser.create().parse_overrides(given["task"])
         self._fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
-        self._typed_settings = {key_of(each).removeprefix("hydra.launcher.") for each in given["hydra"]}
+        self._typed_settings = {
+            key_of(each).removeprefix("hydra.launcher.") for each in given["hydra"]
+        }
 
     def name(self, overrides: list[str], typed: str) -> str:
         """The job's folder, after the swept keys. `typed` is the command line."""
@@ -57,7 +64,9 @@ class SweepJobs:
         return self._checked(self._variants.check(overrides, number))
 
     def is_submitted(self, config: Config) -> bool:
-        return config.command != "plan" and (self.launcher != "basic" or config.launcher.kind == "slurm")
+        return config.command != "plan" and (
+            self.launcher != "basic" or config.launcher.kind == "slurm"
+        )
 
     def _checked(self, config: Config) -> Config:
         """The config, with the launcher that Hydra's launcher stands for."""
@@ -68,7 +77,9 @@ class SweepJobs:
         if self.launcher != "basic" or self.is_submitted(config):
             self.parameters(config)
         if self.needs_objective and config.launcher.kind == "slurm" and not config.launcher.wait:
-            raise Refused("this sweeper needs each job's objective, but launcher.wait=false.\nLeave that out.")
+            raise Refused(
+                "this sweeper needs each job's objective, but launcher.wait=false.\nLeave that out."
+            )
         return config
 
     def _check_one_layout(self, config: Config) -> None:
@@ -80,7 +91,9 @@ class SweepJobs:
                 "trainer.devices or trainer.num_nodes.\nUse launcher=slurm, which asks for each job's own."
             )
         if config.launcher.kind != "auto":
-            raise Refused(f"launcher={config.launcher.kind} and hydra/launcher={self.launcher} are both set.\nUse one.")
+            raise Refused(
+                f"launcher={config.launcher.kind} and hydra/launcher={self.launcher} are both set.\nUse one."
+            )
 
     @functools.cached_property
     def _resolved_settings(self) -> dict[str, Any]:
@@ -89,7 +102,9 @@ class SweepJobs:
             for name, value in self.settings.items()
             if name != "submitit_folder" and (name != "name" or name in self._typed_settings)
         }
-        resolved = OmegaConf.to_container(OmegaConf.create(settings, parent=self.master), resolve=True)
+        resolved = OmegaConf.to_container(
+            OmegaConf.create(settings, parent=self.master), resolve=True
+        )
         return {"signal_delay_s": 120} | cast(dict[str, Any], resolved)
 
     def parameters(self, config: Config) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from typing import Any
 from trainer_app.commands.claim import Claim, claimed, existing_file
 from trainer_app.commands.job import Job
 from trainer_app.config import secrets
-from trainer_app.control import signals
-from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import ceil_div, fits_itself
 from trainer_app.plan.plan import table
+from trainer_app.protocol import signals
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import changes, checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
@@ -34,7 +34,9 @@ def run(agent: Agent, job: Job) -> Outcome:
             outcome = ended.outcome
         if outcome.status in ("refused", "stopped"):
             begun = agent.facts.get("begun", False)
-            with suppress(Ended):  # a node that is lost by now changes nothing about how the job ended
+            with suppress(
+                Ended
+            ):  # a node that is lost by now changes nothing about how the job ended
                 begun = agent.share(lambda: agent.facts.get("begun", False))
             claim.unused = not begun
         if agent.first and not claim.unused:
@@ -48,17 +50,27 @@ def finished_result(job: Job, folder: RunFolder) -> dict[str, Any] | None:
     finished = result.get("status") == "finished"
     if saved is not None and (finished or checkpoints.candidates(folder.checkpoints)):
         changes.check(saved, job.config, folder.read("plan"), folder.path)
-        if finished and not changes.is_longer(saved, job.config) and not start.goes_back(job.config, folder):
+        if (
+            finished
+            and not changes.is_longer(saved, job.config)
+            and not start.goes_back(job.config, folder)
+        ):
             return result
     start.check_checkpoints_exist(job.config, folder)
     return None
 
 
 def already_finished(result: dict[str, Any], folder: RunFolder) -> Outcome:
-    value = {"step": result["global_step"], "samples": result["samples_seen"], "metrics": result["metrics"]}
+    value = {
+        "step": result["global_step"],
+        "samples": result["samples_seen"],
+        "metrics": result["metrics"],
+    }
     text = f"{folder.path} has already finished, at step {value['step']:,}."
     text += " Raise trainer.max_steps or trainer.max_epochs to go on."
-    return Outcome("finished", value=value, text=table([("result", text), *metric_rows(value["metrics"])]))
+    return Outcome(
+        "finished", value=value, text=table([("result", text), *metric_rows(value["metrics"])])
+    )
 
 
 def metric_rows(metrics: dict[str, float | None]) -> list[tuple[str, str]]:
@@ -73,10 +85,18 @@ def _starting_point(agent: Agent, job: Job, folder: RunFolder, process: str) -> 
         raise Failed(displacement)
     start.check_checkpoints_exist(config, folder)
     identity = start.job_identity(folder, os.environ, process)
-    where = {"folder": str(folder.path), "descriptor": folder.descriptor, "sweep": job.sweep, "job": identity}
+    where = {
+        "folder": str(folder.path),
+        "descriptor": folder.descriptor,
+        "sweep": job.sweep,
+        "job": identity,
+    }
     if not checkpoints.candidates(folder.checkpoints):
         given = existing_file("ckpt_path", config.ckpt_path)
-        return where | {"checkpoint": given, "init_from": existing_file("init_from", config.init_from)}
+        return where | {
+            "checkpoint": given,
+            "init_from": existing_file("init_from", config.init_from),
+        }
     if start.names_new_checkpoint(config, folder):
         own = Path(existing_file("ckpt_path", config.ckpt_path) or "")
         if not start.is_rewind(config, folder):
@@ -88,16 +108,22 @@ def _starting_point(agent: Agent, job: Job, folder: RunFolder, process: str) -> 
     else:
         own = start.newest(folder, agent.console.warn) or Path()
     path = folder.path / "checkpoints" / own.name
-    return where | {"checkpoint": str(path), "same_run": True, "trusted": start.was_saved_by(identity, own, folder)}
+    return where | {
+        "checkpoint": str(path),
+        "same_run": True,
+        "trusted": start.was_saved_by(identity, own, folder),
+    }
 
 
 def _train(agent: Agent, job: Job, claim: Claim) -> Outcome:
     config, restarts, process = job.config, 0, uuid.uuid4().hex
     fitted = agent.share(lambda: claim.first.read("plan").get("fitted_batch_size"))
     while True:
-        where = agent.share(lambda: _starting_point(agent, job, claim.first, process)) | {"fitted": fitted}
+        where = agent.share(lambda: _starting_point(agent, job, claim.first, process)) | {
+            "fitted": fitted
+        }
         outcome = agent.run(ENTRY, where, logs=claim.own.logs, saves=True)
-        if not outcome.may_not_recur:
+        if not outcome.retryable:
             return outcome
         facts, asked = agent.share(lambda: (agent.facts, agent.requests.number))
         if outcome.cause == "memory":
@@ -106,16 +132,22 @@ def _train(agent: Agent, job: Job, claim: Claim) -> Outcome:
         elif restarts < config.launcher.max_restarts and not asked:
             restarts += 1
             agent.console.conclude(outcome)
-            agent.console.line(f"restarting from the last checkpoint ({restarts} of {config.launcher.max_restarts})")
+            agent.console.line(
+                f"restarting from the last checkpoint ({restarts} of {config.launcher.max_restarts})"
+            )
         else:
             return outcome
 
 
-def _finer(agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], where: dict[str, Any]) -> int | None:
+def _finer(
+    agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], where: dict[str, Any]
+) -> int | None:
     """A smaller microbatch to try. Where there is none, the outcome gets the ways out."""
     config, size, step = job.config, facts.get("micro"), outcome.value["step"]
     fitted, advice = 0, f"Not even one sample fits. {_WAYS_OUT}"
-    if outcome.value["evaluating"] and (config.data.eval_batch_size != "auto" or not config.data.datasets):
+    if outcome.value["evaluating"] and (
+        config.data.eval_batch_size != "auto" or not config.data.datasets
+    ):
         advice = "Lower data.eval_batch_size."
     elif size is None:
         advice = f"The model itself does not fit. {_WAYS_OUT}"
@@ -133,7 +165,9 @@ def _finer(agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], wher
             vars(outcome).update(vars(search))
             return None
         if fitted := search.value["fitted"]:
-            agent.console.line(f"{fitted} fit (found in {time.monotonic() - started:.1f} s); starting again")
+            agent.console.line(
+                f"{fitted} fit (found in {time.monotonic() - started:.1f} s); starting again"
+            )
     elif size > 1:
         fitted = ceil_div(size, 2)
         agent.console.line(
@@ -148,7 +182,11 @@ def _finer(agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], wher
 def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None:
     """Writes result.json and the closing lines. A rank that failed reported nothing, so its last facts stand in."""
     earlier, location = folder.read("result"), folder.location()
-    known = {"step": earlier.get("global_step", 0), "samples": earlier.get("samples_seen", 0), "metrics": {}}
+    known = {
+        "step": earlier.get("global_step", 0),
+        "samples": earlier.get("samples_seen", 0),
+        "metrics": {},
+    }
     value = known | agent.facts | (outcome.value if "samples" in outcome.value else {})
     status = "failed" if outcome.error else outcome.status
     result = {
@@ -169,13 +207,22 @@ def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None
         )
     rows = []
     if outcome.status == "finished":
-        rows = [("result", f"finished at step {value['step']:,} · {value['samples']:,} samples · {location}")]
+        rows = [
+            (
+                "result",
+                f"finished at step {value['step']:,} · {value['samples']:,} samples · {location}",
+            )
+        ]
     elif outcome.status == "stopped":
         why = signals.name(outcome.signal) if outcome.signal else "trainer.max_time"
         saved = "saved" if outcome.value.get("saved") else "not saved"
         rows = [("result", f"stopped by {why} at step {value['step']:,} · {saved} · {location}")]
     rows += metric_rows(value["metrics"]) if rows else []
-    if outcome.status != "finished" and checkpoints.candidates(folder.checkpoints) and not job.sweep:
+    if (
+        outcome.status != "finished"
+        and checkpoints.candidates(folder.checkpoints)
+        and not job.sweep
+    ):
         rows.append(("continue", job.command(run_dir=location)))
     outcome.text = table(rows)
     outcome.value |= {"metrics": value["metrics"], "step": value["step"]}

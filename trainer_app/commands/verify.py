@@ -2,8 +2,8 @@
 
 from trainer_app.commands.claim import existing_file
 from trainer_app.commands.job import Job
-from trainer_app.control.outcome import Outcome
 from trainer_app.launch.agent import Agent
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import runs, script
 
 ENTRY = runs.ENTRY

@@ -38,8 +38,16 @@ def differences(
     """Both values of each key that matters and differs, other than by following data.path."""
     before, after = flatten(old), flatten(new)
     paths = before.get("data.path"), after.get("data.path")
-    pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in {**before, **after} if matters(key)}
-    return {key: (a, b) for key, (a, b) in pairs.items() if not _alike(a, b) and not secrets.same(moved(a, *paths), b)}
+    pairs = {
+        key: (before.get(key, ABSENT), after.get(key, ABSENT))
+        for key in {**before, **after}
+        if matters(key)
+    }
+    return {
+        key: (a, b)
+        for key, (a, b) in pairs.items()
+        if not _alike(a, b) and not secrets.same(moved(a, *paths), b)
+    }
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -56,5 +64,8 @@ def between_nodes(first: dict[str, Any], other: dict[str, Any]) -> dict[str, tup
     return {
         key: pair
         for key, pair in differences(first, other, lambda key: not re.fullmatch(free, key)).items()
-        if not (re.search(r"(path|dir|root|file|folder)$", key) and all(isinstance(value, str) for value in pair))
+        if not (
+            re.search(r"(path|dir|root|file|folder)$", key)
+            and all(isinstance(value, str) for value in pair)
+        )
     }

@@ -15,7 +15,9 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 
 _PACKAGE = Path(__file__).parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf" / "config.yaml").exists() else _PACKAGE.parent / "conf"
+CONF = (
+    _PACKAGE / "conf" if (_PACKAGE / "conf" / "config.yaml").exists() else _PACKAGE.parent / "conf"
+)
 ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError)
 
 
@@ -29,9 +31,13 @@ def load(composed: DictConfig, hydra: Any) -> Config:
 def resolve(composed: DictConfig, hydra: Any) -> dict[str, Any]:
     """The config as plain values, with no interpolation left."""
     try:
-        raw = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        raw = cast(
+            dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        )
     except MissingMandatoryValue as error:
-        raise Refused(f"{error.full_key} has no value.\nGive it one: {error.full_key}=VALUE.") from None
+        raise Refused(
+            f"{error.full_key} has no value.\nGive it one: {error.full_key}=VALUE."
+        ) from None
     if raw.get("run_dir") is None and hydra.run.dir != ".":
         raw["run_dir"] = hydra.run.dir
     return raw
@@ -40,9 +46,15 @@ def resolve(composed: DictConfig, hydra: Any) -> dict[str, Any]:
 def _check_shadowed(hydra: Any) -> None:
     """Hydra takes our file where --config-dir has one of the same name, and says nothing."""
     for source in hydra.runtime.config_sources:
-        for group, option in hydra.runtime.choices.items() if source.provider == "command-line" else ():
+        for group, option in (
+            hydra.runtime.choices.items() if source.provider == "command-line" else ()
+        ):
             name = f"{group}/{option}.yaml"
-            if Path(source.path, name).exists() and (CONF / name).exists() and not CONF.samefile(source.path):
+            if (
+                Path(source.path, name).exists()
+                and (CONF / name).exists()
+                and not CONF.samefile(source.path)
+            ):
                 raise Refused(
                     f"{Path(source.path, name)} is hidden by the built-in {group}={option}.\n"
                     f"Rename it, and choose it with {group}=NEW_NAME."
@@ -64,13 +76,21 @@ def explain(error: Exception) -> Refused:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         options = f"Choose from {', '.join(error.options)}, or add" if error.options else "Add"
-        return Refused(f"there is no {group or 'config'}={option}.\n{options} your own with --config-dir.")
+        return Refused(
+            f"there is no {group or 'config'}={option}.\n{options} your own with --config-dir."
+        )
     if match := re.match(r"In '((experiment|debug)/[^']+)': Could not override '\w+@\2", text):
-        return Refused(f"{match[1]}.yaml lacks its header.\nMake this its first line: # @package _global_")
+        return Refused(
+            f"{match[1]}.yaml lacks its header.\nMake this its first line: # @package _global_"
+        )
     if match := re.match(r"Could not override '([^']+)'", text):
         parent = getattr(error.__cause__, "parent_node", None)
         group = match[1].rpartition(".")[0]
-        siblings = [f"{group}.{name!s}" for name in parent] if group and isinstance(parent, DictConfig) else []
+        siblings = (
+            [f"{group}.{name!s}" for name in parent]
+            if group and isinstance(parent, DictConfig)
+            else []
+        )
         return unknown.refusal(match[1], siblings)
     if isinstance(error, OmegaConfBaseException) and error.full_key:
         return Refused(f"{error.full_key!s}: {text.splitlines()[0]}\nCorrect that value.")

@@ -26,7 +26,9 @@ class Kind:
         return Kind(f"{self.text}, or {other.text}", read)
 
 
-def where(text: str, test: Callable[[Any], object], convert: Callable[[Any], Any] = lambda value: value) -> Kind:
+def where(
+    text: str, test: Callable[[Any], object], convert: Callable[[Any], Any] = lambda value: value
+) -> Kind:
     def read(value: Any) -> Any:
         if not test(value):
             raise ValueError(value)
@@ -35,9 +37,15 @@ def where(text: str, test: Callable[[Any], object], convert: Callable[[Any], Any
     return Kind(text, read)
 
 
-def number(text: str, test: Callable[[float], bool], convert: Callable[[Any], Any] = lambda value: value) -> Kind:
+def number(
+    text: str, test: Callable[[float], bool], convert: Callable[[Any], Any] = lambda value: value
+) -> Kind:
     """Also one in quotes, or from `${oc.env:NAME}`, which gives a text."""
-    checked = where(text, lambda v: (type(v) is int or (type(v) is float and math.isfinite(v))) and test(v), convert)
+    checked = where(
+        text,
+        lambda v: (type(v) is int or (type(v) is float and math.isfinite(v))) and test(v),
+        convert,
+    )
 
     def read(value: Any) -> Any:
         if isinstance(value, str):
@@ -59,11 +67,18 @@ def word(*words: str) -> Kind:
 
 def listing(item: Kind, text: str) -> Kind:
     """A list, or one item on its own."""
-    return Kind(text, lambda value: [item.read(each) for each in (value if isinstance(value, list) else [value])])
+    return Kind(
+        text,
+        lambda value: [item.read(each) for each in (value if isinstance(value, list) else [value])],
+    )
 
 
 def mapping(item: Kind, text: str) -> Kind:
-    return where(text, lambda value: isinstance(value, dict), lambda v: {str(k): item.read(x) for k, x in v.items()})
+    return where(
+        text,
+        lambda value: isinstance(value, dict),
+        lambda v: {str(k): item.read(x) for k, x in v.items()},
+    )
 
 
 NULL = where("null", lambda value: value is None)
@@ -73,9 +88,16 @@ COUNT = whole(1)
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number from 0 up", lambda value: value >= 0)
 FRACTION = number("a fraction up to 1.0", lambda value: type(value) is float and 0 < value <= 1)
-TEXT = where("a text", lambda value: type(value) in (str, int, float) and value != "" and "\0" not in str(value), str)
+TEXT = where(
+    "a text",
+    lambda value: type(value) in (str, int, float) and value != "" and "\0" not in str(value),
+    str,
+)
 LINE = where("one line of text", lambda value: TEXT.read(value).isprintable(), str)
-NODE = where("a node with a _target_", lambda value: isinstance(value, dict) and isinstance(value.get("_target_"), str))
+NODE = where(
+    "a node with a _target_",
+    lambda value: isinstance(value, dict) and isinstance(value.get("_target_"), str),
+)
 NODES = NODE | mapping(NODE | NULL, "a mapping of names to such nodes")
 ANYTHING = Kind("anything", lambda value: value)
 
@@ -93,16 +115,22 @@ def _devices(value: Any) -> int | list[int] | str:
     return indices
 
 
-DEVICES = Kind("a count per node from 1 to 1,024, a list of distinct GPU indices, -1 or auto", _devices)
+DEVICES = Kind(
+    "a count per node from 1 to 1,024, a list of distinct GPU indices, -1 or auto", _devices
+)
 
 _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _PRECISION = word(*_PRECISIONS.values(), "bf16-true", "16-true")
-PRECISION = Kind(_PRECISION.text, lambda value: _PRECISION.read(_PRECISIONS.get(str(value).lower(), value)))
+PRECISION = Kind(
+    _PRECISION.text, lambda value: _PRECISION.read(_PRECISIONS.get(str(value).lower(), value))
+)
 
 
 def _duration(value: Any) -> float:
     if isinstance(value, str) and re.fullmatch(r"\d+(:\d+){3}", value):
-        value = dict(zip(("days", "hours", "minutes", "seconds"), map(int, value.split(":")), strict=True))
+        value = dict(
+            zip(("days", "hours", "minutes", "seconds"), map(int, value.split(":")), strict=True)
+        )
     try:
         return POSITIVE.read(timedelta(**value).total_seconds())
     except (TypeError, OverflowError) as error:
@@ -111,7 +139,11 @@ def _duration(value: Any) -> float:
 
 def slurm_seconds(value: Any) -> int:
     """Reads MM:SS, HH:MM:SS, D-HH:MM and D-HH:MM:SS."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+)(?::(\d+))?", value) if isinstance(value, str) else None
+    match = (
+        re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+)(?::(\d+))?", value)
+        if isinstance(value, str)
+        else None
+    )
     if not match:
         raise ValueError(value)
     days, first, second, third = (int(part or 0) for part in match.groups())

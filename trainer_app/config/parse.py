@@ -31,13 +31,17 @@ def _read(kind: kinds.Kind, name: str, value: Any) -> Any:
     try:
         return kind.read(value)
     except ValueError:
-        raise Refused(f"{name}={show(secrets.mask(value))} is not valid.\nIt must be {kind.text}.") from None
+        raise Refused(
+            f"{name}={show(secrets.mask(value))} is not valid.\nIt must be {kind.text}."
+        ) from None
 
 
 def _section(cls: type, given: Any, prefix: str, **rest: Any) -> Any:
     if not isinstance(given, dict):
         name = prefix.rstrip(".")
-        raise Refused(f"{name}={show(given)} is not valid.\nIt holds keys: set one as {name}.KEY=VALUE.")
+        raise Refused(
+            f"{name}={show(given)} is not valid.\nIt holds keys: set one as {name}.KEY=VALUE."
+        )
     values = {}
     for field in fields(cls):
         name, meta = prefix + field.name, field.metadata
@@ -48,7 +52,9 @@ def _section(cls: type, given: Any, prefix: str, **rest: Any) -> Any:
     if cls is TrainerConfig:
         for name in TAKEN_OVER.keys() & given.keys():
             raise Refused(f"trainer.{name} cannot be set.\n{TAKEN_OVER[name]}")
-        rest["extra"] = {n: _read(kind, prefix + n, given[n]) for n, kind in PASSED_ON.items() if n in given}
+        rest["extra"] = {
+            n: _read(kind, prefix + n, given[n]) for n, kind in PASSED_ON.items() if n in given
+        }
     return cls(**values, **rest)
 
 
@@ -65,10 +71,14 @@ def _check_together(config: Config) -> None:
             "Start from data=custom, and give either the module or data sets."
         )
     if config.ckpt_path and config.init_from:
-        raise Refused("ckpt_path and init_from are both set.\nckpt_path continues a run; init_from takes only weights.")
+        raise Refused(
+            "ckpt_path and init_from are both set.\nckpt_path continues a run; init_from takes only weights."
+        )
     if config.model["_target_"].startswith("trainer_app.recipes."):
         model = {
-            n: _read(kind, f"model.{n}", config.model[n]) for n, kind in _SHIPPED_MODEL.items() if n in config.model
+            n: _read(kind, f"model.{n}", config.model[n])
+            for n, kind in _SHIPPED_MODEL.items()
+            if n in config.model
         }
         warmup, steps = model.get("warmup_steps"), config.length[0]
         if warmup and steps and warmup > steps and config.command in ("train", "plan"):
@@ -76,7 +86,10 @@ def _check_together(config: Config) -> None:
                 f"model.warmup_steps={warmup} is longer than the run of {steps} steps.\n"
                 "Lower it, set it to null for a share of the run, or raise trainer.max_steps."
             )
-    for group, names, pattern in ("env", launcher.env, r"[A-Za-z_]\w*"), ("sbatch", launcher.sbatch, r"[a-z][\w-]*"):
+    for group, names, pattern in (
+        ("env", launcher.env, r"[A-Za-z_]\w*"),
+        ("sbatch", launcher.sbatch, r"[a-z][\w-]*"),
+    ):
         for name in names:
             if not re.fullmatch(pattern, name, re.ASCII):
                 raise Refused(
@@ -88,7 +101,9 @@ def _check_together(config: Config) -> None:
 
 def _check_hosts(hosts: list[str], num_nodes: int | None) -> None:
     if not hosts:
-        raise Refused("launcher=ssh needs hosts.\nGive one per node: launcher.hosts=[server1,server2].")
+        raise Refused(
+            "launcher=ssh needs hosts.\nGive one per node: launcher.hosts=[server1,server2]."
+        )
     for host in hosts:
         if host.startswith("-") or re.search(r"[\s,]", host):
             raise Refused(

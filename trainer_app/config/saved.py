@@ -20,19 +20,26 @@ def _keys(arguments: list[str]) -> set[str]:
 
 def deferred(arguments: list[str]) -> list[str]:
     """The arguments for Hydra, which composes the default model and data and cannot know what keys the run's have."""
-    if not {"command=evaluate", "command=predict"} & set(arguments) or "experiment" in _keys(arguments):
+    if not {"command=evaluate", "command=predict"} & set(arguments) or "experiment" in _keys(
+        arguments
+    ):
         return arguments
     chosen = _keys(arguments)
-    arguments = [each for each in arguments if not ((match := _REMOVED.fullmatch(each)) and match[2] not in chosen)]
+    arguments = [
+        each
+        for each in arguments
+        if not ((match := _REMOVED.fullmatch(each)) and match[2] not in chosen)
+    ]
     return [
-        f"++{match[1]}" if (match := _INSIDE.fullmatch(each)) and match[2] not in chosen else each for each in arguments
+        f"++{match[1]}" if (match := _INSIDE.fullmatch(each)) and match[2] not in chosen else each
+        for each in arguments
     ]
 
 
 def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)) or new.get("_target_", old.get("_target_")) != old.get(
-        "_target_"
-    ):
+    if not (isinstance(old, dict) and isinstance(new, dict)) or new.get(
+        "_target_", old.get("_target_")
+    ) != old.get("_target_"):
         return new
     return old | {name: _merged(old.get(name), value) for name, value in new.items()}
 
@@ -47,8 +54,12 @@ def adopt(saved: dict[str, Any], given: dict[str, Any], arguments: list[str]) ->
         raw["callbacks"] = saved.get("callbacks", {}) | raw["callbacks"]
     if not typed & {"trainer", "trainer.precision"}:
         raw["trainer"]["precision"] = saved["trainer"]["precision"]
-    inside = [each for each in arguments if (match := _INSIDE.fullmatch(each)) and match[2] not in typed]
-    inside += [each for each in arguments if (match := _REMOVED.fullmatch(each)) and match[2] not in typed]
+    inside = [
+        each for each in arguments if (match := _INSIDE.fullmatch(each)) and match[2] not in typed
+    ]
+    inside += [
+        each for each in arguments if (match := _REMOVED.fullmatch(each)) and match[2] not in typed
+    ]
     for override in OverridesParser.create().parse_overrides(inside):
         key, value = override.key_or_group, override.value()
         *groups, leaf = key.split(".")
@@ -61,8 +72,14 @@ def adopt(saved: dict[str, Any], given: dict[str, Any], arguments: list[str]) ->
         if override.is_delete():
             del node[leaf]
             continue
-        node[leaf] = _merged(node.get(leaf), flatten(given).get(key, value) if "${" in str(value) else value)
-    return with_path(raw, saved["data"].get("path"), raw["data"].get("path")) if "data" not in typed else raw
+        node[leaf] = _merged(
+            node.get(leaf), flatten(given).get(key, value) if "${" in str(value) else value
+        )
+    return (
+        with_path(raw, saved["data"].get("path"), raw["data"].get("path"))
+        if "data" not in typed
+        else raw
+    )
 
 
 def with_path(raw: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
@@ -72,7 +89,10 @@ def with_path(raw: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
         if not isinstance(node, dict) or old == new:
             return node
         return {
-            k: moved(v, old, new) if k == "path" or (old and isinstance(v, str)) else follow(v) for k, v in node.items()
+            k: moved(v, old, new) if k == "path" or (old and isinstance(v, str)) else follow(v)
+            for k, v in node.items()
         }
 
-    return raw | {"data": {name: follow(node) for name, node in raw["data"].items()} | {"path": new}}
+    return raw | {
+        "data": {name: follow(node) for name, node in raw["data"].items()} | {"path": new}
+    }

@@ -59,7 +59,10 @@ class TrainerConfig:
     num_nodes: int | None = key(k.whole(1, 100_000) | NULL)
     accelerator: str = key(k.word("auto", "cpu", "gpu", "cuda"), "auto")
     strategy: str = key(
-        k.Kind("auto or ddp: other strategies cannot keep the guarantees", k.word("auto", "ddp").read), "auto"
+        k.Kind(
+            "auto or ddp: other strategies cannot keep the guarantees", k.word("auto", "ddp").read
+        ),
+        "auto",
     )
     precision: str = key(k.PRECISION, "32-true")
     accumulate_grad_batches: int | Auto = key(COUNT | AUTO, "auto")
@@ -76,7 +79,9 @@ class TrainerConfig:
     check_replicas: bool = key(FLAG, True)
     bucket_cap_mb: float = key(POSITIVE, 25)
     compress_gradients: bool = key(FLAG, False)
-    compile: bool | str = key(FLAG | k.word("default", "max-autotune", "max-autotune-no-cudagraphs"), False)
+    compile: bool | str = key(
+        FLAG | k.word("default", "max-autotune", "max-autotune-no-cudagraphs"), False
+    )
     tf32: bool = key(FLAG, False)
     hang_timeout: float | None = key(POSITIVE | NULL, 600)
     extra: dict[str, Any] = field(default_factory=dict)
@@ -133,7 +138,9 @@ class CheckpointConfig:
     mode: str = key(k.word("min", "max"), "min")
 
 
-_SCALAR = k.where("a text", lambda value: type(value) in (str, int, float, bool) and "\0" not in str(value))
+_SCALAR = k.where(
+    "a text", lambda value: type(value) in (str, int, float, bool) and "\0" not in str(value)
+)
 
 
 @dataclass(frozen=True)
@@ -158,7 +165,9 @@ class LauncherConfig:
     gpu_type: str | None = key(LINE | NULL)
     cpus_per_device: int | Auto = key(COUNT | AUTO, "auto")
     setup: list[str] = key(k.listing(TEXT, "a list of shell lines"), [])
-    sbatch: dict[str, Any] = key(k.mapping(FLAG | LINE, "a mapping of sbatch options to one-line values"), {})
+    sbatch: dict[str, Any] = key(
+        k.mapping(FLAG | LINE, "a mapping of sbatch options to one-line values"), {}
+    )
     wait: bool = key(FLAG, True)
 
 
@@ -185,13 +194,17 @@ class Config:
     split: str = key(k.word("val", "test"), "val")
     format: str = key(k.word("text", "json"), "text")
     model: dict[str, Any] = key(NODE)
-    callbacks: dict[str, Any] = key(k.mapping(NODE | NULL, "a mapping of names to _target_ nodes"), {})
+    callbacks: dict[str, Any] = key(
+        k.mapping(NODE | NULL, "a mapping of names to _target_ nodes"), {}
+    )
     checkpoint: CheckpointConfig = section(CheckpointConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     data: DataConfig = section(DataConfig)
     launcher: LauncherConfig = section(LauncherConfig)
     logger: LoggerConfig = section(LoggerConfig)
-    raw: dict[str, Any] = field(default_factory=dict)  # as composed and resolved, with secrets masked
+    raw: dict[str, Any] = field(
+        default_factory=dict
+    )  # as composed and resolved, with secrets masked
 
     @property
     def length(self) -> tuple[int | None, int | None]:

@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)($|_)", re.IGNORECASE)
+_NAME = re.compile(
+    r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)($|_)", re.IGNORECASE
+)
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _SHORTEST = 8  # a shorter value, such as TOKEN_LIMIT=512, would match ordinary text
 
@@ -26,13 +28,19 @@ def each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 def mask(value: Any) -> Any:
     """Replaces each secret's value with the interpolation that reads it from the environment."""
-    names = [name for name in os.environ if looks_secret(name) and len(os.environ[name]) >= _SHORTEST]
+    names = [
+        name for name in os.environ if looks_secret(name) and len(os.environ[name]) >= _SHORTEST
+    ]
     masks = {os.environ[name]: f"${{oc.env:{name}}}" for name in names}
     if not masks:
         return value
     longest_first = sorted(masks, key=len, reverse=True)
-    pattern = re.compile("|".join([_REFERENCE.pattern, *map(re.escape, longest_first)]))  # a mask is not masked again
-    return each_text(value, lambda text: pattern.sub(lambda match: masks.get(match[0], match[0]), text))
+    pattern = re.compile(
+        "|".join([_REFERENCE.pattern, *map(re.escape, longest_first)])
+    )  # a mask is not masked again
+    return each_text(
+        value, lambda text: pattern.sub(lambda match: masks.get(match[0], match[0]), text)
+    )
 
 
 def masked_names(value: Any) -> list[str]:

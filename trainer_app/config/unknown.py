@@ -38,18 +38,30 @@ def refusal(key: str, others: Iterable[str] = ()) -> Refused:
         return Refused(f"{key} is not in the config yet.\nAdd it with a plus: +{key}=VALUE.")
     known = [*schema_keys(), *_GROUPS, *others, *(f"trainer.{name}" for name in PASSED_ON)]
     if key in known and group in ("launcher", "logger"):
-        option = "logger=wandb" if group == "logger" else "launcher=ssh" if leaf == "hosts" else "launcher=slurm"
+        option = (
+            "logger=wandb"
+            if group == "logger"
+            else "launcher=ssh"
+            if leaf == "hosts"
+            else "launcher=slurm"
+        )
         return Refused(f"{key} belongs to {option}.\nAdd {option} to the command.")
     near = nearest(key, known)
     hint = f"Did you mean {' or '.join(near)}?" if near else "--help lists every key."
-    if re.match(r"(model|callbacks|launcher\.(env|sbatch)|data\.(\w+_dataset|module|collate_fn))\.", key):
+    if re.match(
+        r"(model|callbacks|launcher\.(env|sbatch)|data\.(\w+_dataset|module|collate_fn))\.", key
+    ):
         hint += f" To add it, write +{key}=VALUE."
     return Refused(f"unknown key {key}.\n{hint}")
 
 
 def check_keys(unresolved: dict[str, Any]) -> None:
     """Refuses a key that nothing reads. A key of the user's own counts as read if an interpolation names it."""
-    used = {name for found in re.findall(r"\$\{[^}]*", str(unresolved)) for name in re.findall(r"[\w.]+", found)}
+    used = {
+        name
+        for found in re.findall(r"\$\{[^}]*", str(unresolved))
+        for name in re.findall(r"[\w.]+", found)
+    }
 
     def check(cls: type, given: Any, prefix: str) -> None:
         known = {field.name: field.metadata for field in fields(cls) if field.metadata}
@@ -60,8 +72,12 @@ def check_keys(unresolved: dict[str, Any]) -> None:
             elif name in known or (cls is TrainerConfig and name in PASSED_ON):
                 continue
             elif key in _GROUPS:
-                raise Refused(f"the {key} file lacks its header.\nMake this its first line: # @package _global_")
-            elif not any(f"{ref}.".startswith(key + ".") or ref.lstrip(".") == name != ref for ref in used):
+                raise Refused(
+                    f"the {key} file lacks its header.\nMake this its first line: # @package _global_"
+                )
+            elif not any(
+                f"{ref}.".startswith(key + ".") or ref.lstrip(".") == name != ref for ref in used
+            ):
                 raise refusal(key)
 
     check(Config, unresolved, "")

@@ -37,7 +37,9 @@ def _read(line: str) -> _Override:
     value: Any = verbatim.read_number(text)  # Hydra's parser is slow over a long range
     if value is None:
         value = OverridesParser.create().parse_override(line).value()
-    special = prefix == "~" or re.search(r"^hydra\.|[@/]", key) or re.search(r"\$\{|\?\?\?", str(value))
+    special = (
+        prefix == "~" or re.search(r"^hydra\.|[@/]", key) or re.search(r"\$\{|\?\?\?", str(value))
+    )
     return _Override(key, prefix, value, is_plain=not special and not isinstance(value, dict))
 
 
@@ -76,7 +78,9 @@ class _Composed:
         self._raw = compose.load(composed, self.hydra).raw
         written = re.sub(r"\$\{hydra:runtime\.[\w.]+\}", "", str(OmegaConf.to_container(composed)))
         interpolations = " ".join(re.findall(r"\$\{[^}]*", written))
-        self._references = [name.strip(".").split(".") for name in re.findall(r"[\w.-]+", interpolations)]
+        self._references = [
+            name.strip(".").split(".") for name in re.findall(r"[\w.-]+", interpolations)
+        ]
         self._reads_job = "hydra:" in interpolations
 
     def load(self, overrides: list[str], number: int) -> Config:
@@ -106,8 +110,12 @@ class _Composed:
 
     def check(self, overrides: list[str], number: int) -> Config:
         """Checks the job on plain dicts, unless an interpolation reads what differs. `load` confirms a refusal."""
-        changed = [_read(line) for line, first in zip(overrides, self._first, strict=True) if line != first]
-        if not self._reads_job and not any(self._is_referenced(each.key.split(".")) for each in changed):
+        changed = [
+            _read(line) for line, first in zip(overrides, self._first, strict=True) if line != first
+        ]
+        if not self._reads_job and not any(
+            self._is_referenced(each.key.split(".")) for each in changed
+        ):
             with suppress(Refused, LookupError):
                 raw = self._raw
                 for each in changed:
@@ -137,7 +145,9 @@ class Variants:
     def _find(self, overrides: list[str], number: int) -> _Composed:
         if found := self._composed.get(self._shape(overrides)):
             return found
-        found = _Composed(self._loader.load_sweep_config(self._master, overrides), overrides, number)
+        found = _Composed(
+            self._loader.load_sweep_config(self._master, overrides), overrides, number
+        )
         self._groups |= {group.partition("@")[0] for group in found.hydra.runtime.choices}
         self._composed[self._shape(overrides)] = found
         return found

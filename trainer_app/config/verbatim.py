@@ -12,7 +12,16 @@ from omegaconf import DictConfig, OmegaConf
 from trainer_app.config.kinds import Kind
 from trainer_app.config.schema import Config
 
-_SUBMITIT_TEXTS = ("name", "partition", "account", "qos", "comment", "constraint", "exclude", "setup")
+_SUBMITIT_TEXTS = (
+    "name",
+    "partition",
+    "account",
+    "qos",
+    "comment",
+    "constraint",
+    "exclude",
+    "setup",
+)
 _HYDRA_TEXTS = (
     "hydra.run.dir",
     "hydra.sweep.dir",
@@ -27,7 +36,9 @@ _DIGITS = r"[0-9](?:_?[0-9])*"
 _UNSIGNED = r"(?:0|[1-9](?:_?[0-9])*)"
 _POINT = rf"(?:{_UNSIGNED}\.|{_UNSIGNED}?\.{_DIGITS})"
 _INT = re.compile(rf"[+-]?{_UNSIGNED}")
-_FLOAT = re.compile(rf"[+-]?(?:{_POINT}|(?:{_UNSIGNED}|{_POINT})e[+-]?{_DIGITS}|inf|nan)", re.IGNORECASE)
+_FLOAT = re.compile(
+    rf"[+-]?(?:{_POINT}|(?:{_UNSIGNED}|{_POINT})e[+-]?{_DIGITS}|inf|nan)", re.IGNORECASE
+)
 
 _OVERRIDE = re.compile(r"(\+{0,2}([\w.-]+)=)(.*)", re.DOTALL)
 _QUOTED = r"""\s*(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""

@@ -27,7 +27,9 @@ def _too_many(source: Source, what: str, key: str, samples: int, length: int | N
     fix = f"Lower {key}."
     if length is None:
         fix = f"Lower {key}, or give the data set a __len__ if it is smaller than that."
-    return Refused(f"{what} would hold {samples:,} samples of {source.key}, and the limit is {MOST_SAMPLES:,}.\n{fix}")
+    return Refused(
+        f"{what} would hold {samples:,} samples of {source.key}, and the limit is {MOST_SAMPLES:,}.\n{fix}"
+    )
 
 
 def check_step(source: Source, batch: Batch, length: int | None) -> None:

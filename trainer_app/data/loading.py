@@ -7,24 +7,28 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data._utils.pin_memory import pin_memory  # private: tests/data/test_loading.py fails when it moves
 
-from trainer_app.control import signals
+from trainer_app.compat.torch import pin_memory
 from trainer_app.data import seeds
 from trainer_app.data.source import Source
 from trainer_app.errors import Failed
+from trainer_app.protocol import signals
 
 
 @dataclass
-class Micro:
+class Microbatch:
     """A microbatch. A filler has no indices: it keeps its rank in step with the others, and counts for nothing."""
 
     batch: Any
     indices: Sequence[Any]
 
+    @property
+    def is_padding(self) -> bool:
+        return not self.indices
+
 
 @dataclass(frozen=True)
-class Loading:
+class LoaderSettings:
     seed: int
     workers: int = 0
     pin: bool = False
@@ -42,7 +46,9 @@ class Fetch(data.Dataset[Any]):
         self.source, self.seed = source, seed
         self._draws: bool | None = None
 
-    def sample(self, epoch: int, index: Any, seed: Callable[[int], object] = seeds.seed_host) -> Any:
+    def sample(
+        self, epoch: int, index: Any, seed: Callable[[int], object] = seeds.seed_host
+    ) -> Any:
         seed(seeds.series(self.seed, self.source.split, epoch)(index))
         try:
             return self.source.dataset[index]
@@ -59,11 +65,17 @@ class Fetch(data.Dataset[Any]):
             return self._watched(epoch, indices)
         if not self._draws:
             seeds.set_tripwire()
-            samples = [self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices]
+            samples = [
+                self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices
+            ]
             batch = self.source.collate(samples)
             if not seeds.tripped():
-                if self.source.split != "train":  # a step seeds its transfer hooks; these would all draw alike
-                    seeds.seed_slow_streams(seeds.derive(self.seed, self.source.split, epoch, indices[-1]))
+                if (
+                    self.source.split != "train"
+                ):  # a step seeds its transfer hooks; these would all draw alike
+                    seeds.seed_slow_streams(
+                        seeds.derive(self.seed, self.source.split, epoch, indices[-1])
+                    )
                 return batch
             self._draws = True
         return self.source.collate([self.sample(epoch, index) for index in indices])
@@ -104,13 +116,17 @@ class _Pinnable:
             return self.item
 
 
-def loader(dataset: Any, source: Source, how: Loading, sampler: Iterable[Any] | None = None) -> data.DataLoader[Any]:
+def loader(
+    dataset: Any, source: Source, how: LoaderSettings, sampler: Iterable[Any] | None = None
+) -> data.DataLoader[Any]:
     def start_worker(number: int) -> None:
         signals.die_with_parent()
         if source.worker_init:
             source.worker_init(number)
 
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # advice that would contradict our count
+    warnings.filterwarnings(
+        "ignore", "This DataLoader will create"
+    )  # advice that would contradict our count
     return data.DataLoader(
         dataset,
         batch_size=None,
@@ -135,10 +151,10 @@ def items(iterable: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-class Loader:
+class MicrobatchLoader:
     """Serves one pass of requests after another, with the same workers if they persist."""
 
-    def __init__(self, source: Source, how: Loading) -> None:
+    def __init__(self, source: Source, how: LoaderSettings) -> None:
         self.fetch = Fetch(source, how.seed)
         self._requests: Iterable[tuple[int, Sequence[Any]]] = ()
         self._loader = loader(self.fetch, source, how, self) if how.workers or how.pin else None
@@ -148,4 +164,6 @@ class Loader:
 
     def serve(self, requests: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
         self._requests = requests
-        return items(map(self.fetch.__getitem__, requests) if self._loader is None else self._loader)
+        return items(
+            map(self.fetch.__getitem__, requests) if self._loader is None else self._loader
+        )

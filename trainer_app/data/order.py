@@ -39,7 +39,10 @@ class Shuffled(Sequence[int]):
             return self[position : position + 1][0]
         start, stop, _ = where.indices(self.size)
         if start < self._start or stop > self._start + len(self._block):
-            self._start, self._block = start, self._compute(start, min(self.size, max(stop, start + _BLOCK)))
+            self._start, self._block = (
+                start,
+                self._compute(start, min(self.size, max(stop, start + _BLOCK))),
+            )
         return self._block[start - self._start : stop - self._start]
 
     def _compute(self, start: int, stop: int) -> list[int]:

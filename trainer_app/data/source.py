@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from trainer_app.control.group import Group
 from trainer_app.data import seeds
 from trainer_app.data.order import Shuffled
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 
 
@@ -27,7 +27,9 @@ class Source:
     sampler: Any = None  # one that does more than shuffle
     batched: bool = False  # the sampler yields lists
     worker_init: Callable[[int], None] | None = None
-    drawing: Callable[[Callable[[], Any]], Any] | None = None  # is given the drawing of an order, to call it
+    drawing: Callable[[Callable[[], Any]], Any] | None = (
+        None  # is given the drawing of an order, to call it
+    )
 
     @property
     def is_stream(self) -> bool:
@@ -41,16 +43,20 @@ class Source:
     def order(self, seed: int, epoch: int, group: Group) -> Sequence[Any]:
         """The epoch's indices, the same on every rank."""
         if self.sampler is None:
-            return Shuffled(len(self.dataset), seed, epoch) if self.shuffle else range(len(self.dataset))
+            return (
+                Shuffled(len(self.dataset), seed, epoch)
+                if self.shuffle
+                else range(len(self.dataset))
+            )
         draw = partial(self._order_of_sampler, seed, epoch, group)
         return self.drawing(draw) if self.drawing else draw()
 
     def _order_of_sampler(self, seed: int, epoch: int, group: Group) -> Sequence[Any]:
         parts = self.sampler, getattr(self.sampler, "sampler", None)
         if any(getattr(part, "num_replicas", 1) not in (1, None) for part in parts):
-            shares = itertools.zip_longest(*group.gather(self._draw(seed, epoch)))
+            shares = itertools.zip_longest(*group.all_gather(self._draw(seed, epoch)))
             return [index for indices in shares for index in indices if index is not None]
-        return group.from_first(self._draw(seed, epoch) if group.rank == 0 else [])
+        return group.broadcast(self._draw(seed, epoch) if group.rank == 0 else [])
 
     def _draw(self, seed: int, epoch: int) -> list[Any]:
         number = seeds.derive(seed, "sampler", self.split, epoch)
@@ -69,7 +75,9 @@ def is_stream(dataset: Any) -> bool:
 
 def check_dataset(dataset: Any, key: str) -> None:
     sized = hasattr(dataset, "__len__") and not isinstance(dataset, str | dict)
-    if not (hasattr(dataset, "__iter__") if is_stream(dataset) else sized) or isinstance(dataset, data.DataLoader):
+    if not (hasattr(dataset, "__iter__") if is_stream(dataset) else sized) or isinstance(
+        dataset, data.DataLoader
+    ):
         raise Refused(
             f"{key} is a {type(dataset).__name__}, which is not a data set.\n"
             "It needs __getitem__ and __len__, or __iter__. A LightningDataModule goes in data.module."
@@ -97,7 +105,9 @@ def inspect(loader: Any, key: str, split: str) -> Source:
     plain = type(batches) is data.BatchSampler
     sampler = batches.sampler if plain else batches
     size = getattr(batches, "batch_size", None) or len(next(iter(batches), [])) or 1
-    source = Source(key, split, loader.dataset, loader.collate_fn, size, worker_init=loader.worker_init_fn)
+    source = Source(
+        key, split, loader.dataset, loader.collate_fn, size, worker_init=loader.worker_init_fn
+    )
     source.drop_last = split == "train" and plain and batches.drop_last
     if (
         source.is_stream
@@ -105,11 +115,17 @@ def inspect(loader: Any, key: str, split: str) -> Source:
         or _only_shuffles(sampler)
     ):
         check_dataset(source.dataset, key)
-        source.shuffle = split == "train" and getattr(sampler, "shuffle", type(sampler) is data.RandomSampler)
+        source.shuffle = split == "train" and getattr(
+            sampler, "shuffle", type(sampler) is data.RandomSampler
+        )
     else:
         source.sampler, source.batched = sampler, not plain
     return source
 
 
 def _only_shuffles(sampler: Any) -> bool:
-    return type(sampler) is data.RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return (
+        type(sampler) is data.RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    )

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer_app.control.group import Group
 from trainer_app.data import limits
-from trainer_app.data.loading import Fetch, Loader, Loading, Micro
+from trainer_app.data.loading import Fetch, LoaderSettings, Microbatch, MicrobatchLoader
 from trainer_app.data.source import Source, empty
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import Batch, ceil_div
 
-FILLER = 2  # samples, where there are that many: BatchNorm refuses one
+PADDING_SAMPLES = 2  # samples, where there are that many: BatchNorm refuses one
 
 
 @dataclass
@@ -24,12 +24,18 @@ class Position:
     epoch: int = 0
     index: int = 0  # steps done in this epoch
     samples: int = 0
-    taken: list[int] = field(default_factory=list)  # in this epoch, by rank, of a stream that shards itself
+    taken: list[int] = field(
+        default_factory=list
+    )  # in this epoch, by rank, of a stream that shards itself
 
     def advance(self, step: "Step") -> None:
-        self.step, self.index, self.samples = self.step + 1, self.index + 1, self.samples + step.samples
+        self.step, self.index, self.samples = (
+            self.step + 1,
+            self.index + 1,
+            self.samples + step.samples,
+        )
         self.taken = step.taken
-        if step.last:
+        if step.is_last:
             self.next_epoch()
 
     def next_epoch(self) -> None:
@@ -39,9 +45,9 @@ class Position:
 @dataclass
 class Step:
     samples: int  # over all ranks
-    rounds: int  # microbatches on each rank
-    micros: Iterator[Micro]
-    last: bool
+    microbatch_count: int  # microbatches on each rank
+    microbatches: Iterator[Microbatch]
+    is_last: bool
     taken: list[int] = field(default_factory=list)
 
 
@@ -52,16 +58,29 @@ def limited(total: int, limit: float | None, unit: int = 1) -> int:
     return max(1, int(total * limit)) if isinstance(limit, float) else min(total, limit * unit)
 
 
-class Steps:
+class StepSource:
     """The base of what stands in for the training loader. Its length is in steps, so it is the same on any layout."""
 
     length: int | None = None  # samples in an epoch
     per_epoch: int | None = None
 
+    @property
+    def dataset_length(self) -> int | None:
+        """The data set's length now, if that alone decides an epoch's: it is indexed, and has no sampler."""
+        return None
+
+    @property
+    def order_depends_on_layout(self) -> bool:
+        """Whether another number of ranks or workers would take the samples in another order."""
+        return False
+
+    def redraw(self, epoch: int) -> None:
+        """Has the user's sampler, if there is one, draw that epoch's order again."""
+
     def __init__(self, source: Source, batch: Batch, seed: int, group: Group) -> None:
         self.source, self.batch, self.seed, self.group = source, batch, seed, group
         self.dataset, self.collate_fn, self.batch_size = source.dataset, source.collate, batch.size
-        self.how = Loading(seed)
+        self.settings = LoaderSettings(seed)
 
     def __len__(self) -> int:
         if self.per_epoch is None:
@@ -80,7 +99,9 @@ class Steps:
     def _count(self, length: int, limit: float | None) -> None:
         size = self.batch.size
         self.length = length
-        self.per_epoch = limited(length // size if self.source.drop_last else ceil_div(length, size), limit)
+        self.per_epoch = limited(
+            length // size if self.source.drop_last else ceil_div(length, size), limit
+        )
         if length == 0:
             raise empty(self.source.key)
         if length < size and self.source.drop_last:
@@ -93,6 +114,10 @@ class Steps:
             "Lower data.global_batch_size, or do not drop the last step."
         )
 
+    def samples_in(self, steps: int) -> int:
+        """Returns how many samples so many full steps take."""
+        return steps * self.batch.size
+
     def upcoming(self, at: Position) -> Iterator[Any]:
         """Samples from the position on, for measuring. It needs no other rank."""
         raise NotImplementedError
@@ -102,22 +127,37 @@ class Steps:
         raise NotImplementedError
 
 
-class IndexedSteps(Steps):
-    def __init__(self, source: Source, batch: Batch, seed: int, group: Group, at: Position, limit: float | None):
+class IndexedStepSource(StepSource):
+    def __init__(
+        self,
+        source: Source,
+        batch: Batch,
+        seed: int,
+        group: Group,
+        at: Position,
+        limit: float | None,
+    ):
         super().__init__(source, batch, seed, group)
         self._limit, self._loader = limit, None
         self._ordered: tuple[int, Sequence[Any]] = (-1, ())
         self._order(at.epoch)
 
-    _loader: Loader | None
+    _loader: MicrobatchLoader | None
+
+    @property
+    def dataset_length(self) -> int | None:
+        if self.source.sampler is not None:
+            return None
+        return len(self.dataset)
 
     def redraw(self, epoch: int) -> None:
-        """Has the sampler draw that epoch's order again."""
         self._ordered = (-1, ())
         self._order(epoch)
 
     def _order(self, epoch: int) -> Sequence[Any]:
-        if self._ordered[0] != epoch or self.source.sampler is None:  # a hook may have resized the data set
+        if (
+            self._ordered[0] != epoch or self.source.sampler is None
+        ):  # a hook may have resized the data set
             self.source.set_epoch(epoch)
             self._ordered = epoch, self.source.order(self.seed, epoch, self.group)
             self._count(len(self._ordered[1]), self._limit)
@@ -128,21 +168,31 @@ class IndexedSteps(Steps):
         positions = range(min(at.index * self.batch.size, len(order) - 1), len(order))
         return Fetch(self.source, self.seed).glimpse(epoch, map(order.__getitem__, positions))
 
-    def _cuts(self, order: Sequence[Any], first: int) -> Iterator[tuple[int, list[tuple[Sequence[Any], bool]]]]:
+    def _cuts(
+        self, order: Sequence[Any], first: int
+    ) -> Iterator[tuple[int, list[tuple[Sequence[Any], bool]]]]:
         """For each step, its size and this rank's microbatches, each with whether it is real."""
         size = self.batch.size
         cut = functools.cache(self.batch.cut)
         for start in range(first * size, len(self) * size, size):
             samples = min(size, len(order) - start)
-            filler = range(min(FILLER, self.batch.micro, samples))
+            filler = range(min(PADDING_SAMPLES, self.batch.micro, samples))
             parts = cut(samples, self.group.rank)
-            yield samples, [(order[start + (p or filler).start : start + (p or filler).stop], bool(p)) for p in parts]
+            yield (
+                samples,
+                [
+                    (order[start + (p or filler).start : start + (p or filler).stop], bool(p))
+                    for p in parts
+                ],
+            )
 
     def epoch(self, at: Position) -> Iterator[Step]:
         epoch, first = at.epoch, at.index
-        self._loader = self._loader or Loader(self.source, self.how)
+        self._loader = self._loader or MicrobatchLoader(self.source, self.settings)
         ours, theirs = itertools.tee(self._cuts(self._order(epoch), first))
-        batches = self._loader.serve((epoch, indices) for _, parts in theirs for indices, _ in parts)
+        batches = self._loader.serve(
+            (epoch, indices) for _, parts in theirs for indices, _ in parts
+        )
         for index, (samples, parts) in enumerate(ours, first):
-            micros = (Micro(next(batches), indices if real else ()) for indices, real in parts)
-            yield Step(samples, len(parts), micros, last=index + 1 == self.per_epoch)
+            micros = (Microbatch(next(batches), indices if real else ()) for indices, real in parts)
+            yield Step(samples, len(parts), micros, is_last=index + 1 == self.per_epoch)

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from trainer_app.control.group import Group
 from trainer_app.data import loading, seeds
-from trainer_app.data.loading import Loading
+from trainer_app.data.loading import LoaderSettings
 from trainer_app.data.source import Source, empty
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed, Refused
 
 _CHUNK = 16  # samples read at once, and under one seed. Stored runs rely on it.
 
 
 def _tensor(array: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(array).view(dtype).reshape(shape) if array.size else torch.empty(shape, dtype=dtype)
+    return (
+        torch.from_numpy(array).view(dtype).reshape(shape)
+        if array.size
+        else torch.empty(shape, dtype=dtype)
+    )
 
 
 class _Pickler(pickle.Pickler):
@@ -69,7 +73,11 @@ class Stream:
 
     def _chunks(self, epoch: int, workers: int) -> Iterator[Any]:
         chunks = _Chunks(self.source, self.seed, epoch)
-        return loading.items(loading.loader(chunks, self.source, Loading(self.seed, workers)) if workers else chunks)
+        return loading.items(
+            loading.loader(chunks, self.source, LoaderSettings(self.seed, workers))
+            if workers
+            else chunks
+        )
 
     def read(self, epoch: int, workers: int) -> Iterator[Any]:
         self.source.set_epoch(epoch)
@@ -86,12 +94,16 @@ class Stream:
         return len(set(first)) == 2 and first == self.peek(2)
 
 
-def open_stream(source: Source, seed: int, sharded: bool | str, group: Group, beat: Callable[[], None]) -> Stream:
-    stream = Stream(source, seed, sharded is True and group.world > 1, [], beat)
-    if group.world == 1:
+def open_stream(
+    source: Source, seed: int, sharded: bool | str, group: Group, beat: Callable[[], None]
+) -> Stream:
+    stream = Stream(source, seed, sharded is True and group.world_size > 1, [], beat)
+    if group.world_size == 1:
         return stream
     first = stream.peek()
-    marks = group.gather((seeds.derive(first), bool(first), sharded != "auto" or first == stream.peek()))
+    marks = group.all_gather(
+        (seeds.derive(first), bool(first), sharded != "auto" or first == stream.peek())
+    )
     if not any(has_samples for _, has_samples, _ in marks):
         raise empty(source.key)
     if not all(repeats for _, _, repeats in marks):
@@ -102,5 +114,7 @@ def open_stream(source: Source, seed: int, sharded: bool | str, group: Group, be
         )
     stream.sharded |= sharded == "auto" and len({mark for mark, _, _ in marks}) > 1
     giver = next(rank for rank, (_, has_samples, _) in enumerate(marks) if has_samples)
-    stream.example = pickle.loads(group.gather(first[0] if group.rank == giver else b"")[giver])[:2]
+    stream.example = pickle.loads(
+        group.all_gather(first[0] if group.rank == giver else b"")[giver]
+    )[:2]
     return stream

@@ -4,19 +4,19 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from trainer_app.control.group import Group
 from trainer_app.data import limits
-from trainer_app.data.loading import Micro
+from trainer_app.data.loading import Microbatch
 from trainer_app.data.source import empty
-from trainer_app.data.steps import FILLER, Position, Step, Steps
+from trainer_app.data.steps import PADDING_SAMPLES, Position, Step, StepSource
 from trainer_app.data.stream import Stream
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import Batch, ceil_div, part
 
 Share = tuple[list[Any], list[int]]  # this rank's samples, and how many each rank has
 
 
-class StreamSteps(Steps):
+class StreamStepSource(StepSource):
     def __init__(self, stream: Stream, batch: Batch, group: Group, limit: float | None) -> None:
         super().__init__(stream.source, batch, stream.seed, group)
         self.stream = stream
@@ -25,15 +25,21 @@ class StreamSteps(Steps):
         if length is not None and not stream.sharded:
             self._count(length, limit)
         elif isinstance(limit, float) and limit != 1:
-            raise Refused(f"{self.source.key} has no length to take a fraction of.\nLimit it by a number of steps.")
+            raise Refused(
+                f"{self.source.key} has no length to take a fraction of.\nLimit it by a number of steps."
+            )
         self._most = self.per_epoch or (limit if isinstance(limit, int) else None)
+
+    @property
+    def order_depends_on_layout(self) -> bool:
+        return self.stream.sharded or self.settings.workers > 1
 
     def upcoming(self, at: Position) -> Iterator[Any]:
         return self.stream.read(at.epoch, workers=1)
 
     def _strided(self, samples: Iterator[Any], at: Position) -> Iterator[Share]:
         """Every rank reads the whole stream, and keeps each W-th sample of a step."""
-        size, world = self.batch.size, self.group.world
+        size, world = self.batch.size, self.group.world_size
         samples = itertools.islice(samples, at.index * size, None)
         while True:
             own, seen = [], 0
@@ -44,24 +50,39 @@ class StreamSteps(Steps):
 
     def _pooled(self, samples: Iterator[Any], taken: list[int]) -> Iterator[Share]:
         """Each rank reads its own stream. Those that still have samples make up for those that ran dry."""
-        rank, world = self.group.rank, self.group.world
+        rank, world = self.group.rank, self.group.world_size
         samples, live = itertools.islice(samples, taken[rank], None), list(range(world))
         while True:
             own: list[Any] = []
             counts = [0] * world
             while live and (lacking := self.batch.size - sum(counts)):
                 live.sort(key=lambda other: (taken[other] + counts[other], other))
-                wanted = {other: len(part(lacking, len(live), turn)) for turn, other in enumerate(live)}
+                wanted = {
+                    other: len(part(lacking, len(live), turn)) for turn, other in enumerate(live)
+                }
                 own += itertools.islice(samples, wanted.get(rank, 0))
-                got = [int(n) for n in self.group.sum([len(own) * (other == rank) for other in range(world)])]
-                live, counts = [other for other in live if got[other] - counts[other] == wanted[other]], got
+                got = [
+                    int(n)
+                    for n in self.group.sum(
+                        [len(own) * (other == rank) for other in range(world)],
+                        "samples of an iterable",
+                    )
+                ]
+                live, counts = (
+                    [other for other in live if got[other] - counts[other] == wanted[other]],
+                    got,
+                )
             taken = [a + b for a, b in zip(taken, counts, strict=True)]
             yield own, counts
 
     def epoch(self, at: Position) -> Iterator[Step]:
-        size, world, first = self.batch.size, self.group.world, at.index
-        samples = self.stream.read(at.epoch, self.how.workers)
-        taken = at.taken if len(at.taken) == world else [len(part(first * size, world, r)) for r in range(world)]
+        size, world, first = self.batch.size, self.group.world_size, at.index
+        samples = self.stream.read(at.epoch, self.settings.workers)
+        taken = (
+            at.taken
+            if len(at.taken) == world
+            else [len(part(first * size, world, r)) for r in range(world)]
+        )
         shares = self._pooled(samples, taken) if self.stream.sharded else self._strided(samples, at)
         least = size if self.source.drop_last else 1
         own, counts = next(shares)
@@ -81,14 +102,27 @@ class StreamSteps(Steps):
             taken = [a + b for a, b in zip(taken, counts, strict=True)]
             rounds = ceil_div(max(counts), self.batch.micro)
             micros = self._micros(own, rounds, (index - 1) * size)
-            yield Step(sum(counts), rounds, micros, sum(following[1]) < least, taken if self.stream.sharded else [])
+            yield Step(
+                sum(counts),
+                rounds,
+                micros,
+                sum(following[1]) < least,
+                taken if self.stream.sharded else [],
+            )
             own, counts = following
 
-    def _micros(self, own: list[Any], rounds: int, start: int) -> Iterator[Micro]:
-        pieces, world = ceil_div(len(own), self.batch.micro), self.group.world
+    def _micros(self, own: list[Any], rounds: int, start: int) -> Iterator[Microbatch]:
+        pieces, world = ceil_div(len(own), self.batch.micro), self.group.world_size
         positions = range(start + self.group.rank, start + len(own) * world, world)
         for number in range(pieces):
             span = part(len(own), pieces, number)
-            yield Micro(self.source.collate(own[span.start : span.stop]), positions[span.start : span.stop])
+            yield Microbatch(
+                self.source.collate(own[span.start : span.stop]), positions[span.start : span.stop]
+            )
         for _ in range(pieces, rounds):
-            yield Micro(self.source.collate((own or self.stream.example)[: min(FILLER, self.batch.micro)]), ())
+            yield Microbatch(
+                self.source.collate(
+                    (own or self.stream.example)[: min(PADDING_SAMPLES, self.batch.micro)]
+                ),
+                (),
+            )

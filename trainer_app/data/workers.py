@@ -33,7 +33,10 @@ def measure(samples: Iterable[Any]) -> Cost:
         marks.append((time.perf_counter(), time.thread_time()))
         if len(marks) > 2 and marks[-1][0] - marks[0][0] > _MOST_SECONDS:
             break
-    spans = sorted((b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(marks[1:] if len(marks) > 2 else marks))
+    spans = sorted(
+        (b[0] - a[0], b[1] - a[1])
+        for a, b in itertools.pairwise(marks[1:] if len(marks) > 2 else marks)
+    )
     spans = spans[: max(1, len(spans) * 7 // 8)]  # the slowest were likely interrupted
     return Cost(*(sum(span[column] for span in spans) / max(1, len(spans)) for column in (0, 1)))
 
@@ -58,7 +61,11 @@ def probe(source: Source, samples: Iterable[Any]) -> Cost | None:
 
     None if it uses CUDA, which a worker cannot.
     """
-    cost: Cost | None = next(loading.items(loading.loader(_Measured(samples), source, loading.Loading(0, workers=1))))
+    cost: Cost | None = next(
+        loading.items(
+            loading.loader(_Measured(samples), source, loading.LoaderSettings(0, workers=1))
+        )
+    )
     return cost
 
 
@@ -73,7 +80,10 @@ def choose(cost: Cost | None, microbatch: int, cores: int) -> tuple[int, str]:
     spare = cores - 1 if cores > 2 else cores  # with so few, the rank mostly waits for data anyway
     busy = cost.cpu / cost.wall
     if busy < 0.5:
-        most, why = min(int(spare / max(busy, 1e-3)), spare * _MOST_PER_CORE), f"{took}, mostly waiting"
+        most, why = (
+            min(int(spare / max(busy, 1e-3)), spare * _MOST_PER_CORE),
+            f"{took}, mostly waiting",
+        )
     else:
         most, why = (spare if cores > 1 else 0), f"{took}, {cores} core{'s' * (cores > 1)} per rank"
     return min(most, math.ceil(seconds / _CHEAP), _MOST_WORKERS), why

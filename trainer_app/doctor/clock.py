@@ -11,12 +11,16 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from trainer_app.control.channel import Channel
-from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.launch import processes
 from trainer_app.launch.agent import Agent
+from trainer_app.protocol.channel import Channel
+from trainer_app.protocol.outcome import Ended, Outcome
 
-_STARTED_FROM_AFAR = ("ssh", "sbatch", "salloc")  # another process had to start first, and then start this one
+_STARTED_FROM_AFAR = (
+    "ssh",
+    "sbatch",
+    "salloc",
+)  # another process had to start first, and then start this one
 _LEAST = 1.0  # seconds that the agents get to meet, and again to part, however short the timeout
 
 
@@ -25,7 +29,9 @@ def _age() -> float:
     busy = time.process_time()
     with suppress(OSError, AttributeError):
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-        return min(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 1 + 4 * busy)
+        return min(
+            time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 1 + 4 * busy
+        )
     return busy
 
 
@@ -55,7 +61,9 @@ def alarm(agent: Agent) -> Iterator[None]:
 
     def ring(*_: object) -> None:
         error = "node 0, or a node that it waits for, did not answer in time."
-        raise Ended(Outcome("failed", f"{error}\nSee node 0's output, or raise launcher.timeout.", "lost"))
+        raise Ended(
+            Outcome("failed", f"{error}\nSee node 0's output, or raise launcher.timeout.", "lost")
+        )
 
     before = signal.signal(signal.SIGALRM, ring)
     signal.setitimer(signal.ITIMER_REAL, max(0.0, agent.deadline - time.monotonic()) + _LEAST / 2)
@@ -70,7 +78,9 @@ def within(deadline: float, function: Callable[[], Any]) -> Any:
     """Calls it in a child, which may hang or crash. Returns its JSON, or None if that did not come in time."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        child = processes.fork(lambda: theirs.sendall(json.dumps({"value": function()}).encode() + b"\n"))
+        child = processes.fork(
+            lambda: theirs.sendall(json.dumps({"value": function()}).encode() + b"\n")
+        )
         theirs.close()
         channel = Channel(ours)
         try:

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from trainer_app.control.outcome import Outcome
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import table
+from trainer_app.protocol.outcome import Outcome
 
 _NAMED = 6
 
 
 def listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    return ", ".join(names[:_NAMED]) + (
+        f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    )
 
 
 def size(number: float) -> str:
@@ -41,10 +43,20 @@ class Findings:
     def outcome(self, timeout: float) -> Outcome:
         errors = [f"{listed(nodes)}: {text}" for text, nodes in self.faults.items()]
         rows = [("note", f"{listed(nodes)}: {text}") for text, nodes in self.notes.items()]
-        result = count(len(errors), "fault") if errors else "not all was checked" if self.unchecked else "no fault"
+        result = (
+            count(len(errors), "fault")
+            if errors
+            else "not all was checked"
+            if self.unchecked
+            else "no fault"
+        )
         if self.unchecked:
             errors.append(
                 f"no time to check {', '.join(self.unchecked)} within {timeout:g} s.\nRaise launcher.timeout."
             )
         text = table([*rows, ("result", result)])
-        return Outcome("failed", "\n".join(errors), "error", text=text) if errors else Outcome("finished", text=text)
+        return (
+            Outcome("failed", "\n".join(errors), "error", text=text)
+            if errors
+            else Outcome("finished", text=text)
+        )

@@ -21,7 +21,9 @@ def inventory(measure: bool) -> dict[str, Any]:
                 found["versions"]["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
         for index in range(found["visible"] * measure):
             free, total = torch.cuda.mem_get_info(index)
-            found["devices"].append({"name": torch.cuda.get_device_name(index), "free": free, "total": total})
+            found["devices"].append(
+                {"name": torch.cuda.get_device_name(index), "free": free, "total": total}
+            )
     except Exception as error:
         found["error"] = str(error).strip().partition("\n")[0]
     return found

@@ -19,7 +19,10 @@ def _text(path: Path) -> str:
 def ports(root: Path = Path("/")) -> dict[str, str]:
     """The state of each, such as ACTIVE, by the name that NCCL_IB_HCA knows it by."""
     found = sorted(root.glob("sys/class/infiniband/*/ports/*"))
-    return {f"{port.parent.parent.name}:{port.name}": _text(port / "state").rpartition(" ")[2] for port in found}
+    return {
+        f"{port.parent.parent.name}:{port.name}": _text(port / "state").rpartition(" ")[2]
+        for port in found
+    }
 
 
 def has_verbs() -> bool:
@@ -45,9 +48,15 @@ def obstacle(root: Path, verbs: bool, locked: int | None) -> str | None:
         shown = ", ".join(f"{name} is {state or 'unreadable'}" for name, state in states.items())
         why, fix = f"no port is active ({shown})", "Check the cable and the subnet manager"
     elif not (devices := list(root.glob("dev/infiniband/uverbs*"))):
-        why, fix = "/dev/infiniband has no uverbs device", "Load ib_uverbs, or give the container /dev/infiniband"
+        why, fix = (
+            "/dev/infiniband has no uverbs device",
+            "Load ib_uverbs, or give the container /dev/infiniband",
+        )
     elif not any(os.access(device, os.R_OK | os.W_OK) for device in devices):
-        why, fix = "this user may not open /dev/infiniband/uverbs*", "Have them made readable and writable"
+        why, fix = (
+            "this user may not open /dev/infiniband/uverbs*",
+            "Have them made readable and writable",
+        )
     elif not verbs:
         why, fix = "libibverbs.so.1 does not load", "Install rdma-core"
     elif locked is not None and locked < _LEAST_LOCKED:

@@ -30,7 +30,11 @@ def chosen(agent: Agent) -> tuple[str | None, str | None, str | None]:
     setting = f"{'GLOO_SOCKET_IFNAME' if variable else 'launcher.interface'}={names}"
     fix = f"Unset it, or set it to {working}, which reaches node 0." if variable else fix
     if any(name not in known for name in names.split(",")):
-        return names, None, f"wrong interface: {setting}, but there are only {', '.join(known)}.\n{fix}"
+        return (
+            names,
+            None,
+            f"wrong interface: {setting}, but there are only {', '.join(known)}.\n{fix}",
+        )
     first = names.partition(",")[0]
     if first == working:
         return names, address, None

@@ -12,16 +12,29 @@ _SHARED_PER_RANK = 64 * 2**20
 
 
 def row(survey: Survey, config: Config) -> tuple[str, str]:
-    shared = "no /dev/shm" if survey.shared_memory is None else f"{size(survey.shared_memory)} of shared memory"
+    shared = (
+        "no /dev/shm"
+        if survey.shared_memory is None
+        else f"{size(survey.shared_memory)} of shared memory"
+    )
     gpus = "GPUs not checked" if survey.visible is None else count(survey.visible, "GPU")
     gpus = "GPUs not used" if config.trainer.accelerator == "cpu" else gpus
     lines = [f"{survey.host} · {gpus} · {count(survey.cores, 'core')} · {shared}"]
-    lines += [f"GPU {n}: {g['name']}, {size(g['free'])} of {size(g['total'])} free" for n, g in enumerate(survey.gpus)]
+    lines += [
+        f"GPU {n}: {g['name']}, {size(g['free'])} of {size(g['total'])} free"
+        for n, g in enumerate(survey.gpus)
+    ]
     lines.append(" · ".join(f"{name} {version}" for name, version in survey.versions.items()))
     active = [name for name, state in survey.adapters.items() if state == "ACTIVE"]
     network = f"interface {survey.interface or 'auto'} ({survey.address or 'no address'})"
     network += f" · InfiniBand {', '.join(active) or 'down'}" * bool(survey.adapters)
-    folder = "not checked" if survey.unwritable is None else "not writable" if survey.unwritable else "writable"
+    folder = (
+        "not checked"
+        if survey.unwritable is None
+        else "not writable"
+        if survey.unwritable
+        else "writable"
+    )
     if survey.node and survey.shared is not None:
         folder += ", shared with node 0" if survey.shared else ", not shared"
     return f"node {survey.node}", "\n".join([*lines, f"{network} · {survey.folder} is {folder}"])
@@ -32,7 +45,9 @@ def judge(surveys: list[Survey], config: Config, findings: Findings) -> None:
     ranks = Counter[int]()
     for survey in surveys:
         ranks[survey.node] += len(survey.ranks)
-    for who, fault in dict.fromkeys((s.who, f) for s in surveys for f in (s.interface_fault, s.gpu_fault) if f):
+    for who, fault in dict.fromkeys(
+        (s.who, f) for s in surveys for f in (s.interface_fault, s.gpu_fault) if f
+    ):
         findings.fault(who, fault)
     for survey in leads:
         _folder(survey, findings)
@@ -76,7 +91,8 @@ def _gpus(survey: Survey, findings: Findings) -> None:
     for number, gpu in enumerate(survey.gpus):
         if gpu["free"] < gpu["total"] / 2:
             findings.note(
-                survey.who, f"another process holds most of GPU {number}. Choose others with trainer.devices."
+                survey.who,
+                f"another process holds most of GPU {number}. Choose others with trainer.devices.",
             )
 
 
@@ -105,9 +121,15 @@ def _alike(surveys: list[Survey], findings: Findings) -> None:
     for who, kind in kinds.items():
         if kind != kinds[first]:
             fix = "Set trainer.accelerator and trainer.devices."
-            findings.fault(who, f"would start {kind}, but {first} would start {kinds[first]}.\n{fix}")
+            findings.fault(
+                who, f"would start {kind}, but {first} would start {kinds[first]}.\n{fix}"
+            )
 
 
 def can_start(surveys: list[Survey]) -> bool:
     kinds = {tuple(gpu is None for gpu in survey.ranks) for survey in surveys}
-    return len(kinds) == 1 and () not in kinds and not any(survey.interface_fault for survey in surveys)
+    return (
+        len(kinds) == 1
+        and () not in kinds
+        and not any(survey.interface_fault for survey in surveys)
+    )

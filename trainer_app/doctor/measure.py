@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from trainer_app.control.group import Group
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
 
 _SMALLEST = 2**18  # bytes
@@ -19,8 +19,8 @@ _TRIALS, _PATIENCE = 5, 2.0  # the best of so many at one size, or of two or mor
 def _timed(group: Group, action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
-    if group.device.type == "cuda":
-        torch.cuda.synchronize(group.device)
+    if group.device.torch_device.type == "cuda":
+        torch.cuda.synchronize(group.device.torch_device)
     return time.perf_counter() - started
 
 
@@ -29,24 +29,26 @@ def _best_rate(group: Group, transfer: Callable[[int], float]) -> tuple[float, i
     size, times = _SMALLEST, list[float]()
     while len(times) < _TRIALS and (len(times) < 2 or sum(times) < _PATIENCE):
         times.append(transfer(size))
-        if min(times) < _LONG_ENOUGH and size < _LARGEST[group.device.type]:
+        if min(times) < _LONG_ENOUGH and size < _LARGEST[group.device.torch_device.type]:
             size, times = size * 4, []
     return size / min(times), size
 
 
 def _floats(group: Group, size: int) -> torch.Tensor:
-    return torch.zeros(size // 4, dtype=torch.float32, device=group.device)
+    return torch.zeros(size // 4, dtype=torch.float32, device=group.device.torch_device)
 
 
 def latency(group: Group) -> float:
     """Seconds for an all-reduce of one number, whose sum is checked."""
-    number = torch.tensor([group.rank + 1], device=group.device)
+    number = torch.tensor([group.rank + 1], device=group.device.torch_device)
     dist.all_reduce(number)
-    if (total := int(number)) != (expected := group.world * (group.world + 1) // 2):
+    if (total := int(number)) != (expected := group.world_size * (group.world_size + 1) // 2):
         raise Failed(f"the sum is {total}, not {expected}")
     zero, times = _floats(group, 4), list[float]()
     while len(times) < 30 and sum(times) < 1:
-        times.append(group.most([_timed(group, lambda: dist.all_reduce(zero))])[0])
+        times.append(
+            group.max([_timed(group, lambda: dist.all_reduce(zero))], "doctor's timing")[0]
+        )
     return statistics.median(times)
 
 
@@ -55,27 +57,27 @@ def bus_bandwidth(group: Group) -> tuple[float, int]:
 
     def transfer(size: int) -> float:
         tensor = _floats(group, size)
-        group.most([0])
-        return group.most([_timed(group, lambda: dist.all_reduce(tensor))])[0]
+        group.barrier("doctor's start")
+        return group.max([_timed(group, lambda: dist.all_reduce(tensor))], "doctor's timing")[0]
 
     rate, size = _best_rate(group, transfer)
-    return rate * 2 * (group.world - 1) / group.world, size
+    return rate * 2 * (group.world_size - 1) / group.world_size, size
 
 
 def _send(group: Group, peer: int) -> float:
     def transfer(size: int) -> float:
         tensor, receipt = _floats(group, size), _floats(group, 4)
-        dist.send(torch.tensor([size], device=group.device), peer)
+        dist.send(torch.tensor([size], device=group.device.torch_device), peer)
         dist.recv(receipt, peer)  # the peer is ready
         return _timed(group, lambda: (dist.send(tensor, peer), dist.recv(receipt, peer)))
 
     rate, _ = _best_rate(group, transfer)
-    dist.send(torch.tensor([0], device=group.device), peer)
+    dist.send(torch.tensor([0], device=group.device.torch_device), peer)
     return rate
 
 
 def _receive(group: Group, peer: int) -> None:
-    size, receipt = torch.tensor([0], device=group.device), _floats(group, 4)
+    size, receipt = torch.tensor([0], device=group.device.torch_device), _floats(group, 4)
     while True:
         dist.recv(size, peer)
         if not int(size):
@@ -94,12 +96,12 @@ def ring(nodes: int) -> list[list[tuple[int, int]]]:
 
 def links(group: Group, nodes: int) -> list[tuple[int, int, float]]:
     """From this node to each neighbour, the bytes a second. A node's first rank measures for it."""
-    devices, rates = group.world // nodes, []
+    devices, rates = group.world_size // nodes, []
     for pairs in ring(nodes):
         for sender, receiver in (way for a, b in pairs for way in ((a, b), (b, a))):
             if group.rank == sender * devices:
                 rates.append((sender, receiver, _send(group, receiver * devices)))
             elif group.rank == receiver * devices:
                 _receive(group, sender * devices)
-        group.most([0])
+        group.barrier("doctor's start")
     return rates

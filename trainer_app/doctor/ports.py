@@ -31,7 +31,9 @@ def _answer(listener: socket.socket, name: bytes) -> None:
 def _call(address: str, port: int, name: bytes, patience: float) -> str:
     """What stood in the way, if anything did."""
     try:
-        with socket.create_connection((address, port), timeout=patience / 2 + _LEAST / 2) as connection:
+        with socket.create_connection(
+            (address, port), timeout=patience / 2 + _LEAST / 2
+        ) as connection:
             connection.settimeout(patience / 2)
             return "" if connection.recv(len(name)) == name else "another program answers"
     except OSError as error:
@@ -47,14 +49,21 @@ def _calls(node: int, book: list[list[Any]], patience: float) -> list[list[Any]]
     targets = sorted({0, (node - 1) % len(book), (node + 1) % len(book)} - {node})
     with ThreadPoolExecutor(2 * len(targets)) as pool:
         calls = {
-            (target, address): pool.submit(_call, address, book[target][2], _name(target, book[target][2]), patience)
+            (target, address): pool.submit(
+                _call, address, book[target][2], _name(target, book[target][2]), patience
+            )
             for target in targets
             for address in set(book[target][:2])
         }
-    return [[target, *(calls[target, address].result() for address in book[target][:2])] for target in targets]
+    return [
+        [target, *(calls[target, address].result() for address in book[target][:2])]
+        for target in targets
+    ]
 
 
-def check(agent: Agent, own: Survey, surveys: list[Survey], deadline: float, findings: Findings) -> bool:
+def check(
+    agent: Agent, own: Survey, surveys: list[Survey], deadline: float, findings: Findings
+) -> bool:
     """Whether all calls came through. `surveys`, `findings` and the answer are the first agent's."""
     patience = agent.share(lambda: min(_PATIENCE, (deadline - time.monotonic()) / 1.5))
     if patience < _LEAST:
@@ -66,9 +75,15 @@ def check(agent: Agent, own: Survey, surveys: list[Survey], deadline: float, fin
     try:
         # With all nodes on one host, the listener is on loopback, whichever interface was chosen.
         usable = own.address if agent.seat.hub and not own.interface_fault else None
-        entries: list[Any] = agent.collect([own.node, [usable or own.route, own.route, port]] if own.leads else None)
-        book: list[list[Any]] = agent.share(lambda: [entry for _, entry in sorted(filter(None, entries))])
-        made: Any = clock.within(deadline, lambda: _calls(own.node, book, patience)) if own.leads else []
+        entries: list[Any] = agent.collect(
+            [own.node, [usable or own.route, own.route, port]] if own.leads else None
+        )
+        book: list[list[Any]] = agent.share(
+            lambda: [entry for _, entry in sorted(filter(None, entries))]
+        )
+        made: Any = (
+            clock.within(deadline, lambda: _calls(own.node, book, patience)) if own.leads else []
+        )
         results = agent.collect(made)
     finally:
         if listener and server:

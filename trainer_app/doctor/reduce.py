@@ -7,13 +7,13 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from trainer_app.control.outcome import Ended
-from trainer_app.control.rank import Rank
 from trainer_app.doctor import slowness
 from trainer_app.doctor.findings import Findings, rate, size
 from trainer_app.doctor.survey import Survey
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import count
+from trainer_app.protocol.outcome import Ended
+from trainer_app.protocol.rank import Rank
 
 ENTRY = "trainer_app.doctor.reduce:main"
 _STUCK = 90.0  # seconds in one stage, after which it is not waited for
@@ -31,15 +31,15 @@ def _work(rank: Rank, state: dict[str, Any]) -> None:
         state.update(results, stage=stage, since=time.monotonic())
 
     try:
-        from trainer_app.control.group import Group
+        from trainer_app.distributed.group import Group
         from trainer_app.doctor import measure
 
         reach("connecting")
-        group = Group(rank)
-        reach("reducing", backend=group.backend, world=group.world)
+        group = Group(rank.place)
+        reach("reducing", backend=group.device.backend, world=group.world_size)
         reach("timing", latency=measure.latency(group))
         reach("timing", links=measure.links(group, rank.place.nodes))
-        reach("done", bandwidth=measure.bus_bandwidth(group) if group.world > 1 else None)
+        reach("done", bandwidth=measure.bus_bandwidth(group) if group.world_size > 1 else None)
     except Exception as error:
         state["error"] = " ".join(str(error).split())[:300] or type(error).__name__
 
@@ -54,7 +54,9 @@ def main(rank: Rank, deadline: float, pipe: int) -> dict[str, Any]:
     thread.start()
     while thread.is_alive() and time.monotonic() < min(deadline, state["since"] + _STUCK):
         thread.join(0.02)
-    os.write(pipe, json.dumps(state | {"waited": time.monotonic() - state["since"]}).encode() + b"\n")
+    os.write(
+        pipe, json.dumps(state | {"waited": time.monotonic() - state["since"]}).encode() + b"\n"
+    )
     return {}
 
 
@@ -81,7 +83,10 @@ def check(
     if outcome.error:
         findings.fault("the all-reduce", outcome.error)
         return []
-    return _judge([(survey, state) for survey, own in zip(surveys, states, strict=True) for state in own], findings)
+    return _judge(
+        [(survey, state) for survey, own in zip(surveys, states, strict=True) for state in own],
+        findings,
+    )
 
 
 def _judge(ranks: list[tuple[Survey, dict[str, Any]]], findings: Findings) -> list[tuple[str, str]]:
@@ -93,21 +98,40 @@ def _judge(ranks: list[tuple[Survey, dict[str, Any]]], findings: Findings) -> li
     importing = [(survey, state) for survey, state in ranks if state["stage"] == "importing"]
     if not errors and importing:  # the others wait for those
         findings.no_time("the all-reduce")
-        for who in dict.fromkeys(survey.who for survey, state in importing if state["waited"] >= _STUCK):
-            findings.fault(who, f"importing torch takes over {_STUCK:g} s.\nInstall it on a faster file system.")
+        for who in dict.fromkeys(
+            survey.who for survey, state in importing if state["waited"] >= _STUCK
+        ):
+            findings.fault(
+                who,
+                f"importing torch takes over {_STUCK:g} s.\nInstall it on a faster file system.",
+            )
     elif not errors and waiting and all(state["waited"] >= _SUSPECT for _, state in waiting):
         stage = min((state["stage"] for _, state in waiting), key=list(_STAGES).index)
-        for who in dict.fromkeys(survey.who for survey, state in waiting if state["stage"] == stage):
+        for who in dict.fromkeys(
+            survey.who for survey, state in waiting if state["stage"] == stage
+        ):
             findings.fault(who, f"{_STAGES[stage]}.\n{_FIX}")
     elif not errors and any(state["stage"] != "done" for state in states):
         findings.no_time("the all-reduce" if waiting else "the bandwidth")
     rows, first = [], states[0]
     if "latency" in first:
-        parts = [f"{count(first['world'], 'rank')} over {first['backend']}", f"latency {first['latency'] * 1e3:.3g} ms"]
+        parts = [
+            f"{count(first['world'], 'rank')} over {first['backend']}",
+            f"latency {first['latency'] * 1e3:.3g} ms",
+        ]
         if first.get("bandwidth"):
-            parts.append(f"bus bandwidth {rate(first['bandwidth'][0])} at {size(first['bandwidth'][1])}")
+            parts.append(
+                f"bus bandwidth {rate(first['bandwidth'][0])} at {size(first['bandwidth'][1])}"
+            )
         rows.append(("reduce", " · ".join(parts)))
     if links := {(a, b): speed for state in states for a, b, speed in state.get("links", [])}:
-        rows.append(("links", f"{rate(min(links.values()))} to {rate(max(links.values()))} between neighbouring nodes"))
-        slowness.judge(links, {survey.node: survey.who for survey, _ in ranks}, first["backend"], findings)
+        rows.append(
+            (
+                "links",
+                f"{rate(min(links.values()))} to {rate(max(links.values()))} between neighbouring nodes",
+            )
+        )
+        slowness.judge(
+            links, {survey.node: survey.who for survey, _ in ranks}, first["backend"], findings
+        )
     return rows

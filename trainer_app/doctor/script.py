@@ -3,12 +3,12 @@
 import time
 from dataclasses import asdict
 
-from trainer_app.control.outcome import Outcome
 from trainer_app.doctor import clock, machines, ports, reduce, survey
 from trainer_app.doctor.findings import Findings
 from trainer_app.doctor.survey import Survey
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.plan import table
+from trainer_app.protocol.outcome import Outcome
 
 _LEAST = 1.0  # seconds, below which ranks are not worth starting
 
@@ -27,16 +27,22 @@ def examine(agent: Agent) -> Outcome:
         survey.add_gpus(own, agent, deadline)
         surveys = [Survey(**each) for each in agent.collect(asdict(own))]
         if agent.first:
-            agent.console.line(table([machines.row(each, agent.config) for each in surveys if each.leads]))
+            agent.console.line(
+                table([machines.row(each, agent.config) for each in surveys if each.leads])
+            )
             machines.judge(surveys, agent.config, findings)
         reachable = nodes == 1 or ports.check(agent, own, surveys, deadline, findings)
         if not agent.share(lambda: reachable and machines.can_start(surveys)):
             if findings.faults:
-                agent.console.line(table([("reduce", "not tried: the ranks could not start or connect")]))
+                agent.console.line(
+                    table([("reduce", "not tried: the ranks could not start or connect")])
+                )
             else:
                 findings.no_time("the all-reduce")
         elif agent.share(lambda: deadline - time.monotonic() < _LEAST):
             findings.no_time("the all-reduce")
         elif rows := reduce.check(agent, own, surveys, deadline, findings):
             agent.console.line(table(rows))
-        return Outcome(**agent.share(lambda: asdict(findings.outcome(agent.config.launcher.timeout))))
+        return Outcome(
+            **agent.share(lambda: asdict(findings.outcome(agent.config.launcher.timeout)))
+        )

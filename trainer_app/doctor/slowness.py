@@ -14,7 +14,9 @@ _FIX = "Check its link and its other traffic, set launcher.interface, or leave i
 
 def judge(links: Links, names: dict[int, str], backend: str, findings: Findings) -> None:
     best = max(links.values())
-    limit = max(_ALWAYS_SLOW, best / _NCCL_GAP if backend == "nccl" else min(best / _GLOO_GAP, _GLOO_ENOUGH))
+    limit = max(
+        _ALWAYS_SLOW, best / _NCCL_GAP if backend == "nccl" else min(best / _GLOO_GAP, _GLOO_ENOUGH)
+    )
     if best < limit:
         fix = "Check the link speeds, or set launcher.interface to a faster network."
         findings.fault("every node", f"slow: no link carries more than {rate(best)}.\n{fix}")
@@ -30,9 +32,13 @@ def judge(links: Links, names: dict[int, str], backend: str, findings: Findings)
             if len(own) > 1 and slow >= set(own) and unexplained & set(own):
                 unexplained -= set(own)
                 speed = rate(max(links[link] for link in own))
-                findings.fault(names[node], f"slow: it {verb} at {speed}, where others reach {rate(best)}.\n{_FIX}")
+                findings.fault(
+                    names[node],
+                    f"slow: it {verb} at {speed}, where others reach {rate(best)}.\n{_FIX}",
+                )
     for sender, receiver in sorted(unexplained):
         speeds = f"{rate(links[sender, receiver])}, where the best link has {rate(best)}"
         findings.fault(
-            names[sender], f"slow: it sends to {names[receiver]} at {speeds}. Either end may be why.\n{_FIX}"
+            names[sender],
+            f"slow: it sends to {names[receiver]} at {speeds}. Either end may be why.\n{_FIX}",
         )

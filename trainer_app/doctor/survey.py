@@ -38,12 +38,16 @@ class Survey:
     infiniband_fault: str | None
     infiniband_off: bool
     folder: str
-    unwritable: str | None = None  # the reason; empty if it is writable, and None if there was no time
+    unwritable: str | None = (
+        None  # the reason; empty if it is writable, and None if there was no time
+    )
     shared: bool | None = None
     visible: int | None = 0  # GPUs; None if there was no time
     gpus: list[dict[str, Any]] = field(default_factory=list)
     gpu_fault: str | None = None
-    ranks: list[int | None] = field(default_factory=list)  # each one's GPU; empty if they cannot start
+    ranks: list[int | None] = field(
+        default_factory=list
+    )  # each one's GPU; empty if they cannot start
 
     @property
     def who(self) -> str:
@@ -82,22 +86,34 @@ def of_machine(agent: Agent) -> Survey:
 
 
 def add_folder(survey: Survey, agent: Agent, deadline: float) -> None:
-    marker, index = Marker(run_folder(agent), agent.share(lambda: os.urandom(6).hex())), agent.topology.index
+    marker, index = (
+        Marker(run_folder(agent), agent.share(lambda: os.urandom(6).hex())),
+        agent.topology.index,
+    )
 
     def soon() -> float:
         return time.monotonic() + min(_FILE_SYSTEM, max(_AT_ONCE, deadline - time.monotonic()))
 
     try:
         started = time.monotonic()
-        survey.unwritable = clock.within(soon(), lambda: marker.write(index)) if survey.leads else ""
+        survey.unwritable = (
+            clock.within(soon(), lambda: marker.write(index)) if survey.leads else ""
+        )
         if survey.unwritable is None and time.monotonic() - started >= _FILE_SYSTEM:
             survey.unwritable = f"its file system does not answer within {_FILE_SYSTEM:g} s"
-        if agent.share(lambda: survey.unwritable == "") and survey.leads and survey.unwritable is not None:
+        if (
+            agent.share(lambda: survey.unwritable == "")
+            and survey.leads
+            and survey.unwritable is not None
+        ):
             survey.shared = clock.within(soon(), lambda: marker.sees(0))
         agent.collect(None)  # everyone has looked
     finally:
         if survey.leads:
-            clock.within(time.monotonic() + (_AT_ONCE if survey.unwritable else 2), lambda: marker.remove(index))
+            clock.within(
+                time.monotonic() + (_AT_ONCE if survey.unwritable else 2),
+                lambda: marker.remove(index),
+            )
 
 
 def add_gpus(survey: Survey, agent: Agent, deadline: float) -> None:
@@ -110,7 +126,9 @@ def add_gpus(survey: Survey, agent: Agent, deadline: float) -> None:
             return
         survey.visible, survey.gpus = found["visible"], found["devices"]
         survey.versions |= found["versions"]
-        if found["error"] or not (survey.visible or Path("/dev/kfd").exists() or Path("/dev/dxg").exists()):
+        if found["error"] or not (
+            survey.visible or Path("/dev/kfd").exists() or Path("/dev/dxg").exists()
+        ):
             survey.gpu_fault = (
                 f"there are GPUs, but torch cannot use them: {found['error'] or 'it sees none'}.\n"
                 "Check nvidia-smi, install a torch that is built for this driver, or set trainer.accelerator=cpu."

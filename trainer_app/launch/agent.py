@@ -20,10 +20,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from trainer_app.config.schema import Config
-from trainer_app.control import signals
-from trainer_app.control.console import Console, Quiet
-from trainer_app.control.outcome import Ended, Outcome
-from trainer_app.control.rank import Place
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import child, environment, hardware, network, processes, rendezvous
 from trainer_app.launch.hub import Hub
@@ -33,6 +29,10 @@ from trainer_app.launch.requeue import TimeLimit, after_stop
 from trainer_app.launch.rollcall import Card, Seat
 from trainer_app.launch.supervise import Supervisor
 from trainer_app.plan.topology import LOOPBACK, Topology
+from trainer_app.protocol import signals
+from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.outcome import Ended, Outcome
+from trainer_app.protocol.rank import Place
 
 T = TypeVar("T")
 
@@ -50,7 +50,9 @@ def load(entry: str) -> child.Entry:
 
 
 def versions() -> dict[str, str]:
-    found = {name: metadata.version(name).partition("+")[0] for name in ("torch", "pytorch-lightning")}
+    found = {
+        name: metadata.version(name).partition("+")[0] for name in ("torch", "pytorch-lightning")
+    }
     return {"python": ".".join(platform.python_version_tuple()[:2]), **found}
 
 
@@ -60,13 +62,21 @@ class Agent:
     address: str  # at which this agent reached node 0
     interface: str | None
 
-    def __init__(self, config: Config, topology: Topology, console: Console, listener: socket.socket | None = None):
+    def __init__(
+        self,
+        config: Config,
+        topology: Topology,
+        console: Console,
+        listener: socket.socket | None = None,
+    ):
         self.config, self.topology, self.console = config, topology, console
         self.first = topology.index == 0
         self.requests = signals.Requests()
         self.facts: dict[str, Any] = {}  # what rank 0 last said of the run
         self.same_versions = self.checks_interface = True
-        self.deadline = math.inf  # for the whole job: an agent that the others then wait for is named
+        self.deadline = (
+            math.inf
+        )  # for the whole job: an agent that the others then wait for is named
         self.timeout = config.launcher.timeout
         self._listener, self._token = listener, rendezvous.next_token(topology)
         self._hub: BaseProcess | None = None
@@ -106,7 +116,9 @@ class Agent:
         asked = 0 if self.requests.number in signals.REQUEUE else self.requests.number
         with suppress(Ended):
             asked = self.link.ask(round="most", value=asked)
-        outcome.signal = outcome.signal or asked  # one that came too late to stop this job still stops a sweep
+        outcome.signal = (
+            outcome.signal or asked
+        )  # one that came too late to stop this job still stops a sweep
 
     def _quit(self, outcome: Outcome) -> Outcome:
         self._show(outcome)
@@ -135,7 +147,9 @@ class Agent:
         self.address, ports = rendezvous.locate(topology, self._token, port, self.timeout)
         taken = self.first and port is None  # by a second node 0, or by a stranger
         patience = 3 if taken else self.timeout
-        channel = rendezvous.connect(self.address, ports, self._token, started + patience, self._notice)
+        channel = rendezvous.connect(
+            self.address, ports, self._token, started + patience, self._notice
+        )
         if isinstance(channel, str):
             if taken:
                 raise Refused(
@@ -145,7 +159,10 @@ class Agent:
             fix = "Start it there, check launcher.master_addr, open launcher.master_port, or raise launcher.timeout."
             raise Ended(Outcome("failed", f"{error}\n{fix}", "lost"))
         self.link = Link(channel, self.address, self.console)
-        self._ends = [network.plain(end[0]) for end in (channel.socket.getsockname(), channel.socket.getpeername())]
+        self._ends = [
+            network.plain(end[0])
+            for end in (channel.socket.getsockname(), channel.socket.getpeername())
+        ]
         card = Card(
             topology.index,
             topology.count,
@@ -159,23 +176,31 @@ class Agent:
         )
         self.seat = Seat(**self.link.ask(card=asdict(card)))
         # A host's own name may resolve to loopback. Then the address that the other hosts came in on is the one.
-        own, self.address = (self.seat.hub or end if network.is_loopback(end) else end for end in self._ends)
+        own, self.address = (
+            self.seat.hub or end if network.is_loopback(end) else end for end in self._ends
+        )
         self.interface = self.config.launcher.interface or network.interface_of(own)
         if isinstance(self.console, Quiet) and self.seat.local and topology.launcher != "env":
             self.console.errors = False
 
     def _notice(self, text: str) -> None:
-        speaks = isinstance(self.console, Quiet) and self.console.errors and not self.topology.per_rank
+        speaks = (
+            isinstance(self.console, Quiet) and self.console.errors and not self.topology.per_rank
+        )
         (Console() if speaks else self.console).line(text)
 
     def _host_hub(self) -> int | None:
         topology = self.topology
-        listener = self._listener or network.listen(topology.ports, network.is_loopback(topology.address))
+        listener = self._listener or network.listen(
+            topology.ports, network.is_loopback(topology.address)
+        )
         if listener is None:
             return None
         with listener:
             self._hub = processes.fork(
-                lambda: Hub(listener, self._token, self.timeout, self.same_versions).serve(self.deadline)
+                lambda: Hub(listener, self._token, self.timeout, self.same_versions).serve(
+                    self.deadline
+                )
             )
             return int(listener.getsockname()[1])
 
@@ -199,11 +224,19 @@ class Agent:
             if self.topology.launcher == "mpirun" and len(hardware.affinity()) < min(
                 len(self._gpus), os.cpu_count() or 1
             ):
-                self.console.warn("mpirun has bound all ranks of a node to one core.\nAdd --bind-to none to mpirun.")
+                self.console.warn(
+                    "mpirun has bound all ranks of a node to one core.\nAdd --bind-to none to mpirun."
+                )
         return self._gpus
 
     def run(
-        self, entry: str, args: dict[str, Any], *, logs: Path | None = None, saves: bool = False, alone: bool = False
+        self,
+        entry: str,
+        args: dict[str, Any],
+        *,
+        logs: Path | None = None,
+        saves: bool = False,
+        alone: bool = False,
     ) -> Outcome:
         """Calls `entry(rank, **args)` on every rank, or with `alone` on a job of one rank. All get the same outcome.
 
@@ -218,9 +251,14 @@ class Agent:
         supervisor = Supervisor(ranks, self.link, self.requests, self.console, saves)
         try:
             ranks.extend(
-                RankProcess(p, self.config, function, args, self.interface, self.console, logs) for p in places
+                RankProcess(p, self.config, function, args, self.interface, self.console, logs)
+                for p in places
             )
-            outcome = supervisor.run(self._time_limit if saves else None) if ranks else Outcome("finished")
+            outcome = (
+                supervisor.run(self._time_limit if saves else None)
+                if ranks
+                else Outcome("finished")
+            )
             # Ranks stay up until all agents are done: others may still be reading what they sent.
             return Outcome(**self.link.ask(round="done", value=asdict(outcome)))
         except Ended as ended:
@@ -232,14 +270,22 @@ class Agent:
             if store:
                 store.close()
             if ranks and self.first:
-                pulse = ranks[0].pulse
-                self.facts |= ranks[0].facts | ({"step": pulse.step, "samples": pulse.samples} if pulse.step else {})
+                heartbeat = ranks[0].heartbeat
+                self.facts |= ranks[0].facts | (
+                    {"step": heartbeat.step, "samples": heartbeat.samples} if heartbeat.step else {}
+                )
 
-    def _places(self, gpus: list[int | None], port: int, listener: int | None, alone: bool) -> list[Place]:
+    def _places(
+        self, gpus: list[int | None], port: int, listener: int | None, alone: bool
+    ) -> list[Place]:
         seat, name = self.seat, self.topology.launcher
         cores, devices = hardware.cores_per_rank(seat, len(gpus)), len(gpus) * seat.agents_on_node
         if alone:
-            return [Place(0, 0, 0, 1, 1, gpus[0], cores, name, LOOPBACK, port, listener)] if self.first else []
+            return (
+                [Place(0, 0, 0, 1, 1, gpus[0], cores, name, LOOPBACK, port, listener)]
+                if self.first
+                else []
+            )
         return [
             Place(
                 rank,

@@ -47,7 +47,12 @@ def check_here(nodes: int, devices: int) -> None:
     if nodes * devices * _RANK_MEMORY > memory:
         why = f"whose {memory / 2**30:.1f} GB of memory hold at most {memory // _RANK_MEMORY}"
         raise _refusal(nodes, devices, why, "Use fewer ranks.")
-    needed = devices * _FILES_PER_DEVICE + nodes * _FILES_PER_NODE + nodes * devices * _FILES_PER_PEER + _OTHER_FILES
+    needed = (
+        devices * _FILES_PER_DEVICE
+        + nodes * _FILES_PER_NODE
+        + nodes * devices * _FILES_PER_PEER
+        + _OTHER_FILES
+    )
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if allowed != resource.RLIM_INFINITY and needed > allowed:
         why = f"which takes {needed:,} open files where {allowed:,} are allowed"

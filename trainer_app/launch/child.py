@@ -17,18 +17,20 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainer_app.control import signals
-from trainer_app.control.outcome import Outcome, is_out_of_memory
-from trainer_app.control.pulse import Phase
-from trainer_app.control.rank import Rank
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import environment, processes
+from trainer_app.protocol import signals
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.outcome import Outcome, is_out_of_memory
+from trainer_app.protocol.rank import Rank
 
 Entry = Callable[..., dict[str, Any]]
 DUMP = signal.SIGWINCH if not hasattr(signal, "SIGRTMIN") else signal.SIGRTMIN
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FRAMEWORK = ("trainer_app", "pytorch_lightning", "lightning_fabric", "torch", "hydra", "importlib")
-_PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError"
+)
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,21 @@ class Descriptors:
     stack: int
 
 
-def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, interface: str | None) -> None:
+def main(
+    rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, interface: str | None
+) -> None:
     os.dup2(fds.stdout, 1)
     os.dup2(fds.stderr, 2)
     sys.stdin = io.TextIOWrapper(io.FileIO(fds.stdin))
     sys.stdout, sys.stderr = (
-        io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "replace", write_through=True) for fd in (1, 2)
+        io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "replace", write_through=True)
+        for fd in (1, 2)
     )
     faulthandler.enable(2)
     faulthandler.register(DUMP, fds.stack, all_threads=False)
     environment.enter(rank.place, interface)
     _keep_freed_memory()
-    with signals.handled(lambda number: setattr(rank.pulse, "signal", number)):
+    with signals.handled(lambda number: setattr(rank.heartbeat, "signal", number)):
         processes.unblock_signals()
         outcome = _attempt(rank, entry, args)
         rank.mark(Phase.ENDING, slow=True)
@@ -62,7 +67,9 @@ def main(rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, inter
 
 def _keep_freed_memory() -> None:
     """glibc would hand a step's tensors back to the kernel, and the next step would fault their pages in again."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    if platform.libc_ver()[0] == "glibc" and not any(
+        name.startswith("MALLOC_") for name in os.environ
+    ):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
@@ -87,8 +94,12 @@ def _traceback(error: BaseException) -> str:
 def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
     who = f"rank {rank.place.rank} on {socket.gethostname()}"
     try:
-        with suppress(ValueError, KeyError):  # a torch that is still to be imported reads the variable itself
-            sys.modules["torch"].set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"].partition(",")[0])))
+        with suppress(
+            ValueError, KeyError
+        ):  # a torch that is still to be imported reads the variable itself
+            sys.modules["torch"].set_num_threads(
+                max(1, int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+            )
         return Outcome("finished", value=entry(rank, **args))
     except Failed as error:
         if isinstance(error, Refused) and rank.begun:
@@ -100,7 +111,10 @@ def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
         outcome = Outcome("failed", f"{who} raised {summary}", "exception", trace)
         if is_out_of_memory(error):
             outcome.cause = "memory"
-            outcome.value = {"step": rank.pulse.step, "evaluating": rank.pulse.phase == Phase.EVALUATING}
+            outcome.value = {
+                "step": rank.heartbeat.step,
+                "evaluating": rank.heartbeat.phase == Phase.EVALUATING,
+            }
         elif _PEER_GONE.search(summary):
             outcome.cause = "peer"
         return outcome

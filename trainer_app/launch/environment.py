@@ -8,10 +8,12 @@ from contextlib import contextmanager
 
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
-from trainer_app.control.rank import Place
 from trainer_app.errors import Refused
+from trainer_app.protocol.rank import Place
 
-_FORWARDED = re.compile(r"(NCCL|TORCH_NCCL|GLOO|WANDB)_\w+|(OMP|MKL)_NUM_THREADS|PYTORCH_\w*ALLOC_CONF")
+_FORWARDED = re.compile(
+    r"(NCCL|TORCH_NCCL|GLOO|WANDB)_\w+|(OMP|MKL)_NUM_THREADS|PYTORCH_\w*ALLOC_CONF"
+)
 
 
 def stated(config: Config) -> dict[str, str]:
@@ -19,8 +21,13 @@ def stated(config: Config) -> dict[str, str]:
     env = config.launcher.env
     for name, value in env.items():
         if value is None and name not in os.environ:
-            raise Refused(f"launcher.env.{name}=null forwards {name}, which is not set here.\nExport it first.")
-    texts = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in env.items()}
+            raise Refused(
+                f"launcher.env.{name}=null forwards {name}, which is not set here.\nExport it first."
+            )
+    texts = {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in env.items()
+    }
     return {name: os.environ[name] if env[name] is None else text for name, text in texts.items()}
 
 
@@ -36,8 +43,15 @@ def typed_secrets(config: Config) -> list[str]:
 
 def forwarded(config: Config) -> dict[str, str]:
     """What a node that does not inherit this environment needs of it."""
-    named = {*secrets.masked_names(config.raw), *(name for name, v in config.launcher.env.items() if v is None)}
-    return {name: value for name, value in os.environ.items() if name in named or _FORWARDED.fullmatch(name)}
+    named = {
+        *secrets.masked_names(config.raw),
+        *(name for name, v in config.launcher.env.items() if v is None),
+    }
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in named or _FORWARDED.fullmatch(name)
+    }
 
 
 @contextmanager
@@ -59,14 +73,16 @@ def enter(place: Place, interface: str | None) -> None:
     """In a rank: torch's usual variables, and defaults for those that the user left unset."""
     numbers = {
         "RANK": place.rank,
-        "WORLD_SIZE": place.world,
-        "LOCAL_RANK": place.local,
+        "WORLD_SIZE": place.world_size,
+        "LOCAL_RANK": place.local_rank,
         "LOCAL_WORLD_SIZE": place.devices,
         "NODE_RANK": place.node,
         "GROUP_RANK": place.node,
         "MASTER_PORT": place.port,
     }
-    os.environ.update({name: str(number) for name, number in numbers.items()}, MASTER_ADDR=place.address)
+    os.environ.update(
+        {name: str(number) for name, number in numbers.items()}, MASTER_ADDR=place.address
+    )
     os.environ.setdefault("OMP_NUM_THREADS", str(place.cores))
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

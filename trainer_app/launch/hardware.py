@@ -16,7 +16,11 @@ from trainer_app.plan.topology import Topology
 
 
 def affinity() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    return (
+        sorted(os.sched_getaffinity(0))
+        if hasattr(os, "sched_getaffinity")
+        else list(range(os.cpu_count() or 1))
+    )
 
 
 def machine() -> str:
@@ -26,7 +30,9 @@ def machine() -> str:
     return socket.gethostname()
 
 
-def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float | None:
+def cgroup_cores(
+    root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> float | None:
     """The tightest CPU quota on this process's cgroup or one above it, in either version's files."""
     quotas = []
     for line in own.read_text().splitlines() if own.exists() else []:
@@ -34,7 +40,9 @@ def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/se
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         for folder in (group := Path(path.lstrip("/")), *group.parents):
             with suppress(OSError, ValueError):
-                quota, period = " ".join((root / controllers / folder / name).read_text() for name in names).split()
+                quota, period = " ".join(
+                    (root / controllers / folder / name).read_text() for name in names
+                ).split()
                 quotas.append(int(quota) / int(period))
     return min((quota for quota in quotas if quota > 0), default=None)
 
@@ -57,13 +65,18 @@ def _tasks_here() -> int:
 
 def gpus_in_view() -> str:
     """The same for processes of one host that see the same GPUs. Under Slurm's cgroups, each task's own is number 0."""
-    allowed = [path.name for path in sorted(Path("/dev").glob("nvidia[0-9]*")) if os.access(path, os.R_OK)]
+    allowed = [
+        path.name for path in sorted(Path("/dev").glob("nvidia[0-9]*")) if os.access(path, os.R_OK)
+    ]
     return " ".join([os.environ.get("CUDA_VISIBLE_DEVICES", "all"), *allowed])
 
 
 def has_gpu_devices() -> bool:
     """Whether the kernel offers any: NVIDIA's, AMD's, Tegra's or WSL's."""
-    return any(any(Path("/dev").glob(name)) for name in ("nvidia[0-9]*", "kfd", "nvhost-gpu", "nvgpu", "dxg"))
+    return any(
+        any(Path("/dev").glob(name))
+        for name in ("nvidia[0-9]*", "kfd", "nvhost-gpu", "nvgpu", "dxg")
+    )
 
 
 def visible_gpus() -> int:
@@ -78,7 +91,9 @@ def visible_gpus() -> int:
         return pool.submit(torch.cuda.device_count).result()
 
 
-def assign(trainer: TrainerConfig, topology: Topology, seat: Seat, visible: int) -> list[int | None]:
+def assign(
+    trainer: TrainerConfig, topology: Topology, seat: Seat, visible: int
+) -> list[int | None]:
     """For each rank of this agent, its GPU or None for the CPU."""
     rehearsal, sharing = topology.launcher == "rehearsal", seat.agents_on_gpus
     ranks = 1 if topology.per_rank else topology.devices or max(1, visible // sharing)
@@ -94,7 +109,9 @@ def assign(trainer: TrainerConfig, topology: Topology, seat: Seat, visible: int)
         limited = os.environ.get("CUDA_VISIBLE_DEVICES")
         why = f" (CUDA_VISIBLE_DEVICES={limited})" if limited is not None else ""
         fewer = (
-            f"Use at most {visible} with trainer.devices, or" if visible else "Check the driver and torch's build, or"
+            f"Use at most {visible} with trainer.devices, or"
+            if visible
+            else "Check the driver and torch's build, or"
         )
         raise Refused(
             f"the job needs {count(needed, 'GPU')} on {socket.gethostname()}, which has {visible}{why}.\n"

@@ -12,12 +12,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from trainer_app.control.channel import Channel, Message
-from trainer_app.control.outcome import Outcome, worst
 from trainer_app.errors import Refused
 from trainer_app.launch import network, rollcall
 from trainer_app.launch.rendezvous import GREETING
 from trainer_app.launch.rollcall import Card
+from trainer_app.protocol.channel import Channel, Message
+from trainer_app.protocol.outcome import Outcome, worst
 
 BEAT = 1.0  # seconds between an agent's reports on its ranks
 _SILENT = 15.0  # an agent that has not reported for so long is itself stuck
@@ -26,8 +26,15 @@ _FIRST_NOTICE, _NOTICE_EVERY = 2.0, 30.0
 
 
 class Hub:
-    def __init__(self, listener: socket.socket, token: str, timeout: float, same_versions: bool = True) -> None:
-        self.listener, self.token, self.timeout, self.same_versions = listener, token, timeout, same_versions
+    def __init__(
+        self, listener: socket.socket, token: str, timeout: float, same_versions: bool = True
+    ) -> None:
+        self.listener, self.token, self.timeout, self.same_versions = (
+            listener,
+            token,
+            timeout,
+            same_versions,
+        )
         self.selector = selectors.DefaultSelector()
         self.cards: dict[int, Card] = {}
         self.members: dict[Channel, int] = {}
@@ -38,13 +45,18 @@ class Hub:
         self.deadline = time.monotonic() + timeout
         self.next_notice = time.monotonic() + _FIRST_NOTICE
         self.answers: dict[int, Any] = {}
-        self.reports: dict[int, tuple[float, bool, list[int]]] = {}  # when, whether overdue, and how far
+        self.reports: dict[
+            int, tuple[float, bool, list[int]]
+        ] = {}  # when, whether overdue, and how far
         self.told: set[str] = set()
 
     def serve(self, last: float = math.inf) -> None:
         """Returns once the job has ended and all who are still to come have been told why."""
         self.selector.register(self.listener, selectors.EVENT_READ)
-        while not (self.ending and (self.arrivals >= (self.expected or 0) or time.monotonic() > self.deadline)):
+        while not (
+            self.ending
+            and (self.arrivals >= (self.expected or 0) or time.monotonic() > self.deadline)
+        ):
             for key, _ in self.selector.select(0.2):
                 if isinstance(key.fileobj, Channel):
                     self._read(key.fileobj)
@@ -65,7 +77,9 @@ class Hub:
     def _read(self, channel: Channel) -> None:
         for message in channel.receive():
             if channel in self.members:
-                if "report" in message:  # only data that goes unacknowledged shows a link that still works one way
+                if (
+                    "report" in message
+                ):  # only data that goes unacknowledged shows a link that still works one way
                     channel.send(heard=True)
                 self._handle(self.members[channel], message)
             else:
@@ -86,13 +100,22 @@ class Hub:
                 card.reached = network.plain(channel.socket.getsockname()[0])
                 self.cards[card.index], self.members[channel] = card, card.index
                 if len(self.cards) == card.count:
-                    self._reply([asdict(seat) for seat in rollcall.seats([self.cards[i] for i in range(card.count)])])
+                    self._reply(
+                        [
+                            asdict(seat)
+                            for seat in rollcall.seats([self.cards[i] for i in range(card.count)])
+                        ]
+                    )
                     self.seated = True
                 return
         except Refused as error:
             if self.seated:  # a stray does not end a job that is under way
                 channel.send(
-                    end=asdict(Outcome("refused", f"another job is running at this address and port.\n{error}"))
+                    end=asdict(
+                        Outcome(
+                            "refused", f"another job is running at this address and port.\n{error}"
+                        )
+                    )
                 )
                 return
             self._end(Outcome.of(error))
@@ -128,9 +151,13 @@ class Hub:
             for index, value in enumerate(values):
                 if value != values[0]:
                     text = f"{self.cards[0]} has {values[0]}, but {self.cards[index]} has {value}."
-                    self._end(Outcome("refused", f"{text}\nSet trainer.accelerator and trainer.devices."))
+                    self._end(
+                        Outcome("refused", f"{text}\nSet trainer.accelerator and trainer.devices.")
+                    )
                     return
-        self._reply([values if kind == "collect" else values[0], *[values[0]] * (len(self.cards) - 1)])
+        self._reply(
+            [values if kind == "collect" else values[0], *[values[0]] * (len(self.cards) - 1)]
+        )
 
     def _reply(self, values: list[Any]) -> None:
         self.answers, self.reports, self.told, self.deadline = {}, {}, set(), math.inf

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from trainer_app.control.channel import Channel, Message
-from trainer_app.control.console import Console
-from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.launch.hub import lost
+from trainer_app.protocol.channel import Channel, Message
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.outcome import Ended, Outcome
 
 
 class Link:
@@ -29,7 +29,13 @@ class Link:
         if first is None or outcome.cause != "lost":
             return Ended(outcome)
         then = f"Then {outcome.error}"
-        return Ended(replace(outcome, error=f"{first.error}\n{then}", trace=first.trace and f"{first.trace}{then}\n"))
+        return Ended(
+            replace(
+                outcome,
+                error=f"{first.error}\n{then}",
+                trace=first.trace and f"{first.trace}{then}\n",
+            )
+        )
 
     def next(self, timeout: float | None) -> Message | None:
         """The next message, if one comes in time. Raises `Ended` when the job is over for everyone."""

@@ -36,7 +36,9 @@ def listen(ports: Iterable[int], loopback: bool) -> socket.socket | None:
             )
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
-                raise Refused(f"cannot listen on port {port}: {error.strerror}.\nSet launcher.master_port.") from None
+                raise Refused(
+                    f"cannot listen on port {port}: {error.strerror}.\nSet launcher.master_port."
+                ) from None
     return None
 
 

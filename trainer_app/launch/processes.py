@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from trainer_app.control import signals
+from trainer_app.protocol import signals
 
 
 def fork(function: Callable[..., Any], *args: Any) -> BaseProcess:

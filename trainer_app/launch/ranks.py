@@ -1,4 +1,4 @@
-"""An agent's ranks, seen from outside: their output, their pulse and their end."""
+"""An agent's ranks, seen from outside: their output, their heartbeat and their end."""
 
 import codecs
 import os
@@ -14,13 +14,13 @@ import psutil
 
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
-from trainer_app.control import signals
-from trainer_app.control.channel import Channel
-from trainer_app.control.console import Console
-from trainer_app.control.outcome import Outcome
-from trainer_app.control.pulse import Phase, Pulse
-from trainer_app.control.rank import Place, Rank
 from trainer_app.launch import child, processes
+from trainer_app.protocol import signals
+from trainer_app.protocol.channel import Channel
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.heartbeat import Heartbeat, Phase
+from trainer_app.protocol.outcome import Outcome
+from trainer_app.protocol.rank import Place, Rank
 
 _DOING = {
     Phase.CONNECTING: "connecting to the other ranks",
@@ -51,10 +51,12 @@ class RankProcess:
     ) -> None:
         self.place = place
         self.who = f"rank {place.rank} on {socket.gethostname()}"
-        self.pulse = Pulse.shared(max(config.launcher.timeout, _CONNECTING))
+        self.heartbeat = Heartbeat.shared(max(config.launcher.timeout, _CONNECTING))
         self.outcome: Outcome | None = None
         self.facts: dict[str, Any] = {}
-        self._log = open(logs / f"rank-{place.rank}.log" if logs else os.devnull, "a", encoding="utf-8")  # noqa: SIM115
+        self._log = open(
+            logs / f"rank-{place.rank}.log" if logs else os.devnull, "a", encoding="utf-8"
+        )  # noqa: SIM115
         self._failure_logged = False
         self._consoles = [Console(self._log), *([console] if place.rank == 0 else [])]
         ours, theirs = socket.socketpair()
@@ -64,14 +66,16 @@ class RankProcess:
         self._streams = {out: ("stdout", decoder("replace")), err: ("stderr", decoder("replace"))}
         stdin = os.dup(0) if place.rank == 0 and os.isatty(0) else os.open(os.devnull, os.O_RDONLY)
         fds = child.Descriptors(stdin, out_end, err_end, stack_end)
-        rank = Rank(place, config, self.pulse, Channel(theirs))
+        rank = Rank(place, config, self.heartbeat, Channel(theirs))
         self._process = processes.fork(child.main, rank, entry, args, fds, interface)
         theirs.close()
         for fd in stdin, out_end, err_end, stack_end:
             os.close(fd)
 
     def readers(self) -> dict[int, Callable[[], None]]:
-        found: dict[int, Callable[[], None]] = {fd: lambda fd=fd: self._copy(fd) for fd in self._streams}  # type: ignore[misc]
+        found: dict[int, Callable[[], None]] = {
+            fd: lambda fd=fd: self._copy(fd) for fd in self._streams
+        }  # type: ignore[misc]
         return found | ({self._channel.fileno(): self._listen} if self._channel.open else {})
 
     def _show(self, kind: str, content: Any) -> None:
@@ -120,15 +124,23 @@ class RankProcess:
             return
         self._drain()
         if self.outcome is None:
-            how = f"exited with status {code}" if code >= 0 else f"was killed by {signals.name(-code)}"
-            hint = "The kernel does that when the machine runs out of memory" if code == -9 else "See its log for why"
+            how = (
+                f"exited with status {code}"
+                if code >= 0
+                else f"was killed by {signals.name(-code)}"
+            )
+            hint = (
+                "The kernel does that when the machine runs out of memory"
+                if code == -9
+                else "See its log for why"
+            )
             self._record(Outcome("failed", f"{self.who} {how}.\n{hint}.", "crash"))
 
     def position(self) -> list[int]:
         """Orders ranks by how far they have come. A stopped process is behind any other."""
         if self.outcome:
             return [2**62]
-        return [-1] if self._is_stopped() else [self.pulse.turn, self.pulse.phase]
+        return [-1] if self._is_stopped() else [self.heartbeat.turn, self.heartbeat.phase]
 
     def _is_stopped(self) -> bool:
         with suppress(psutil.Error):
@@ -137,7 +149,7 @@ class RankProcess:
 
     def blame(self) -> None:
         """Records that this is the rank that the job waits for, with its Python stack."""
-        phase, silence = Phase(self.pulse.phase), self.pulse.silence
+        phase, silence = Phase(self.heartbeat.phase), self.heartbeat.silence
         stack = "Its process is stopped.\n" if self._is_stopped() else ""
         with suppress(psutil.Error):
             psutil.Process(self._process.pid).send_signal(child.DUMP)
@@ -146,7 +158,7 @@ class RankProcess:
         fix = "If it is only slow, raise trainer.hang_timeout."
         if phase == Phase.CONNECTING:
             fix = "Open the ports between the nodes, or set launcher.interface; command=doctor checks both."
-        error = f"{self.who} is stuck {_DOING[phase]} after step {self.pulse.step:,}: no progress for {silence:.0f} s."
+        error = f"{self.who} is stuck {_DOING[phase]} after step {self.heartbeat.step:,}: no progress for {silence:.0f} s."
         self._record(Outcome("failed", f"{error}\n{fix}", "hang", f"{error}\n{fix}\n{stack}"))
 
     def end(self) -> None:

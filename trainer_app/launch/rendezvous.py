@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
-from trainer_app.control.channel import Channel
 from trainer_app.errors import Refused
 from trainer_app.launch import network
 from trainer_app.plan.topology import Topology
+from trainer_app.protocol.channel import Channel
 
 GREETING = "trainer_app"
 _FIRST_NOTICE, _NOTICE_EVERY = 2.0, 30.0
@@ -27,7 +27,9 @@ def next_token(topology: Topology) -> str:
     return f"{topology.token}#{next(_meetings)}"
 
 
-def locate(topology: Topology, token: str, own_port: int | None, timeout: float) -> tuple[str, tuple[int, ...]]:
+def locate(
+    topology: Topology, token: str, own_port: int | None, timeout: float
+) -> tuple[str, tuple[int, ...]]:
     """The hub's address and the ports that it may be on. `own_port` is where this agent hosts it."""
     address = topology.address or _first_mpi_host()
     if topology.store:
@@ -35,7 +37,9 @@ def locate(topology: Topology, token: str, own_port: int | None, timeout: float)
     return address, (own_port,) if own_port else topology.ports
 
 
-def _through_torchrun(address: str, port: int, token: str, own_port: int | None, timeout: float) -> int:
+def _through_torchrun(
+    address: str, port: int, token: str, own_port: int | None, timeout: float
+) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch.distributed as dist
 
@@ -46,7 +50,9 @@ def _through_torchrun(address: str, port: int, token: str, own_port: int | None,
             store.set(key, str(own_port))
         return int(store.get(key))
     except RuntimeError as error:
-        raise Refused(f"rank 0 did not answer through torchrun: {error}\nSee node 0's output for why.") from None
+        raise Refused(
+            f"rank 0 did not answer through torchrun: {error}\nSee node 0's output for why."
+        ) from None
 
 
 def _ask_pmix() -> str | None:
@@ -61,7 +67,12 @@ def _ask_pmix() -> str | None:
     library = ctypes.util.find_library("pmix")
     if not library or "PMIX_RANK" not in os.environ:
         return None
-    pmix, process, value, none = ctypes.CDLL(library), Process(), ctypes.POINTER(Value)(), ctypes.c_size_t(0)
+    pmix, process, value, none = (
+        ctypes.CDLL(library),
+        Process(),
+        ctypes.POINTER(Value)(),
+        ctypes.c_size_t(0),
+    )
     if pmix.PMIx_Init(ctypes.byref(process), None, none):
         return None
     process.rank = 0
@@ -73,10 +84,15 @@ def _ask_pmix() -> str | None:
 
 def _first_mpi_host() -> str:
     # In a child, because PMIx starts threads and this process has yet to fork.
-    with suppress(RuntimeError, OSError), ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with (
+        suppress(RuntimeError, OSError),
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+    ):
         if host := pool.submit(_ask_pmix).result():
             return host
-    raise Refused("this MPI does not say where rank 0 runs.\nGive that host as launcher.master_addr.")
+    raise Refused(
+        "this MPI does not say where rank 0 runs.\nGive that host as launcher.master_addr."
+    )
 
 
 def connect(

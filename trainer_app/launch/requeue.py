@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from trainer_app.config.kinds import slurm_seconds
-from trainer_app.control import signals
+from trainer_app.protocol import signals
 
 _LOOK_AGAIN = 600.0  # an administrator may change the limit
 
@@ -19,7 +19,9 @@ def margin(limit: float, grace: float) -> int:
 def _scontrol(*arguments: str) -> str | None:
     try:
         with signals.blocked():  # Slurm signals all of the job's processes, this one too
-            done = subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=20, check=True)
+            done = subprocess.run(
+                ["scontrol", *arguments], capture_output=True, text=True, timeout=20, check=True
+            )
         return done.stdout
     except (OSError, subprocess.SubprocessError):
         return None

@@ -49,7 +49,9 @@ def check(card: Card, present: dict[int, Card], same_versions: bool = True) -> N
     if card.index in present:
         raise Refused(
             f"{card.noun} rank {card.index} was given twice: on {present[card.index].host} and on {card.host}.\n"
-            f"Give each {card.noun} its own, from 0 to {card.count - 1}.".replace("rank rank", "rank")
+            f"Give each {card.noun} its own, from 0 to {card.count - 1}.".replace(
+                "rank rank", "rank"
+            )
         )
     other = next(iter(present.values()), card)
     first, second = sorted((other, card), key=lambda each: each.index)
@@ -60,8 +62,19 @@ def check(card: Card, present: dict[int, Card], same_versions: bool = True) -> N
         if version != second.versions.get(package):
             differing[f"the version of {package}"] = version, second.versions.get(package)
     if differing:
-        lines = [f"{key} is {show(a)} on {first} and {show(b)} on {second}." for key, (a, b) in differing.items()]
-        raise Refused("\n".join(["the nodes disagree.", *lines[:10], "Start each with the same command and packages."]))
+        lines = [
+            f"{key} is {show(a)} on {first} and {show(b)} on {second}."
+            for key, (a, b) in differing.items()
+        ]
+        raise Refused(
+            "\n".join(
+                [
+                    "the nodes disagree.",
+                    *lines[:10],
+                    "Start each with the same command and packages.",
+                ]
+            )
+        )
 
 
 def missing(present: dict[int, Card]) -> str:
@@ -90,8 +103,14 @@ def seats(cards: list[Card]) -> list[Seat]:
             f"the launcher started {min(sizes)} ranks on one node and {max(sizes)} on another.\n"
             "Start as many on each node as on any other."
         )
-    hub = next((card.reached for card in reversed(cards) if not network.is_loopback(card.reached)), None)
-    hosts, cpus, gpus = turns(lambda c: c.host), turns(lambda c: c.cpus), turns(lambda c: (c.host, c.gpus))
+    hub = next(
+        (card.reached for card in reversed(cards) if not network.is_loopback(card.reached)), None
+    )
+    hosts, cpus, gpus = (
+        turns(lambda c: c.host),
+        turns(lambda c: c.cpus),
+        turns(lambda c: (c.host, c.gpus)),
+    )
     return [
         Seat(node, len(cards) // size, local, size, host[2], cpu[2], gpu[2], gpu[1], hub)
         for (node, local, size), host, cpu, gpu in zip(nodes, hosts, cpus, gpus, strict=True)

@@ -19,8 +19,12 @@ class LogFolder:
         self.real = run_dir.absolute() / ".submitit"
         self.given = self.real  # the path that submitit gets
         if _EXPANDED.search(str(self.real)):
-            plain = next(parent for parent in self.real.parents if not _EXPANDED.search(str(parent)))
-            self.given = plain / f".submitit-{uuid.uuid4().hex[:8]}"  # its own, as each job removes its link
+            plain = next(
+                parent for parent in self.real.parents if not _EXPANDED.search(str(parent))
+            )
+            self.given = (
+                plain / f".submitit-{uuid.uuid4().hex[:8]}"
+            )  # its own, as each job removes its link
 
     @property
     def pattern(self) -> Path:

@@ -17,11 +17,11 @@ from submitit.core.utils import FailedJobError
 from submitit.local.local import LOCAL_REQUEUE_RETURN_CODE
 
 from trainer_app.config import secrets
-from trainer_app.control import signals
-from trainer_app.control.console import Console
-from trainer_app.control.outcome import Outcome
 from trainer_app.errors import Refused
 from trainer_app.launch.slurm_logs import LogFolder
+from trainer_app.protocol import signals
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.outcome import Outcome
 
 _OVER = {
     "BOOT_FAIL",
@@ -35,7 +35,9 @@ _OVER = {
     "TIMEOUT",
 }
 _SLOWEST_POLL = 30.0
-CANCELLING = tuple(number for number in signals.STOP if number != signal.SIGHUP)  # a closed terminal cancels nothing
+CANCELLING = tuple(
+    number for number in signals.STOP if number != signal.SIGHUP
+)  # a closed terminal cancels nothing
 # What a job that we are submitting from has set. The user's SBATCH_ACCOUNT and the like are not among them.
 _INHERITED = re.compile(
     r"(SLURM(?!_(CONF|CLUSTERS$|JWT$))D?|SUBMITIT|TORCHELASTIC|OMPI_COMM_WORLD|PMIX?)_\w+"
@@ -62,7 +64,9 @@ def _ignoring_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: str | None) -> Outcome:
+def _task(
+    work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: str | None
+) -> Outcome:
     """What each task runs."""
     where = submitit.JobEnvironment()
     where.paths.result_pickle.unlink(missing_ok=True)  # from before a requeue
@@ -74,9 +78,13 @@ def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: 
     with signals.handled(lambda _: None, signals.REQUEUE):
         outcome = work(job)
     outcome.error = secrets.mask(outcome.error)  # submitit stores it
-    for number in signals.STOP:  # the outcome has yet to be stored, and submitit would requeue a second time
+    for (
+        number
+    ) in signals.STOP:  # the outcome has yet to be stored, and submitit would requeue a second time
         signal.signal(number, signal.SIG_IGN)
-    if where.global_rank == 0:  # once submitit has stored the outcome, let the scheduler see the status too
+    if (
+        where.global_rank == 0
+    ):  # once submitit has stored the outcome, let the scheduler see the status too
         again = local and outcome.signal in signals.REQUEUE
         atexit.register(os._exit, LOCAL_REQUEUE_RETURN_CODE if again else outcome.exit_status)
     return outcome
@@ -84,7 +92,11 @@ def _task(work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], gpus: 
 
 class Submitted:
     def __init__(
-        self, work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], run_dir: Path, parameters: dict[str, Any]
+        self,
+        work: Callable[[dict[str, Any]], Outcome],
+        job: dict[str, Any],
+        run_dir: Path,
+        parameters: dict[str, Any],
     ) -> None:
         """`parameters` are SlurmExecutor's, or LocalExecutor's if they hold `timeout_min`."""
         self.local = "timeout_min" in parameters
@@ -102,21 +114,32 @@ class Submitted:
         self._shown = 0
 
     def _submit(
-        self, work: Callable[[dict[str, Any]], Outcome], job: dict[str, Any], parameters: dict[str, Any]
+        self,
+        work: Callable[[dict[str, Any]], Outcome],
+        job: dict[str, Any],
+        parameters: dict[str, Any],
     ) -> Any:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         try:
-            executor = (submitit.LocalExecutor if self.local else submitit.SlurmExecutor)(self.logs.pattern)
+            executor = (submitit.LocalExecutor if self.local else submitit.SlurmExecutor)(
+                self.logs.pattern
+            )
             executor.update_parameters(**parameters)
             # submitit prints sbatch's complaint as well as raising it.
-            with _afresh(), redirect_stderr(io.StringIO()), _ignoring_ctrl_c() if self.local else signals.blocked():
+            with (
+                _afresh(),
+                redirect_stderr(io.StringIO()),
+                _ignoring_ctrl_c() if self.local else signals.blocked(),
+            ):
                 return executor.submit(_task, work, job, gpus)
         except FailedJobError as error:
             said = str(error).strip().replace("sbatch: error: ", "")
             fix = "Correct the launcher keys; command=plan shows the script."
             raise Refused(f"Slurm rejected the job:\n{said}\n{fix}") from None
         except RuntimeError:
-            raise Refused("Slurm's commands are not on the PATH.\nRun this on a login node of the cluster.") from None
+            raise Refused(
+                "Slurm's commands are not on the PATH.\nRun this on a login node of the cluster."
+            ) from None
 
     def release(self) -> None:
         """Removes the link to the logs, unless the job may still write through it. Read the outcome first."""
@@ -150,7 +173,11 @@ class Submitted:
                 return Outcome(**vars(self.first.result()))
             except FailedJobError as error:
                 return Outcome("failed", f"job {self.id} failed:\n{error}", "exception")
-        return Outcome("failed", f"job {self.id} ended as {self.state} without a result.\nSee {self.log}.", "lost")
+        return Outcome(
+            "failed",
+            f"job {self.id} ended as {self.state} without a result.\nSee {self.log}.",
+            "lost",
+        )
 
 
 def _refresh(jobs: list[Submitted]) -> None:
@@ -159,7 +186,13 @@ def _refresh(jobs: list[Submitted]) -> None:
         for each in jobs:
             each.state = "COMPLETED" if each.job.done() else "RUNNING"
         return
-    command = ["squeue", "--noheader", "--states=all", "--format=%i %T", "--jobs=" + ",".join(job.id for job in jobs)]
+    command = [
+        "squeue",
+        "--noheader",
+        "--states=all",
+        "--format=%i %T",
+        "--jobs=" + ",".join(job.id for job in jobs),
+    ]
     with suppress(subprocess.TimeoutExpired):
         answer = subprocess.run(
             command, capture_output=True, text=True, timeout=60, check=False, start_new_session=True
@@ -178,7 +211,9 @@ def wait(jobs: list[Submitted], console: Console, requests: signals.Requests, fo
         time.sleep(0.25)
         if requests.number and not cancelled:
             cancelled = True
-            console.line(f"cancelling {', '.join(job.id for job in live)}; a job that is training saves first")
+            console.line(
+                f"cancelling {', '.join(job.id for job in live)}; a job that is training saves first"
+            )
             for job in live:
                 job.cancel()
         now = time.monotonic()

@@ -36,7 +36,9 @@ class Batch:
         a microbatch of one sample breaks BatchNorm.
         """
         full = samples == self.size
-        pieces = min(self.world * self.accumulation, samples) if full else ceil_div(samples, self.micro)
+        pieces = (
+            min(self.world * self.accumulation, samples) if full else ceil_div(samples, self.micro)
+        )
         slots = range(rank, ceil_div(pieces, self.world) * self.world, self.world)
         return [part(samples, pieces, slot) if slot < pieces else range(0) for slot in slots]
 
@@ -50,12 +52,17 @@ class Batch:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
+    return f"{number:,} {noun}" + (
+        "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    )
 
 
 def fits_itself(config: Config) -> bool:
     """Whether the split is left to memory."""
-    return config.data.per_device_batch_size == "auto" and config.trainer.accumulate_grad_batches == "auto"
+    return (
+        config.data.per_device_batch_size == "auto"
+        and config.trainer.accumulate_grad_batches == "auto"
+    )
 
 
 def decide(
@@ -102,7 +109,11 @@ def decide(
         )
     if most and times and times != (needed := ceil_div(size, world * most)):
         agreeing = ceil_div(size, world * times)
-        other = f", or data.per_device_batch_size={agreeing}" if ceil_div(size, world * agreeing) == times else ""
+        other = (
+            f", or data.per_device_batch_size={agreeing}"
+            if ceil_div(size, world * agreeing) == times
+            else ""
+        )
         raise Refused(
             f"data.global_batch_size={size}, data.per_device_batch_size={most} and "
             f"trainer.accumulate_grad_batches={times} disagree on {count(world, 'rank')}.\n"

@@ -49,7 +49,11 @@ class Plan:
     def layout(self) -> str:
         nodes, devices, world = (
             count(number, noun) if number else f"auto {noun}s"
-            for number, noun in ((self.nodes, "node"), (self.devices, "device"), (self.world, "rank"))
+            for number, noun in (
+                (self.nodes, "node"),
+                (self.devices, "device"),
+                (self.world, "rank"),
+            )
         )
         how = f"ddp over {self.backend or 'auto'}" if self.world != 1 else "one process"
         return f"{nodes} × {devices} = {world} · {how} · {_STARTED.get(self.launcher, f'started by {self.launcher}')}"
@@ -68,10 +72,15 @@ def table(rows: list[tuple[str, str]]) -> str:
 
 def stated_workers(config: Config) -> dict[str, int | None]:
     stated = config.data.num_workers
-    return {split: None if (number := stated[split]) == "auto" else int(number) for split in ("train", "val", "test")}
+    return {
+        split: None if (number := stated[split]) == "auto" else int(number)
+        for split in ("train", "val", "test")
+    }
 
 
 def describe_length(config: Config) -> str:
     steps, epochs = config.length
-    limits = [count(number, noun) for number, noun in ((steps, "step"), (epochs, "epoch")) if number]
+    limits = [
+        count(number, noun) for number, noun in ((steps, "step"), (epochs, "epoch")) if number
+    ]
     return " or ".join(limits) or "until stopped"

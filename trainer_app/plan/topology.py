@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from trainer_app.config.private import expand_hosts
+from trainer_app.compat.submitit import expand_hosts
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
@@ -34,7 +34,9 @@ class Topology:
     address: str | None = LOOPBACK  # None: ask MPI
     ports: tuple[int, ...] = (0,)  # agent 0 listens on the first that is free; 0 is any
     token: str = ""  # tells this job from another on the same port
-    store: tuple[str, int] | None = None  # torchrun's, through which agent 0 tells the others its port
+    store: tuple[str, int] | None = (
+        None  # torchrun's, through which agent 0 tells the others its port
+    )
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,19 @@ def detect(config: Config, env: Env) -> Topology:
     nodes = len(launcher.hosts) if launcher.kind == "ssh" else trainer.num_nodes or 1
     here = Topology("local", count=nodes, nodes=nodes, devices=devices)
     if launcher.kind in ("ssh", "slurm"):
-        return replace(here, launcher=launcher.kind, role="ssh" if launcher.kind == "ssh" else "submit")
+        return replace(
+            here, launcher=launcher.kind, role="ssh" if launcher.kind == "ssh" else "submit"
+        )
     if launcher.kind == "auto":
-        node_rank = launcher.node_rank if launcher.node_rank is not None else _number(env, "NODE_RANK")
+        node_rank = (
+            launcher.node_rank if launcher.node_rank is not None else _number(env, "NODE_RANK")
+        )
         in_job = "SLURM_JOB_ID" in env and "SLURM_JOB_NODELIST" in env
-        in_step = in_job and (step := _number(env, "SLURM_STEP_ID")) is not None and step < _FIRST_SPECIAL_STEP
+        in_step = (
+            in_job
+            and (step := _number(env, "SLURM_STEP_ID")) is not None
+            and step < _FIRST_SPECIAL_STEP
+        )
         for names in _LAUNCHERS:
             if names.sign in env and names.index in env and names.count in env:
                 return _started_by(names, config, env)
@@ -102,7 +112,9 @@ def _number(env: Env, name: str) -> int | None:
     if not env.get(name):
         return None
     if not env[name].strip().isdecimal():
-        raise Refused(f"the variable {name}={env[name]} is not a whole number.\nCorrect it or unset it.")
+        raise Refused(
+            f"the variable {name}={env[name]} is not a whole number.\nCorrect it or unset it."
+        )
     return int(env[name])
 
 
@@ -114,7 +126,9 @@ def _agree(key: str, given: int | None, found: int | None, source: str) -> int |
     return given if found is None else found
 
 
-def _meeting(topology: Topology, config: Config, env: Env, address: str | None, job: list[str]) -> Topology:
+def _meeting(
+    topology: Topology, config: Config, env: Env, address: str | None, job: list[str]
+) -> Topology:
     """Adds where the agents meet. What the user gave comes first."""
     token = "/".join(job)
     port = config.launcher.master_port or _number(env, "MASTER_PORT")
@@ -136,11 +150,15 @@ def _started_by(names: _Variables, config: Config, env: Env) -> Topology:
     trainer, name = config.trainer, names.name
     index, total = _number(env, names.index) or 0, _number(env, names.count) or 1
     if index >= total:
-        raise Refused(f"{names.index}={index} is not below {names.count}={total}.\nRanks count from 0.")
+        raise Refused(
+            f"{names.index}={index} is not below {names.count}={total}.\nRanks count from 0."
+        )
     per_node, nodes = _number(env, names.per_node), _number(env, names.nodes)
     started = f"{name} started {count(total, 'process')}"
     if total % (nodes or per_node or 1):
-        raise Refused(f"{started}, which the nodes do not share evenly.\nStart as many on each node as on any other.")
+        raise Refused(
+            f"{started}, which the nodes do not share evenly.\nStart as many on each node as on any other."
+        )
     if nodes or per_node:
         nodes = nodes or total // (per_node or 1)
         per_node = total // nodes
@@ -150,10 +168,16 @@ def _started_by(names: _Variables, config: Config, env: Env) -> Topology:
     devices = trainer.device_count
     if per_rank:
         devices = _agree("trainer.devices", devices, per_node, f"{started}, {per_node} on each")
-        if total % (nodes or 1) or total % (devices or 1) or (nodes and devices and nodes * devices != total):
+        if (
+            total % (nodes or 1)
+            or total % (devices or 1)
+            or (nodes and devices and nodes * devices != total)
+        ):
             given = {"devices": devices, "num_nodes": nodes}
             said = " × ".join(f"trainer.{key}={value}" for key, value in given.items() if value)
-            raise Refused(f"{said} does not make {names.count}={total} ranks.\nLeave it out, or make them agree.")
+            raise Refused(
+                f"{said} does not make {names.count}={total} ranks.\nLeave it out, or make them agree."
+            )
         if nodes or devices:
             nodes = nodes or total // (devices or 1)
             devices = total // nodes
@@ -163,18 +187,31 @@ def _started_by(names: _Variables, config: Config, env: Env) -> Topology:
     if node is None and devices and not per_node:
         node = str(index // devices)
     if node is not None:
-        _agree("launcher.node_rank", config.launcher.node_rank, int(node), f"{name} made this node {node}")
+        _agree(
+            "launcher.node_rank",
+            config.launcher.node_rank,
+            int(node),
+            f"{name} made this node {node}",
+        )
     address = LOOPBACK if nodes == 1 else None
     if names is _SRUN:
         address = address or expand_hosts(env["SLURM_STEP_NODELIST"])[0]
-    topology = Topology(name, index=index, count=total, per_rank=per_rank, nodes=nodes, devices=devices, node=node)
-    topology = _meeting(topology, config, env, address, [env[key] for key in names.job if key in env])
+    topology = Topology(
+        name, index=index, count=total, per_rank=per_rank, nodes=nodes, devices=devices, node=node
+    )
+    topology = _meeting(
+        topology, config, env, address, [env[key] for key in names.job if key in env]
+    )
     if total > 1 and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = env["MASTER_ADDR"], int(env["MASTER_PORT"])
         address = config.launcher.master_addr or address or store[0]
-        return replace(topology, address=address, ports=(config.launcher.master_port or 0,), store=store)
+        return replace(
+            topology, address=address, ports=(config.launcher.master_port or 0,), store=store
+        )
     if topology.address is None and name != "mpirun":
-        raise Refused(f"{names.index} and {names.count} are set, but not MASTER_ADDR.\nSet it to rank 0's address.")
+        raise Refused(
+            f"{names.index} and {names.count} are set, but not MASTER_ADDR.\nSet it to rank 0's address."
+        )
     return topology
 
 
@@ -184,16 +221,25 @@ def _by_hand(node_rank: int, in_job: bool, here: Topology, config: Config, env: 
     if in_job:
         hosts = expand_hosts(env["SLURM_JOB_NODELIST"])
         if not (nodes and (config.launcher.master_addr or env.get("MASTER_ADDR"))):
-            nodes = _agree("trainer.num_nodes", nodes, len(hosts), f"Slurm allocated {count(len(hosts), 'node')}")
+            nodes = _agree(
+                "trainer.num_nodes",
+                nodes,
+                len(hosts),
+                f"Slurm allocated {count(len(hosts), 'node')}",
+            )
         address, job = hosts[0], [env["SLURM_JOB_ID"], env.get("SLURM_RESTART_COUNT", "0")]
         topology = replace(topology, launcher="srun")
         if config.trainer.devices is None:
             topology = replace(topology, devices=_slurm_gpus(config, env) or 1)
     if nodes is None and (node_rank or config.launcher.master_addr):
-        raise Refused(f"this is node {node_rank}, but trainer.num_nodes is not set.\nGive it on every node.")
+        raise Refused(
+            f"this is node {node_rank}, but trainer.num_nodes is not set.\nGive it on every node."
+        )
     nodes = nodes or 1
     if node_rank >= nodes:
-        raise Refused(f"the node rank is {node_rank}, but trainer.num_nodes={nodes}.\nCount from 0 to {nodes - 1}.")
+        raise Refused(
+            f"the node rank is {node_rank}, but trainer.num_nodes={nodes}.\nCount from 0 to {nodes - 1}."
+        )
     topology = _meeting(replace(topology, count=nodes, nodes=nodes), config, env, address, job)
     if topology.address is None:
         raise Refused(
@@ -210,9 +256,18 @@ def _allocation(config: Config, env: Env) -> Topology:
     _agree("trainer.num_nodes", trainer.num_nodes, nodes, f"Slurm allocated {count(nodes, 'node')}")
     devices = trainer.device_count
     if trainer.devices is None:
-        tasks = _number(env, "SLURM_NTASKS_PER_NODE") or (_number(env, "SLURM_NTASKS") or 0) // nodes
+        tasks = (
+            _number(env, "SLURM_NTASKS_PER_NODE") or (_number(env, "SLURM_NTASKS") or 0) // nodes
+        )
         devices = tasks if tasks > 1 else _slurm_gpus(config, env) or 1
     on_node = "SLURMD_NODENAME" in env
     name = "sbatch" if on_node and "SLURM_STEP_ID" not in env else "salloc"
     role: Literal["agent", "srun"] = "agent" if nodes == 1 and on_node else "srun"
-    return Topology(name, role, count=nodes, nodes=nodes, devices=devices, address=hosts[0] if nodes > 1 else LOOPBACK)
+    return Topology(
+        name,
+        role,
+        count=nodes,
+        nodes=nodes,
+        devices=devices,
+        address=hosts[0] if nodes > 1 else LOOPBACK,
+    )

@@ -17,7 +17,9 @@ class Unpacker:
 
     def __init__(self, net: nn.Module, input_keys: list[str] | None, target_key: str) -> None:
         if input_keys is not None and not (isinstance(input_keys, list | tuple) and input_keys):
-            raise Refused(f"model.input_keys={input_keys!r} must be null or a list of keys, such as [image].")
+            raise Refused(
+                f"model.input_keys={input_keys!r} must be null or a list of keys, such as [image]."
+            )
         self.input_keys, self.target_key = input_keys, target_key
         parameters = inspect.signature(net.forward).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -44,7 +46,9 @@ class Unpacker:
             return self._from_mapping(batch)
         if not isinstance(batch, list | tuple):
             return (batch,), {}
-        has_target = len(batch) > max(1, self.required) or (len(batch) == 2 and self._is_bundle(batch[0]))
+        has_target = len(batch) > max(1, self.required) or (
+            len(batch) == 2 and self._is_bundle(batch[0])
+        )
         return self._from_sequence(tuple(batch[:-1] if has_target else batch))
 
     def _is_bundle(self, value: Any) -> bool:
@@ -53,7 +57,11 @@ class Unpacker:
 
     def _from_sequence(self, inputs: tuple[Any, ...]) -> Arguments:
         if len(inputs) == 1 and self._is_bundle(inputs[0]):
-            return self._from_mapping(inputs[0]) if isinstance(inputs[0], Mapping) else (tuple(inputs[0]), {})
+            return (
+                self._from_mapping(inputs[0])
+                if isinstance(inputs[0], Mapping)
+                else (tuple(inputs[0]), {})
+            )
         return inputs, {}
 
     def _from_mapping(self, batch: Mapping[str, Any]) -> Arguments:
@@ -80,4 +88,6 @@ def _plain(batch: Any) -> Any:
 def _check_keys(setting: str, keys: list[str], batch: Mapping[str, Any]) -> None:
     for key in keys:
         if key not in batch:
-            raise Refused(f"{setting} names {key!r}, but a batch has the keys {list(batch)}.\nChoose among those.")
+            raise Refused(
+                f"{setting} names {key!r}, but a batch has the keys {list(batch)}.\nChoose among those."
+            )

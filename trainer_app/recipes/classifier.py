@@ -27,12 +27,17 @@ class ImageClassifier(Supervised):
         classes: list[str] | None = None,
     ) -> None:
         if not isinstance(widths, list | tuple) or not widths:
-            raise Refused(f"model.widths={widths!r} must be a list of channel counts, such as [32,64].")
+            raise Refused(
+                f"model.widths={widths!r} must be a list of channel counts, such as [32,64]."
+            )
         for number, width in enumerate(widths):
             check_count(f"model.widths.{number}", width)
         check_count("model.blocks", blocks)
         check_number("model.label_smoothing", label_smoothing, below=1)
-        net, loss = ResNet(list(widths), blocks), nn.CrossEntropyLoss(label_smoothing=label_smoothing)
+        net, loss = (
+            ResNet(list(widths), blocks),
+            nn.CrossEntropyLoss(label_smoothing=label_smoothing),
+        )
         super().__init__(net, loss, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps)
         self.save_hyperparameters()
         if classes is not None:
@@ -42,7 +47,9 @@ class ImageClassifier(Supervised):
         if self.hparams["classes"] is not None:
             return
         datamodule = getattr(self.trainer, "datamodule", None)
-        classes = getattr(datamodule.train_dataloader().dataset, "classes", None) if datamodule else None
+        classes = (
+            getattr(datamodule.train_dataloader().dataset, "classes", None) if datamodule else None
+        )
         if classes is None:
             raise Refused(
                 "This model takes its classes from the train data set, which has no `classes` attribute.\n"

@@ -33,12 +33,18 @@ class TokenizedPassages(Dataset[Tensor]):
     ) -> None:
         check_count("data.passage_bytes", passage_bytes, least=8)
         self.passages = (
-            cut(python_manual(), passage_bytes) if path is None else read_passages(path, text_field, passage_bytes)
+            cut(python_manual(), passage_bytes)
+            if path is None
+            else read_passages(path, text_field, passage_bytes)
         )
         if not self.passages:
-            raise Refused(f"data.path={path} is empty.\nPoint it at text or JSON Lines, or a folder of them.")
+            raise Refused(
+                f"data.path={path} is empty.\nPoint it at text or JSON Lines, or a folder of them."
+            )
         found = f"data.path={path} is cut into passages of up to data.passage_bytes={passage_bytes}"
-        self.positions = Split(split, len(self.passages), val_fraction, test_fraction, max_held_out, found)
+        self.positions = Split(
+            split, len(self.passages), val_fraction, test_fraction, max_held_out, found
+        )
         self.tokenizer = from_pretrained("AutoTokenizer", "data.tokenizer", tokenizer)
 
     def __len__(self) -> int:
@@ -56,4 +62,8 @@ class TokenizedPassages(Dataset[Tensor]):
 def pad(samples: list[Tensor]) -> dict[str, Tensor]:
     """Pad on the right, to the longest sample. Padding is masked and has no label, so its token does not matter."""
     labels = pad_sequence(samples, batch_first=True, padding_value=IGNORED)
-    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != IGNORED).long(), "labels": labels}
+    return {
+        "input_ids": labels.clamp(min=0),
+        "attention_mask": (labels != IGNORED).long(),
+        "labels": labels,
+    }

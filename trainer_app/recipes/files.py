@@ -11,9 +11,13 @@ def locate(path: str | os.PathLike[str]) -> str:
     expanded = os.path.expanduser(str(path))
     if not os.path.exists(expanded):
         where = "" if os.path.isabs(expanded) else f" in {os.getcwd()}"
-        raise Refused(f"data.path={path} does not exist{where}.\nCorrect it, or leave it out for the built-in data.")
+        raise Refused(
+            f"data.path={path} does not exist{where}.\nCorrect it, or leave it out for the built-in data."
+        )
     if not (os.path.isfile(expanded) or os.path.isdir(expanded)):
-        raise Refused(f"data.path={path} is a pipe or a device, but samples are read in any order.\nSave it to a file.")
+        raise Refused(
+            f"data.path={path} is a pipe or a device, but samples are read in any order.\nSave it to a file."
+        )
     return os.path.abspath(expanded)
 
 
@@ -21,7 +25,11 @@ def visible_entries(folder: str) -> list[os.DirEntry[str]]:
     """A folder's entries by name, without the hidden ones and what macOS adds to archives."""
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+            visible = [
+                entry
+                for entry in entries
+                if not entry.name.startswith(".") and entry.name != "__MACOSX"
+            ]
     except OSError as error:
         raise Refused(f"data.path: cannot list {folder}: {error.strerror}.") from error
     return sorted(visible, key=lambda entry: entry.name)
@@ -44,5 +52,7 @@ def walk(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
 
 def _readable(file: str) -> str:
     if not os.access(file, os.R_OK):
-        raise Refused(f"data.path: cannot read {file}.\nCheck its permissions and, if it is a link, its target.")
+        raise Refused(
+            f"data.path: cannot read {file}.\nCheck its permissions and, if it is a link, its target."
+        )
     return file

@@ -44,11 +44,17 @@ class CausalLM(pl.LightningModule):
         self.tokenizer = from_pretrained("AutoTokenizer", "model.pretrained", pretrained)
         # It loads in eval mode, and in the precision in which it was saved, where small updates may round to nothing.
         self.net = (
-            from_pretrained("AutoModelForCausalLM", "model.pretrained", pretrained, config=config).float().train()
+            from_pretrained("AutoModelForCausalLM", "model.pretrained", pretrained, config=config)
+            .float()
+            .train()
         )
         if activation_checkpointing:
-            self.net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+            self.net.gradient_checkpointing_enable(
+                gradient_checkpointing_kwargs={"use_reentrant": False}
+            )
+        self.context: int | None = getattr(
+            config.get_text_config(), "max_position_embeddings", None
+        )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         if self.context is not None and 0 < self.context < input_ids.size(1):

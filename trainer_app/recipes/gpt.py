@@ -35,10 +35,17 @@ class GPT(pl.LightningModule):
         sample_bytes: int = 240,
     ) -> None:
         super().__init__()
-        for key, size in {"layers": layers, "width": width, "heads": heads, "context": context}.items():
+        for key, size in {
+            "layers": layers,
+            "width": width,
+            "heads": heads,
+            "context": context,
+        }.items():
             check_count(f"model.{key}", size)
         if width % heads:
-            raise Refused(f"model.width={width} is not a multiple of model.heads={heads}.\nChange one of them.")
+            raise Refused(
+                f"model.width={width} is not a multiple of model.heads={heads}.\nChange one of them."
+            )
         check_number("model.dropout", dropout, below=1)
         check_flag("model.activation_checkpointing", activation_checkpointing)
         check_count("model.sample_bytes", sample_bytes, least=0)
@@ -85,7 +92,8 @@ class GPT(pl.LightningModule):
         if self.trainer.is_global_zero and self.hparams["sample_bytes"]:
             sample = printable(PROMPT + self.net.generate(PROMPT, self.hparams["sample_bytes"]))
             self.print(
-                "A sample of what the model learned:\n" + textwrap.indent(sample.strip(), "  | ", lambda _: True)
+                "A sample of what the model learned:\n"
+                + textwrap.indent(sample.strip(), "  | ", lambda _: True)
             )
 
 

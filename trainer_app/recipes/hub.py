@@ -14,7 +14,9 @@ def from_pretrained(auto_class: str, key: str, name: str, **options: Any) -> Any
     transformers = import_extra("transformers", "hf")
     transformers.logging.disable_progress_bar()
     try:
-        return getattr(transformers, auto_class).from_pretrained(os.path.expanduser(str(name)), **options)
+        return getattr(transformers, auto_class).from_pretrained(
+            os.path.expanduser(str(name)), **options
+        )
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise Refused(

@@ -45,7 +45,11 @@ class ClassFolders:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         import_extra("PIL.Image", "images")
         root = locate(path)
-        folders = [entry for entry in visible_entries(root) if entry.is_dir()] if os.path.isdir(root) else []
+        folders = (
+            [entry for entry in visible_entries(root) if entry.is_dir()]
+            if os.path.isdir(root)
+            else []
+        )
         self.classes = [folder.name for folder in folders]
         if len(folders) < 2:
             raise Refused(
@@ -69,13 +73,17 @@ class ClassFolders:
         try:
             return read_image(file, size)
         except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-            raise Failed(f"cannot read the image {file}: {error}.\nReplace the file, or remove it.") from error
+            raise Failed(
+                f"cannot read the image {file}: {error}.\nReplace the file, or remove it."
+            ) from error
 
 
 def _images_in(folder: str) -> np.ndarray:
     files = [os.fsencode(file) for file in walk(folder) if file.lower().endswith(EXTENSIONS)]
     if not files:
-        raise Refused(f"data.path: the class folder {folder} has no image.\nRemove it, or add {' '.join(EXTENSIONS)}.")
+        raise Refused(
+            f"data.path: the class folder {folder} has no image.\nRemove it, or add {' '.join(EXTENSIONS)}."
+        )
     return np.array(files)
 
 
@@ -84,7 +92,9 @@ def read_image(file: str, size: int) -> Tensor:
     from PIL import Image, ImageOps
 
     with Image.open(file) as opened:
-        opened.draft(None, (2 * size, 2 * size))  # A large JPEG decodes much faster at a lower scale.
+        opened.draft(
+            None, (2 * size, 2 * size)
+        )  # A large JPEG decodes much faster at a lower scale.
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip.
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
@@ -100,7 +110,9 @@ def distort(image: Tensor, flip: bool) -> Tensor:
     cos, sin = ((1 + MAX_ZOOM * zoom) * f(MAX_TURN * turn) for f in (math.cos, math.sin))
     side = -1 if flip and mirror < 0 else 1
     rows = [[side * cos, -sin, 2 * MAX_SHIFT * right], [side * sin, cos, 2 * MAX_SHIFT * down]]
-    grid = F.affine_grid(torch.tensor([rows], dtype=image.dtype), [1, *image.shape], align_corners=False)
+    grid = F.affine_grid(
+        torch.tensor([rows], dtype=image.dtype), [1, *image.shape], align_corners=False
+    )
     return F.grid_sample(image[None], grid, padding_mode="border", align_corners=False)[0]
 
 

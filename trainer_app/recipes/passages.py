@@ -66,18 +66,26 @@ class Passages:
     def __getitem__(self, index: int) -> Passage:
         if not 0 <= index < self.length:
             raise IndexError(f"passage {index} of {self.length}")
-        block = self.blocks[bisect.bisect_right(self.blocks, index, key=lambda block: block.first_passage) - 1]
+        block = self.blocks[
+            bisect.bisect_right(self.blocks, index, key=lambda block: block.first_passage) - 1
+        ]
         with _open(block.file) as stream:
             stream.seek(block.position)
             passages = self._parse(block, _read_block(block.file, stream), stream)
         if index - block.first_passage >= len(passages):
-            raise Failed(f"data.path: {block.file} has changed since the run began.\nRestore it and start again.")
+            raise Failed(
+                f"data.path: {block.file} has changed since the run began.\nRestore it and start again."
+            )
         return passages[index - block.first_passage]
 
     def _parse(self, block: Block, text: str, stream: TextIO) -> list[Passage]:
         _check_unicode(text, block.file, block.line)
         if _is_json_lines(block.file):
-            return [passage for record in self._records(block, text) for passage in cut(record, self.limit)]
+            return [
+                passage
+                for record in self._records(block, text)
+                for passage in cut(record, self.limit)
+            ]
         position = stream.tell()
         is_last = not stream.read(1)
         stream.seek(position)
@@ -96,18 +104,24 @@ class Passages:
                     f'Each line must be one object, as in {{"{self.field}": "..."}}.'
                 ) from error
             if not isinstance(record, dict):
-                raise Refused(f'{where}, is not an object.\nWrite one per line, as in {{"{self.field}": "..."}}.')
+                raise Refused(
+                    f'{where}, is not an object.\nWrite one per line, as in {{"{self.field}": "..."}}.'
+                )
             if self.field not in record:
                 raise Refused(
                     f"{where}, has no {self.field!r}, only {list(record)}.\nAdd it, or choose another data.text_field."
                 )
             document = record[self.field]
             if not isinstance(document, str):
-                raise Refused(f"{where}: {self.field!r} is {json.dumps(document)[:40]}.\nIt must be a string.")
+                raise Refused(
+                    f"{where}: {self.field!r} is {json.dumps(document)[:40]}.\nIt must be a string."
+                )
             try:
                 document.encode()
             except UnicodeEncodeError as error:
-                raise Refused(f"{where}, has half of a \\u surrogate pair.\nComplete it or remove it.") from error
+                raise Refused(
+                    f"{where}, has half of a \\u surrogate pair.\nComplete it or remove it."
+                ) from error
             if document.strip():
                 yield document
 
@@ -115,7 +129,9 @@ class Passages:
 def read_passages(path: str | os.PathLike[str], field: str, limit: int) -> Passages:
     """The passages under `path`. The splits of a data set share one reading of the files."""
     stamps = ((file, os.stat(file)) for file in walk(locate(path)))
-    return _indexed(tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stamps), field, limit)
+    return _indexed(
+        tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stamps), field, limit
+    )
 
 
 @functools.lru_cache(maxsize=1)

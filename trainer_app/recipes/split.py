@@ -12,7 +12,13 @@ class Split:
     """
 
     def __init__(
-        self, name: str, total: int, val_fraction: float, test_fraction: float, max_held_out: int | None, found: str
+        self,
+        name: str,
+        total: int,
+        val_fraction: float,
+        test_fraction: float,
+        max_held_out: int | None,
+        found: str,
     ) -> None:
         """`found` says what the items were made from, for the message when they are too few."""
         if name not in ("train", "val", "test"):

@@ -14,7 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainer_app.errors import Refused
 from trainer_app.recipes.batches import Unpacker
-from trainer_app.recipes.optimization import WarmupCosine, check_optimization, fused_where_possible, run_length
+from trainer_app.recipes.optimization import (
+    WarmupCosine,
+    check_optimization,
+    fused_where_possible,
+    run_length,
+)
 from trainer_app.recipes.scores import accuracy, loss_weight
 from trainer_app.transfer import count_on_host
 
@@ -56,9 +61,13 @@ class Supervised(pl.LightningModule):
         return self.net(*args, **kwargs)
 
     def _apply_loss(self, output: Any, target: Any) -> Any:
-        if not isinstance(self.loss, nn.BCELoss) or not torch.is_autocast_enabled(output.device.type):
+        if not isinstance(self.loss, nn.BCELoss) or not torch.is_autocast_enabled(
+            output.device.type
+        ):
             return self.loss(output, target)
-        with torch.autocast(output.device.type, enabled=False):  # on a GPU, torch refuses this loss under autocast
+        with torch.autocast(
+            output.device.type, enabled=False
+        ):  # on a GPU, torch refuses this loss under autocast
             return self.loss(output.float(), target.float())
 
     def _step(self, batch: Any, split: str) -> dict[str, Any]:
@@ -66,8 +75,14 @@ class Supervised(pl.LightningModule):
         output = self(*args, **kwargs)
         loss = self._apply_loss(output, target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else _kind(loss)
-            raise Refused(f"model.loss returned {found}.\nIt must return one number, the mean over the batch.")
+            found = (
+                f"a tensor of shape {tuple(loss.shape)}"
+                if isinstance(loss, Tensor)
+                else _kind(loss)
+            )
+            raise Refused(
+                f"model.loss returned {found}.\nIt must return one number, the mean over the batch."
+            )
         weight: Any = loss_weight(self.loss, target)
         if weight is None:
             result = {"loss": loss}
@@ -78,8 +93,12 @@ class Supervised(pl.LightningModule):
         score: Any = accuracy(self.loss, output, target)
         if score is not None:
             self.log(f"{split}/acc", score[0], prog_bar=split != "train", batch_size=score[1])
-        if "weight" in result and getattr(self.loss, "weight", None) is None:  # class weights are on the device
-            result["weight"] = count_on_host(functools.partial(loss_weight, self.loss), target, weight)
+        if (
+            "weight" in result and getattr(self.loss, "weight", None) is None
+        ):  # class weights are on the device
+            result["weight"] = count_on_host(
+                functools.partial(loss_weight, self.loss), target, weight
+            )
         return result
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
@@ -98,7 +117,9 @@ class Supervised(pl.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = self._optimizer()
-        takes_warmup = self.make_scheduler is not None and "warmup_steps" in _open_arguments(self.make_scheduler)
+        takes_warmup = self.make_scheduler is not None and "warmup_steps" in _open_arguments(
+            self.make_scheduler
+        )
         if self.hparams["warmup_steps"] and not takes_warmup:
             raise Refused(
                 f"model.warmup_steps={self.hparams['warmup_steps']} would have no effect with this model.scheduler.\n"
@@ -110,7 +131,11 @@ class Supervised(pl.LightningModule):
         config: Any = {"scheduler": scheduler, "interval": self.scheduler_interval}
         if isinstance(scheduler, ReduceLROnPlateau):
             # Where validation is rarer than epochs, the first epochs have no score yet.
-            config.update(interval="epoch", monitor=self.monitor, strict=self.trainer.check_val_every_n_epoch == 1)
+            config.update(
+                interval="epoch",
+                monitor=self.monitor,
+                strict=self.trainer.check_val_every_n_epoch == 1,
+            )
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def _optimizer(self) -> Optimizer:
@@ -120,11 +145,16 @@ class Supervised(pl.LightningModule):
             raise Refused("model.net has no parameter to train.\nCheck its _target_, and freeze.")
         options = {key: self.hparams[key] for key in _open_arguments(make) & {"lr", "weight_decay"}}
         _check_call("model.optimizer", make, parameters, options)
-        if make.func in (torch.optim.Adam, torch.optim.AdamW) and not {"fused", "foreach"} & make.keywords.keys():
+        if (
+            make.func in (torch.optim.Adam, torch.optim.AdamW)
+            and not {"fused", "foreach"} & make.keywords.keys()
+        ):
             return fused_where_possible(self, make, parameters, **options)
         optimizer = make(parameters, **options)
         if not isinstance(optimizer, Optimizer):
-            raise Refused(f"model.optimizer made {_kind(optimizer)}.\nIt must make a torch.optim.Optimizer.")
+            raise Refused(
+                f"model.optimizer made {_kind(optimizer)}.\nIt must make a torch.optim.Optimizer."
+            )
         return optimizer
 
     def _scheduler(self, make: Callable[..., LRScheduler], optimizer: Optimizer) -> LRScheduler:
@@ -140,7 +170,9 @@ class Supervised(pl.LightningModule):
         _check_call("model.scheduler", make, optimizer, options)
         scheduler = make(optimizer, **options)
         if not isinstance(scheduler, LRScheduler):
-            raise Refused(f"model.scheduler made {_kind(scheduler)}.\nIt must make a torch LRScheduler.")
+            raise Refused(
+                f"model.scheduler made {_kind(scheduler)}.\nIt must make a torch LRScheduler."
+            )
         return scheduler
 
 
@@ -154,7 +186,9 @@ def _check_parts(net: object, loss: object, optimizer: object, scheduler: object
         )
     reduction = getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None))
     if reduction in ("sum", "none"):
-        raise Refused(f"model.loss has reduction={reduction}, but a step needs the mean over its batch.\nUse mean.")
+        raise Refused(
+            f"model.loss has reduction={reduction}, but a step needs the mean over its batch.\nUse mean."
+        )
     _check_factory("model.optimizer", optimizer, Optimizer)
     if scheduler is not None:
         _check_factory("model.scheduler", scheduler, LRScheduler)
@@ -173,7 +207,9 @@ def _check_factory(key: str, make: object, base: type) -> None:
         )
 
 
-def _check_call(key: str, make: Callable[..., Any], first: object, options: Mapping[str, Any]) -> None:
+def _check_call(
+    key: str, make: Callable[..., Any], first: object, options: Mapping[str, Any]
+) -> None:
     bound = functools.partial(make)
     try:
         inspect.signature(bound.func).bind(*bound.args, first, **bound.keywords, **options)

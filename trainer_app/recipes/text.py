@@ -16,8 +16,12 @@ from trainer_app.recipes.split import Split
 
 def python_manual() -> str:
     """The text behind Python's help(), without tables. Topics quote each other, so a paragraph is kept only once."""
-    paragraphs = (paragraph for _, text in sorted(topics.items()) for paragraph in text.strip().split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraph for paragraph in paragraphs if "+---" not in paragraph))
+    paragraphs = (
+        paragraph for _, text in sorted(topics.items()) for paragraph in text.strip().split("\n\n")
+    )
+    return "\n\n".join(
+        dict.fromkeys(paragraph for paragraph in paragraphs if "+---" not in paragraph)
+    )
 
 
 class FileBytes:
@@ -39,7 +43,9 @@ class FileBytes:
         while position < stop:
             number = int(self.starts.searchsorted(position, side="right")) - 1
             size = min(stop, int(self.starts[number + 1])) - position
-            pieces.append(_read(self.root + self.names[number], position - int(self.starts[number]), size))
+            pieces.append(
+                _read(self.root + self.names[number], position - int(self.starts[number]), size)
+            )
             position += size
         return b"".join(pieces)
 
@@ -51,7 +57,9 @@ def _read(file: bytes, offset: int, size: int) -> bytes:
     except OSError as error:
         raise Failed(f"data.path: cannot read {os.fsdecode(file)}: {error.strerror}.") from error
     if len(piece) < size:
-        raise Failed(f"data.path: {os.fsdecode(file)} has shrunk since the run began.\nRestore it and start again.")
+        raise Failed(
+            f"data.path: {os.fsdecode(file)} has shrunk since the run began.\nRestore it and start again."
+        )
     return piece
 
 
@@ -71,10 +79,14 @@ class ByteWindows(Dataset[tuple[Tensor, Tensor]]):
         self.context = context
         self.text = python_manual().encode() if path is None else FileBytes(path)
         if not self.text:
-            raise Refused(f"data.path={path} is empty.\nPoint it at a text file, or a folder of them (not hidden).")
+            raise Refused(
+                f"data.path={path} is empty.\nPoint it at a text file, or a folder of them (not hidden)."
+            )
         source = "The built-in text" if path is None else f"data.path={path}"
         found = f"{source} has {len(self.text):,} bytes for a context of {context}"
-        self.windows = Split(split, (len(self.text) - 1) // context, val_fraction, test_fraction, max_held_out, found)
+        self.windows = Split(
+            split, (len(self.text) - 1) // context, val_fraction, test_fraction, max_held_out, found
+        )
 
     def __len__(self) -> int:
         return len(self.windows)

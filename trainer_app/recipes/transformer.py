@@ -36,7 +36,9 @@ class Block(nn.Module):
             key, value = torch.cat([cache[0], key], dim=2), torch.cat([cache[1], value], dim=2)
         if cache is not None:
             cache[:] = key, value
-        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=not continues)
+        attended = F.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=not continues
+        )
         x = x + F.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), dropout)
         return x + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), dropout)
 
@@ -45,7 +47,13 @@ class Transformer(nn.Module):
     """Maps bytes, shaped (samples, positions), to the logits of the byte after each."""
 
     def __init__(
-        self, layers: int, width: int, heads: int, context: int, dropout: float, activation_checkpointing: bool
+        self,
+        layers: int,
+        width: int,
+        heads: int,
+        context: int,
+        dropout: float,
+        activation_checkpointing: bool,
     ) -> None:
         super().__init__()
         self.context, self.activation_checkpointing = context, activation_checkpointing
@@ -55,16 +63,23 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, VOCABULARY, bias=False)
-        std = math.sqrt(0.4 / width)  # Near GPT-2's 0.02 at its width, and larger for narrow models.
+        std = math.sqrt(
+            0.4 / width
+        )  # Near GPT-2's 0.02 at its width, and larger for narrow models.
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
-                nn.init.normal_(parameter, std=std / math.sqrt(2 * layers) if name.endswith("_out.weight") else std)
+                nn.init.normal_(
+                    parameter,
+                    std=std / math.sqrt(2 * layers) if name.endswith("_out.weight") else std,
+                )
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
         start = caches[0][0].size(2) if caches and caches[0] else 0
-        x = self.dropout(self.tokens(tokens) + self.positions.weight[start : start + tokens.size(1)])
+        x = self.dropout(
+            self.tokens(tokens) + self.positions.weight[start : start + tokens.size(1)]
+        )
         for number, block in enumerate(self.blocks):
             if self.activation_checkpointing and self.training:
                 x = checkpoint(block, x, use_reentrant=False)

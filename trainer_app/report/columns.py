@@ -40,7 +40,10 @@ def settings(comparison: Comparison) -> list[Column]:
     def shown(config: dict[str, Any], key: str) -> Any:
         return "null" if key in config and config[key] is None else config.get(key)
 
-    return [_column(key, [shown(run.config, key) for run in comparison.runs], compare.show) for key in comparison.keys]
+    return [
+        _column(key, [shown(run.config, key) for run in comparison.runs], compare.show)
+        for key in comparison.keys
+    ]
 
 
 def best(comparison: Comparison, metric: str, title: str) -> Column:
@@ -50,13 +53,19 @@ def best(comparison: Comparison, metric: str, title: str) -> Column:
 
 def last(comparison: Comparison, metric: str, title: str) -> Column:
     return _column(
-        title, [run.metrics[metric].last if metric in run.metrics else None for run in comparison.runs], number
+        title,
+        [run.metrics[metric].last if metric in run.metrics else None for run in comparison.runs],
+        number,
     )
 
 
 def speeds(comparison: Comparison) -> list[Column]:
     return [
-        _column(title, [run.metrics[name].median if name in run.metrics else None for run in comparison.runs], number)
+        _column(
+            title,
+            [run.metrics[name].median if name in run.metrics else None for run in comparison.runs],
+            number,
+        )
         for name, title in ((SAMPLES_PER_SECOND, "samples/s"), (TOKENS_PER_SECOND, "tokens/s"))
         if name in comparison.metrics
     ]
@@ -64,7 +73,11 @@ def speeds(comparison: Comparison) -> list[Column]:
 
 def _column(title: str, values: list[Any], show: Callable[[Any], str]) -> Column:
     texts = [ABSENT if value is None else visible(show(value)) for value in values]
-    return Column(visible(title), texts, [_order(value, text) for value, text in zip(values, texts, strict=True)])
+    return Column(
+        visible(title),
+        texts,
+        [_order(value, text) for value, text in zip(values, texts, strict=True)],
+    )
 
 
 def _order(value: object, text: str) -> float | str | None:

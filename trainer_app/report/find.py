@@ -11,7 +11,9 @@ def find_runs(root: Path) -> list[Path]:
     """Each run once, and each folder that cannot be listed, so that it shows as damaged."""
     found: list[Path] = []
     seen: set[str] = set()
-    for folder, children, files in os.walk(root, followlinks=True, onerror=lambda e: found.append(Path(e.filename))):
+    for folder, children, files in os.walk(
+        root, followlinks=True, onerror=lambda e: found.append(Path(e.filename))
+    ):
         children[:] = sorted(child for child in children if not child.startswith("."))
         real = os.path.realpath(folder)
         if real in seen:

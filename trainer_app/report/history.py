@@ -33,12 +33,16 @@ def read_history(path: Path) -> dict[str, Series]:
     cells = arrow_csv.ConvertOptions(
         column_types=dict.fromkeys(names, pa.float64()) | {"step": pa.uint32()}, null_values=[""]
     )
-    table = arrow_csv.read_csv(pa.BufferReader(data), arrow_csv.ReadOptions(use_threads=False), convert_options=cells)
+    table = arrow_csv.read_csv(
+        pa.BufferReader(data), arrow_csv.ReadOptions(use_threads=False), convert_options=cells
+    )
     steps, *columns = table.columns
     if steps.null_count:
         raise ValueError("a row has no step")
     return {
-        _metric(name): Series(steps.filter(column.is_valid()).to_numpy(), column.drop_null().to_numpy())
+        _metric(name): Series(
+            steps.filter(column.is_valid()).to_numpy(), column.drop_null().to_numpy()
+        )
         for name, column in zip(names[1:], columns, strict=True)
         if column.null_count < len(column)
     }

@@ -35,13 +35,19 @@ def summarize(series: Series) -> Summary:
     if not finite.any():
         return Summary(last)
     steps, values = series.steps[finite], series.values[finite]
-    low, high = ((float(values[row]), int(steps[row])) for row in (values.argmin(), values.argmax()))
+    low, high = (
+        (float(values[row]), int(steps[row])) for row in (values.argmin(), values.argmax())
+    )
     return Summary(last, low, high, float(np.median(values)))
 
 
 def guess_mode(name: str) -> str:
     words = _words(name)
-    return "max" if _LOWER.isdisjoint(words) and any(_HIGHER.fullmatch(word) for word in words) else "min"
+    return (
+        "max"
+        if _LOWER.isdisjoint(words) and any(_HIGHER.fullmatch(word) for word in words)
+        else "min"
+    )
 
 
 def is_score(name: str) -> bool:
@@ -52,7 +58,14 @@ def is_score(name: str) -> bool:
 def by_interest(names: Iterable[str], first: Collection[str]) -> list[str]:
     def key(name: str) -> tuple[object, ...]:
         held_out = name.startswith(("val", "test"))
-        return name not in first, name not in LOSSES, not is_score(name), name == "epoch", not held_out, name
+        return (
+            name not in first,
+            name not in LOSSES,
+            not is_score(name),
+            name == "epoch",
+            not held_out,
+            name,
+        )
 
     return sorted(names, key=key)
 

@@ -25,7 +25,9 @@ def render_page(comparison: Comparison) -> str:
         return (files("trainer_app.report") / "assets" / name).read_text(encoding="utf-8")
 
     # No "<" may stand in the data: "</script>" in a name would end the element.
-    data = json.dumps(_data(comparison), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    data = json.dumps(_data(comparison), separators=(",", ":"), allow_nan=False).replace(
+        "<", "\\u003c"
+    )
     return Template(asset("page.html")).substitute(
         style=asset("page.css"), plotly=get_plotlyjs(), data=data, script=asset("page.js")
     )
@@ -34,7 +36,11 @@ def render_page(comparison: Comparison) -> str:
 def _data(comparison: Comparison) -> dict[str, Any]:
     charts = []
     for name in comparison.metrics:
-        curves = [[n, *_encode(run.curves[name])] for n, run in enumerate(comparison.runs) if name in run.curves]
+        curves = [
+            [n, *_encode(run.curves[name])]
+            for n, run in enumerate(comparison.runs)
+            if name in run.curves
+        ]
         if curves:
             charts.append({"metric": visible(name), "curves": curves})
     return {
@@ -45,7 +51,10 @@ def _data(comparison: Comparison) -> dict[str, Any]:
             {
                 "label": visible(comparison.label(run)),
                 "error": run.error and _clip(visible(" ".join(run.error.split())), LONGEST_ERROR),
-                "resumes": [[resume.step, visible(resume.layout), resume.layout_changed] for resume in run.resumes],
+                "resumes": [
+                    [resume.step, visible(resume.layout), resume.layout_changed]
+                    for resume in run.resumes
+                ],
             }
             for run in comparison.runs
         ],
@@ -73,7 +82,9 @@ def _columns(comparison: Comparison) -> list[dict[str, Any]]:
             "title": column.title,
             "numeric": column.numeric,
             "texts": [_clip(text, LONGEST_CELL) for text in column.texts],
-            "order": [value[:LONGEST_CELL] if isinstance(value, str) else value for value in column.order],
+            "order": [
+                value[:LONGEST_CELL] if isinstance(value, str) else value for value in column.order
+            ],
         }
         for kind, group in kinds
         for column in group

@@ -44,7 +44,11 @@ class Run:
     @property
     def named_metrics(self) -> list[str]:
         """The metrics that the config says matter, the foremost first."""
-        return [name for key in ("objective", "checkpoint.monitor") if isinstance(name := self.config.get(key), str)]
+        return [
+            name
+            for key in ("objective", "checkpoint.monitor")
+            if isinstance(name := self.config.get(key), str)
+        ]
 
 
 def read_run(folder: Path, points: int) -> Run:
@@ -83,14 +87,21 @@ def _read_lock(run: Run, path: Path) -> None:
 
 
 def _read_config(run: Run, path: Path) -> None:
-    config = yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    config = yaml.load(
+        path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    )
     # YAML has dates and .inf, and strict JSON has not: they become text.
     run.config = flatten(json.loads(json.dumps(_mapping(config), default=str), parse_constant=str))
 
 
 def _read_plan(run: Run, path: Path) -> None:
-    starts = [(int(start["step"]), LAYOUT.format_map(start)) for start in _versioned(path).get("starts", [])]
-    run.resumes = [Resume(step, layout, layout != before) for (_, before), (step, layout) in pairwise(starts)]
+    starts = [
+        (int(start["step"]), LAYOUT.format_map(start))
+        for start in _versioned(path).get("starts", [])
+    ]
+    run.resumes = [
+        Resume(step, layout, layout != before) for (_, before), (step, layout) in pairwise(starts)
+    ]
 
 
 def _read_metrics(run: Run, path: Path, points: int) -> None:

@@ -42,7 +42,9 @@ def print_table(comparison: Comparison) -> None:
 
     beside = _width(head + settings + results) <= console.width
     shown = head + settings + results if beside else head + results
-    further = [columns.last(comparison, name, name) for name in comparison.scores[1 : 1 + FURTHER_METRICS]]
+    further = [
+        columns.last(comparison, name, name) for name in comparison.scores[1 : 1 + FURTHER_METRICS]
+    ]
     for column in speeds[1:] + further:
         if _width([*shown, column]) <= console.width:
             shown.append(column)
@@ -50,8 +52,12 @@ def print_table(comparison: Comparison) -> None:
     console.print(Text(visible(comparison.headline())), end="\n\n")
     console.print(_table(shown))
     if not beside:
-        _print_list(console, "Keys that differ", [_overrides(settings, row) for row in range(len(places))])
-    _print_list(console, "Errors", [visible(" ".join((run.error or "").split())) for run in comparison.runs])
+        _print_list(
+            console, "Keys that differ", [_overrides(settings, row) for row in range(len(places))]
+        )
+    _print_list(
+        console, "Errors", [visible(" ".join((run.error or "").split())) for run in comparison.runs]
+    )
 
 
 def _width(shown: list[Column]) -> int:
@@ -61,14 +67,20 @@ def _width(shown: list[Column]) -> int:
 def _table(shown: list[Column]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column in shown:
-        table.add_column(Text(column.title), justify="right" if column.numeric else "left", overflow="fold")
+        table.add_column(
+            Text(column.title), justify="right" if column.numeric else "left", overflow="fold"
+        )
     for row in zip(*(column.texts for column in shown), strict=True):
         table.add_row(*(Text(text, style=STATUS_STYLES.get(text, "")) for text in row))
     return table
 
 
 def _overrides(settings: list[Column], row: int) -> str:
-    return " ".join(f"{column.title}={column.texts[row]}" for column in settings if column.order[row] is not None)
+    return " ".join(
+        f"{column.title}={column.texts[row]}"
+        for column in settings
+        if column.order[row] is not None
+    )
 
 
 def _print_list(console: Console, title: str, texts: list[str]) -> None:
@@ -79,5 +91,7 @@ def _print_list(console: Console, title: str, texts: list[str]) -> None:
     digits = len(str(len(texts)))
     for place, text in enumerate(texts, 1):
         if text:
-            for index, line in enumerate(Text(text).wrap(console, max(console.width - digits - 2, 1), overflow="fold")):
+            for index, line in enumerate(
+                Text(text).wrap(console, max(console.width - digits - 2, 1), overflow="fold")
+            ):
                 console.print(Text(f"{'' if index else place:>{digits}}  {line.plain.rstrip()}"))

@@ -13,7 +13,9 @@ _TRAINED = re.compile(
     r"|data\.(shuffle|drop_last|(train_dataset|module|collate_fn)(\..*)?)"
 )
 # A data module's loader settings are replaced by ours, so they define nothing.
-_LOADING = re.compile(r"data\.module\.(batch_size|num_workers|pin_memory|persistent_workers|prefetch_factor)")
+_LOADING = re.compile(
+    r"data\.module\.(batch_size|num_workers|pin_memory|persistent_workers|prefetch_factor)"
+)
 
 
 def refusal(changed: dict[str, tuple[Any, Any]], folder: object) -> Refused:
@@ -25,7 +27,9 @@ def refusal(changed: dict[str, tuple[Any, Any]], folder: object) -> Refused:
 
 
 def check(saved: dict[str, Any], config: Config, plan: dict[str, Any], folder: object) -> None:
-    changed = differences(saved, config.raw, lambda key: _TRAINED.fullmatch(key) and not _LOADING.fullmatch(key))
+    changed = differences(
+        saved, config.raw, lambda key: _TRAINED.fullmatch(key) and not _LOADING.fullmatch(key)
+    )
     size = config.data.global_batch_size
     if size != "auto" and plan.get("global_batch_size", size) != size:
         changed["data.global_batch_size"] = plan["global_batch_size"], size

@@ -37,8 +37,12 @@ def step_of(path: Path) -> int | None:
     if match := _NUMBERED.fullmatch(path.name):
         return int(match[1])
     with suppress(*_UNREADABLE, StopIteration), zipfile.ZipFile(path) as archive:
-        with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as pickled:
-            values = (value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name)
+        with archive.open(
+            next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        ) as pickled:
+            values = (
+                value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name
+            )
             step = next(value for key, value in itertools.pairwise(values) if key == "global_step")
         if isinstance(step, int):
             return step
@@ -82,7 +86,9 @@ def newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
     for path in candidates(folder):
         if is_whole(path):
             if damaged:
-                warn(f"{' and '.join(damaged)} in {shown(folder)}: damaged. Falling back to {path.name}.")
+                warn(
+                    f"{' and '.join(damaged)} in {shown(folder)}: damaged. Falling back to {path.name}."
+                )
             elif path.name != LAST and (folder / LAST).exists():
                 warn(f"{LAST} in {shown(folder)} is older than {path.name}, which is used instead.")
             return path
@@ -107,7 +113,9 @@ def _name_too(source: Path, name: Path) -> None:
         beside(name).replace(name)
 
 
-def commit(folder: Path, step: int, write: Callable[[IO[bytes]], None], *, best: bool, keep: int) -> None:
+def commit(
+    folder: Path, step: int, write: Callable[[IO[bytes]], None], *, best: bool, keep: int
+) -> None:
     """Publishes a checkpoint. last.ckpt is at every moment whole, and at least as new as any numbered file."""
     folder.mkdir(exist_ok=True)
     target = folder / numbered_name(step)

@@ -55,7 +55,9 @@ class RunFolder:
     def is_in_place(self) -> bool:
         """Whether `path` still leads to the folder that was locked."""
         try:
-            return self.descriptor is None or os.path.samestat(os.fstat(self.descriptor), self.path.stat())
+            return self.descriptor is None or os.path.samestat(
+                os.fstat(self.descriptor), self.path.stat()
+            )
         except OSError:
             return False
 
@@ -79,8 +81,13 @@ class RunFolder:
         if not self.path.exists():
             return
         if not self.path.is_dir():
-            raise Refused(f"run_dir={self.path} is a file.\nGive a folder; a checkpoint goes in ckpt_path.")
-        versions = [read_json(self.path / name).get("format_version") for name in (_MARK, "plan.json", "result.json")]
+            raise Refused(
+                f"run_dir={self.path} is a file.\nGive a folder; a checkpoint goes in ckpt_path."
+            )
+        versions = [
+            read_json(self.path / name).get("format_version")
+            for name in (_MARK, "plan.json", "result.json")
+        ]
         for version in filter(None, versions):
             check_version(version, self.path)
         # Schedulers write their own logs here before we start, and other nodes may have made logs/.
@@ -118,10 +125,14 @@ class RunFolder:
         with suppress(yaml.YAMLError):
             if isinstance(config := yaml.safe_load(file.read_bytes()), dict):
                 return config
-        raise Refused(f"{shown(file)} is damaged.\nRestore it, or give its checkpoint as ckpt_path with a new run_dir.")
+        raise Refused(
+            f"{shown(file)} is damaged.\nRestore it, or give its checkpoint as ckpt_path with a new run_dir."
+        )
 
     def write_config(self, raw: dict[str, Any]) -> None:
-        write_text(self.root / "config.yaml", yaml.safe_dump(raw, sort_keys=False, allow_unicode=True))
+        write_text(
+            self.root / "config.yaml", yaml.safe_dump(raw, sort_keys=False, allow_unicode=True)
+        )
 
     def read(self, name: str) -> dict[str, Any]:
         return read_json(self.root / f"{name}.json")

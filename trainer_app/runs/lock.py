@@ -18,7 +18,9 @@ _PATIENCE = 1.0  # `holder` takes the lock for an instant
 
 
 def in_use(folder: Path, by: str | None) -> Refused:
-    return Refused(f"{shown(folder)} is in use by a live job ({by}).\nStop that job, or choose another run_dir.")
+    return Refused(
+        f"{shown(folder)} is in use by a live job ({by}).\nStop that job, or choose another run_dir."
+    )
 
 
 def acquire(folder: Path) -> IO[str] | None:
@@ -42,7 +44,9 @@ def acquire(folder: Path) -> IO[str] | None:
             raise in_use(folder, holder(folder)) from None
     job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
     file.truncate(0)
-    with suppress(OSError):  # on a full disk the lock holds all the same, and only its holder goes unnamed
+    with suppress(
+        OSError
+    ):  # on a full disk the lock holds all the same, and only its holder goes unnamed
         os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}{job}".encode())
     return file
 

@@ -62,11 +62,18 @@ class _Reader:
         for cells in self._lines:
             row = dict(zip(self.columns, cells, strict=False))
             step = row.get("step", "")
-            if step.isdecimal() and int(step) > newest and len(cells) <= len(self.columns) and not row.get(""):
+            if (
+                step.isdecimal()
+                and int(step) > newest
+                and len(cells) <= len(self.columns)
+                and not row.get("")
+            ):
                 newest = int(step)
                 yield row
             else:
-                self.fault = self.fault or f"the line {','.join(cells)[:40]!r} is not the next step's row"
+                self.fault = (
+                    self.fault or f"the line {','.join(cells)[:40]!r} is not the next step's row"
+                )
 
 
 class MetricsFile:
@@ -75,7 +82,9 @@ class MetricsFile:
     It keeps a private copy of all rows, from which it puts the file right if another program rewrites it.
     """
 
-    def __init__(self, path: Path, through: int | None, warn: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(
+        self, path: Path, through: int | None, warn: Callable[[str], None] = lambda _: None
+    ) -> None:
         """Keeps the rows up to step `through`, and sets the later ones aside: the run will log those steps again."""
         self.path = path
         self._warn = warn
@@ -110,7 +119,9 @@ class MetricsFile:
             elif later.tell():
                 aside = self._set_aside(later, header=_line(self._columns))
                 if through < 0:
-                    self._warn(f"with no checkpoint, the run begins again at step 0. Its earlier rows are in {aside}.")
+                    self._warn(
+                        f"with no checkpoint, the run begins again at step 0. Its earlier rows are in {aside}."
+                    )
 
     def _spool(self) -> IO[bytes]:
         return tempfile.SpooledTemporaryFile(_IN_MEMORY, prefix=".", dir=str(self.path.parent))
@@ -165,7 +176,9 @@ class MetricsFile:
             status = os.fstat(file.fileno())
             if (status.st_ino, status.st_size) != self._written:
                 aside = self._set_aside(file)
-                self._warn(f"another program rewrote {shown(self.path)}. It is put right, and that version is {aside}.")
+                self._warn(
+                    f"another program rewrote {shown(self.path)}. It is put right, and that version is {aside}."
+                )
             elif not new_columns:
                 self._written = status.st_ino, self._write_newest_row(file)
                 return

@@ -25,7 +25,10 @@ def safe(text: str, original: str | None = None) -> str:
 
 
 def job_name(swept: Mapping[str, str]) -> str:
-    return safe("_".join(f"{key}-{value}" for key, value in swept.items()) or "job", repr(list(swept.items())))
+    return safe(
+        "_".join(f"{key}-{value}" for key, value in swept.items()) or "job",
+        repr(list(swept.items())),
+    )
 
 
 def new_folder(name: str, arguments: list[str], env: Mapping[str, str]) -> tuple[Path, list[Path]]:
@@ -35,7 +38,9 @@ def new_folder(name: str, arguments: list[str], env: Mapping[str, str]) -> tuple
     """
     job = "/".join(env.get(key, "") for key in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"))
     mark = {"job": job, "command": digest(repr(arguments))}
-    if any(env.get(key, "0") != "0" for key in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")):
+    if any(
+        env.get(key, "0") != "0" for key in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    ):
         earlier = [path for path in OUTPUTS.glob(f"*/*/{MARK}") if read_json(path) == mark]
         if earlier:
             return max(earlier, key=lambda path: path.stat().st_mtime).parent, []

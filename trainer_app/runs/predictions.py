@@ -24,7 +24,9 @@ def _index(shard: Path) -> Path:
     return shard.with_name(f".{shard.stem}.json")
 
 
-def write(folder: Path, indices: list[int], source: dict[str, Any], save: Callable[[IO[bytes]], None]) -> None:
+def write(
+    folder: Path, indices: list[int], source: dict[str, Any], save: Callable[[IO[bytes]], None]
+) -> None:
     """`source` says what made the predictions. Names sort by their first sample."""
     folder.mkdir(parents=True, exist_ok=True)
     shard = folder / f"part-{indices[0]:012d}.pt"

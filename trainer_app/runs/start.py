@@ -41,7 +41,9 @@ def is_rewind(config: Config, folder: RunFolder) -> bool:
 def goes_back(config: Config, folder: RunFolder) -> bool:
     """Whether ckpt_path is new and anywhere in checkpoints/, so that even a finished run must heed or refuse it."""
     path = Path(config.ckpt_path or "").expanduser().resolve()
-    return names_new_checkpoint(config, folder) and path.is_relative_to(folder.checkpoints.resolve())
+    return names_new_checkpoint(config, folder) and path.is_relative_to(
+        folder.checkpoints.resolve()
+    )
 
 
 def newest(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
@@ -50,7 +52,9 @@ def newest(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
     # The first release left the checkpoints that a rewind abandoned in place, so their steps say nothing.
     rewound = "saved" not in folder.marks() and _was_rewound(folder)
     if rewound and checkpoints.is_whole(last):
-        warn(f"{folder.path} seems to have been rewound, so {last.name} is used though there are later steps.")
+        warn(
+            f"{folder.path} seems to have been rewound, so {last.name} is used though there are later steps."
+        )
         return last
     return checkpoints.newest_whole(folder.checkpoints, warn)
 
@@ -73,7 +77,9 @@ def _has_saved(folder: RunFolder) -> bool:
     if not (folder.read_config() or {}).get("trainer", {}).get("enable_checkpointing", True):
         return False
     result = folder.read("result")
-    ended_with_a_save = result.get("status") in ("finished", "stopped") and result.get("global_step", 0) > 0
+    ended_with_a_save = (
+        result.get("status") in ("finished", "stopped") and result.get("global_step", 0) > 0
+    )
     return bool(ended_with_a_save or len(folder.read("plan").get("starts", [])) > 1)
 
 
@@ -109,10 +115,15 @@ def record_job(folder: RunFolder, identity: str | None, step: int) -> None:
     marks = folder.marks()
     if marks.get("job") == identity:
         step = min(step, marks.get("job_began_at", step))
-    folder.mark(job=identity, job_began_at=step, saved=bool(checkpoints.candidates(folder.checkpoints)))
+    folder.mark(
+        job=identity, job_began_at=step, saved=bool(checkpoints.candidates(folder.checkpoints))
+    )
 
 
 def was_saved_by(identity: str, checkpoint: Path, folder: RunFolder) -> bool:
     """Whether this job wrote the checkpoint itself, and so may unpickle the Python objects in it."""
     marks = folder.marks()
-    return marks.get("job") == identity and (checkpoints.step_of(checkpoint) or 0) > marks["job_began_at"]
+    return (
+        marks.get("job") == identity
+        and (checkpoints.step_of(checkpoint) or 0) > marks["job_began_at"]
+    )

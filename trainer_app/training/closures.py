@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer_app.control.group import Group
+from trainer_app.distributed.group import Group
 from trainer_app.training.logs import Logs
 
 Closure = Callable[[], Any]
-Share = tuple[Sequence[tuple[Any, float]], float]  # this rank's losses with their weights, and the step's whole weight
+Share = tuple[
+    Sequence[tuple[Any, float]], float
+]  # this rank's losses with their weights, and the step's whole weight
 
 
 def reads_its_loss(optimizer: Any) -> bool:
@@ -20,7 +22,9 @@ def reads_its_loss(optimizer: Any) -> bool:
     return isinstance(optimizer, torch.optim.LBFGS) or not is_torchs
 
 
-def of_whole_step(closure: Closure, share: Callable[[Any], Share], group: Group, logs: Logs) -> Closure:
+def of_whole_step(
+    closure: Closure, share: Callable[[Any], Share], group: Group, logs: Logs
+) -> Closure:
     """Wraps a closure so that it returns the step's mean loss. `share` gets the closure's own result.
 
     Where it is called several times, the step logs the last call's values, as in stock Lightning.
@@ -35,7 +39,7 @@ def of_whole_step(closure: Closure, share: Callable[[Any], Share], group: Group,
         losses, total = share(loss)
         if not total:  # every microbatch was left out
             return None
-        if group.world == 1 and len(losses) == 1:
+        if group.world_size == 1 and len(losses) == 1:
             return losses[0][0]
         return _sum(losses, group) / total
 
@@ -44,10 +48,10 @@ def of_whole_step(closure: Closure, share: Callable[[Any], Share], group: Group,
 
 def _sum(losses: Sequence[tuple[Any, float]], group: Group) -> torch.Tensor:
     """Adds up weighted losses over the ranks. On a GPU the host does not wait for that."""
-    own = torch.zeros((), dtype=torch.float64, device=group.device)
+    own = torch.zeros((), dtype=torch.float64, device=group.device.torch_device)
     for loss, weight in losses:
         own = own + torch.as_tensor(loss, dtype=torch.float64).detach().reshape(()) * weight
     if own.is_cpu:
-        return torch.tensor(group.sum([own.item()])[0], dtype=torch.float64)
+        return torch.tensor(group.sum([own.item()], "tag")[0], dtype=torch.float64)
     dist.all_reduce(own)
     return own

@@ -2,7 +2,7 @@
 
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
-from trainer_app.control.rank import Place
+from trainer_app.protocol.rank import Place
 
 
 class Cluster(ClusterEnvironment):
@@ -26,7 +26,7 @@ class Cluster(ClusterEnvironment):
         return False
 
     def world_size(self) -> int:
-        return self.place.world
+        return self.place.world_size
 
     def set_world_size(self, size: int) -> None:
         pass
@@ -38,7 +38,7 @@ class Cluster(ClusterEnvironment):
         pass
 
     def local_rank(self) -> int:
-        return self.place.local
+        return self.place.local_rank
 
     def node_rank(self) -> int:
         return self.place.node

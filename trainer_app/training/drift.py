@@ -9,8 +9,8 @@ from collections import defaultdict
 import pytorch_lightning as pl
 import torch
 
-from trainer_app.control.group import Group
-from trainer_app.training.checksum import checksum
+from trainer_app.distributed.group import Group
+from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.private import ignored_by_ddp
 
 FIRST_STEPS = 3  # of each start
@@ -31,7 +31,12 @@ _CAUSES = (
 def _trained(trainer: pl.Trainer) -> dict[str, torch.Tensor]:
     """The parameters that have a gradient to take or an optimizer, less those that DDP was told to ignore."""
     module = trainer.lightning_module
-    optimized = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+    optimized = [
+        p
+        for optimizer in trainer.optimizers
+        for group in optimizer.param_groups
+        for p in group["params"]
+    ]
     outside = {id(parameter): number for number, parameter in enumerate(optimized)}
     ignored = ignored_by_ddp(module)
     found: dict[str, torch.Tensor] = {}
@@ -47,14 +52,14 @@ def _trained(trainer: pl.Trainer) -> dict[str, torch.Tensor]:
 
 def find(trainer: pl.Trainer, group: Group, step: int) -> str | None:
     """Describes how the ranks' weights differ, or gives None if they have the same bits. Every rank calls it."""
-    if group.world == 1:
+    if group.world_size == 1:
         return None
     own = {name: checksum(parameter) for name, parameter in _trained(trainer).items()}
     whole = hash(tuple(own.values())) % 2**52  # it travels as a float
-    highest, negated_lowest = group.most([whole, -whole])
+    highest, negated_lowest = group.max([whole, -whole], "tag")
     if highest == -negated_lowest:
         return None
-    hosts, checksums = zip(*group.gather((socket.gethostname(), own)), strict=True)
+    hosts, checksums = zip(*group.all_gather((socket.gethostname(), own)), strict=True)
     names = dict.fromkeys(name for each in checksums for name in each)
     differing = [name for name in names if len({each.get(name) for each in checksums}) > 1]
     name = differing[0] if differing else "the order of the parameters"

@@ -12,16 +12,18 @@ import pytorch_lightning as pl
 from pytorch_lightning import callbacks
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from trainer_app.control.outcome import Ended, Outcome
-from trainer_app.control.pulse import Phase
-from trainer_app.data.steps import Position, Step, Steps
+from trainer_app.data.steps import Position, Step, StepSource
 from trainer_app.errors import Failed, Refused
-from trainer_app.training import announce, drift, private, throughput
-from trainer_app.training.announce import BLIND
-from trainer_app.training.checksum import checksum
-from trainer_app.training.live.state import LiveState
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.outcome import Ended, Outcome
+from trainer_app.training import drift, private
+from trainer_app.training import summary as announce
+from trainer_app.training.checkpoint.checksum import checksum
+from trainer_app.training.checkpoint.live.state import LiveState
+from trainer_app.training.metrics import throughput
 from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
+from trainer_app.training.summary import BLIND
 from trainer_app.training.votes import Votes
 
 _PROGRESS_EVERY = 0.2  # seconds
@@ -33,7 +35,12 @@ class Driver(pl.Callback):
 
     def __init__(self, session: Session, live: LiveState, saving: Saving) -> None:
         self.session, self.live, self.saving = session, live, saving
-        self.rank, self.group, self.logs, self.strategy = session.rank, session.group, session.logs, session.strategy
+        self.rank, self.group, self.logs, self.strategy = (
+            session.rank,
+            session.group,
+            session.logs,
+            session.strategy,
+        )
         self.config = session.config.trainer
         self.ends_again = False
         self._first_step = 0  # of this start
@@ -48,14 +55,22 @@ class Driver(pl.Callback):
         return self.session.loaders.position
 
     def result(self) -> dict[str, Any]:
-        return {"step": self.position.step, "samples": self.position.samples, "metrics": self.logs.latest}
+        return {
+            "step": self.position.step,
+            "samples": self.position.samples,
+            "metrics": self.logs.latest,
+        }
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.trainer, steps = trainer, self.session.loaders.steps()
         interval = self.config.val_check_interval
         if isinstance(interval, float) and interval < 1 and not steps.per_epoch:
-            raise Refused(f"trainer.val_check_interval={interval}, but an iterable's epoch has no length.\nGive steps.")
-        if not pl_module.automatic_optimization and (steps.batch.accumulation > 1 or self.config.gradient_clip_val):
+            raise Refused(
+                f"trainer.val_check_interval={interval}, but an iterable's epoch has no length.\nGive steps."
+            )
+        if not pl_module.automatic_optimization and (
+            steps.batch.accumulation > 1 or self.config.gradient_clip_val
+        ):
             raise Refused(
                 "the model uses manual optimization, so it must accumulate and clip by itself.\n"
                 f"Leave out trainer.gradient_clip_val, and let each device take its share of "
@@ -65,14 +80,19 @@ class Driver(pl.Callback):
         self.live.note_first_values()
         # Values are gathered at logged steps only, unless something may steer by them at every step.
         self._watched = self.session.hooked("on_train_batch_end", but=BLIND) or any(
-            config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs
+            config.reduce_on_plateau and config.interval == "step"
+            for config in trainer.lr_scheduler_configs
         )
 
     def _refuse_callbacks(self) -> None:
         for each in self.session.users_callbacks():
             if isinstance(each, callbacks.GradientAccumulationScheduler):
-                raise Refused("GradientAccumulationScheduler would change the global batch.\nRemove that callback.")
-            if isinstance(each, callbacks.StochasticWeightAveraging) and announce.batch_norms(self.session.module):
+                raise Refused(
+                    "GradientAccumulationScheduler would change the global batch.\nRemove that callback."
+                )
+            if isinstance(each, callbacks.StochasticWeightAveraging) and announce.batch_norms(
+                self.session.module
+            ):
                 raise Refused(
                     "StochasticWeightAveraging adds an epoch of one step for BatchNorm, which is not supported.\n"
                     "Use Lightning's WeightAveraging callback."
@@ -84,7 +104,7 @@ class Driver(pl.Callback):
         self.votes.begin()
         self._total = announce.total_steps(self.session)
 
-    def steps(self) -> Steps:
+    def steps(self) -> StepSource:
         return self.session.loaders.steps()
 
     def wrap_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -92,7 +112,12 @@ class Driver(pl.Callback):
 
     def reload_if_due(self) -> None:
         every, at = self.config.extra.get("reload_dataloaders_every_n_epochs"), self.position
-        if every and at.epoch % every == 0 and not at.index and self.live.moments.epoch_of("train") != at.epoch:
+        if (
+            every
+            and at.epoch % every == 0
+            and not at.index
+            and self.live.moments.epoch_of("train") != at.epoch
+        ):
             self.session.loaders.forget()
             private.use_new_loaders(self.trainer)
 
@@ -124,11 +149,19 @@ class Driver(pl.Callback):
                     "Remove that, and set data.global_batch_size."
                 )
             batch = self.strategy.micro.batch
-            yield {} if batch is None else batch, step.last  # Lightning would skip the step on this rank alone
+            yield (
+                {} if batch is None else batch,
+                step.is_last,
+            )  # Lightning would skip the step on this rank alone
 
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self.position.advance(self.step)
-        self.rank.pulse.step, self.rank.pulse.samples = self.position.step, self.position.samples
+        self.rank.heartbeat.step, self.rank.heartbeat.samples = (
+            self.position.step,
+            self.position.samples,
+        )
         if self._watched:
             self.logs.settle(self.logs.step, row=self._is_logged())
 
@@ -146,7 +179,11 @@ class Driver(pl.Callback):
         if not every or (self._epoch + 1) % every:
             return False
         per_epoch = self.session.loaders.steps().per_epoch
-        return self._index % max(1, int(per_epoch * interval)) == 0 if interval and per_epoch else self.step.last
+        return (
+            self._index % max(1, int(per_epoch * interval)) == 0
+            if interval and per_epoch
+            else self.step.is_last
+        )
 
     def after_step(self) -> None:
         logs, logged = self.logs, self._is_logged()
@@ -157,17 +194,26 @@ class Driver(pl.Callback):
         self._voted = True
         stopping = private.stops_early(self.trainer)
         if logged or stopping:
-            self._rates = throughput.rates(logs.settle(logs.step, along=self.strategy.throughput.read()))
+            self._rates = throughput.rates(
+                logs.settle(logs.step, along=self.strategy.throughput.read())
+            )
             logs.row |= self._rates
-        elif validating or self.step.last:
+        elif validating or self.step.is_last:
             logs.settle(logs.step, row=False)
         if validating or ((stopping or self._at_limit()) and self._scheduler_lacks_score()):
             self._validate()
 
     def _scheduler_lacks_score(self) -> bool:
         """Whether a plateau scheduler is about to step on a score that only the closing validation would give."""
-        due = [each for each in self.trainer.lr_scheduler_configs if each.interval == "step" or self.step.last]
-        return any(each.reduce_on_plateau and each.monitor not in self.trainer.callback_metrics for each in due)
+        due = [
+            each
+            for each in self.trainer.lr_scheduler_configs
+            if each.interval == "step" or self.step.is_last
+        ]
+        return any(
+            each.reduce_on_plateau and each.monitor not in self.trainer.callback_metrics
+            for each in due
+        )
 
     def _is_unvalidated(self) -> bool:
         return self.saving.validated != self.position.step and self.trainer.enable_validation
@@ -185,7 +231,9 @@ class Driver(pl.Callback):
         self._validate()
 
     def _check_replicas(self) -> None:
-        if self.config.check_replicas and (difference := drift.find(self.trainer, self.group, self.position.step)):
+        if self.config.check_replicas and (
+            difference := drift.find(self.trainer, self.group, self.position.step)
+        ):
             raise Failed(f"{difference}\n{self.saving.what_is_kept()}")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -234,20 +282,30 @@ class Driver(pl.Callback):
         elif votes.trouble:
             self._end_if(saving.trouble())
         if stopping and not saving.ended:
-            raise Ended(Outcome("stopped", signal=votes.signal, value=self.result() | {"saved": saving.enabled}))
+            raise Ended(
+                Outcome(
+                    "stopped", signal=votes.signal, value=self.result() | {"saved": saving.enabled}
+                )
+            )
 
     def _end_if(self, trouble: str | None) -> None:
         """Fails on every rank if rank 0 has trouble. Call it after a save."""
-        if trouble := self.group.from_first(trouble):
+        if trouble := self.group.broadcast(trouble):
             saved = f"\nThe run is saved at step {self.position.step:,}, and goes on from there."
             raise Failed(trouble + saved if self.saving.enabled else trouble)
 
     def _has_end_hooks(self) -> bool:
         """Whether one may change the weights. Lightning's WeightAveraging does, but saves its average anyway."""
-        return self.session.hooked("on_train_end", but=(callbacks.WeightAveraging, callbacks.ProgressBar))
+        return self.session.hooked(
+            "on_train_end", but=(callbacks.WeightAveraging, callbacks.ProgressBar)
+        )
 
     def _checksums(self) -> list[int]:
-        return [checksum(parameter) for parameter in self.session.module.parameters()] if self._has_end_hooks() else []
+        return (
+            [checksum(parameter) for parameter in self.session.module.parameters()]
+            if self._has_end_hooks()
+            else []
+        )
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.rank.mark(Phase.ENDING, slow=True)
@@ -256,22 +314,36 @@ class Driver(pl.Callback):
 
     def _after_training(self) -> None:
         """An end hook may put other weights in place, such as an average. Then those are the result."""
-        if self.group.most([self._checksums() != self._final_checksums])[0]:
+        if self.group.max([self._checksums() != self._final_checksums], "tag")[0]:
             self.saving.validated = -1
             self._validate()
             self.logs.write(self.position.step, self._epoch)
             self.saving.save(self.trainer, self.saving.improved(self.trainer), wait=True)
 
     def _show(self, force: bool) -> None:
-        if self.config.enable_progress_bar and (force or time.monotonic() - self._shown > _PROGRESS_EVERY):
+        if self.config.enable_progress_bar and (
+            force or time.monotonic() - self._shown > _PROGRESS_EVERY
+        ):
             self._shown, logs = time.monotonic(), self.logs
             values = logs.bar or dict(list(logs.latest.items())[:3])
-            parts = [f"{name} {value:.4g}" for name, value in values.items()] + throughput.describe(self._rates)
-            self.rank.tell("progress", {"step": self.position.step, "total": self._total, "text": " · ".join(parts)})
+            parts = [f"{name} {value:.4g}" for name, value in values.items()] + throughput.describe(
+                self._rates
+            )
+            self.rank.tell(
+                "progress",
+                {"step": self.position.step, "total": self._total, "text": " · ".join(parts)},
+            )
 
 
 def may_change_data(session: Session) -> bool:
     """Whether a hook runs between epochs. It might alter the data set, which workers that persist would not see."""
-    hooks = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_validation_end")
+    hooks = (
+        "on_train_epoch_start",
+        "on_train_epoch_end",
+        "on_validation_epoch_end",
+        "on_validation_end",
+    )
     harmless = (*BLIND, callbacks.EarlyStopping, callbacks.LearningRateMonitor)
-    return is_overridden("configure_callbacks", session.module) or any(session.hooked(h, but=harmless) for h in hooks)
+    return is_overridden("configure_callbacks", session.module) or any(
+        session.hooked(h, but=harmless) for h in hooks
+    )

@@ -13,7 +13,9 @@ _SHOWN = 32
 class Losses:
     def __init__(self) -> None:
         self._held: list[tuple[int, Sequence[Any], torch.Tensor]] = []
-        self.fault: tuple[int, float, list[Any]] | None = None  # the first: its step, value and samples
+        self.fault: tuple[int, float, list[Any]] | None = (
+            None  # the first: its step, value and samples
+        )
 
     def note(self, step: int, indices: Sequence[Any], loss: torch.Tensor) -> None:
         self._held.append((step, indices, loss.detach()))
@@ -22,7 +24,11 @@ class Losses:
         """Whether there is a fault. A loss on a GPU is read only with `wait`."""
         if self._held and (wait or self._held[0][2].is_cpu or len(self._held) > _MOST_HELD):
             held, self._held = self._held, []
-            values = [held[0][2].item()] if len(held) == 1 else torch.stack([h[2].reshape(()) for h in held]).tolist()
+            values = (
+                [held[0][2].item()]
+                if len(held) == 1
+                else torch.stack([h[2].reshape(()) for h in held]).tolist()
+            )
             for (step, indices, _), value in zip(held, values, strict=True):
                 # A scaler skips a step that overflows, and halves its scale. Below 1, overflow is not the cause.
                 if not (math.isfinite(value) or self.fault or (scaler and scaler.get_scale() >= 1)):

@@ -6,15 +6,17 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from trainer_app.control.outcome import Ended
-from trainer_app.control.rank import Rank
 from trainer_app.errors import Failed, Refused
+from trainer_app.protocol.outcome import Ended
+from trainer_app.protocol.rank import Rank
 from trainer_app.runs import checkpoints
 from trainer_app.runs.folder import RunFolder
-from trainer_app.training import announce, initial, private, reading, recording
+from trainer_app.training import private, reading, recording
+from trainer_app.training import summary as announce
+from trainer_app.training.checkpoint import pretrained as initial
+from trainer_app.training.checkpoint.live.state import LiveState
 from trainer_app.training.driver import Driver, may_change_data
-from trainer_app.training.live.state import LiveState
-from trainer_app.training.loggers import Loggers
+from trainer_app.training.metrics.loggers import Loggers
 from trainer_app.training.resuming import Resuming
 from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
@@ -58,7 +60,9 @@ class Training(pl.Callback):
         session.strategy.after_start = self._after_start
         self.live = live = LiveState(session)
         self.saving = Saving(session, live, self.folder)
-        self.resuming = Resuming(session, live, checkpoint, same_run, trusted) if checkpoint else None
+        self.resuming = (
+            Resuming(session, live, checkpoint, same_run, trusted) if checkpoint else None
+        )
         self.driver = Driver(session, live, self.saving)
         self.loggers: Loggers | None = None
         self.notes: list[tuple[str, str]] = []
@@ -66,8 +70,12 @@ class Training(pl.Callback):
     def _prepare_weights(self) -> None:
         session, config = self.session, self.rank.config
         if self.init_from and not self.resuming:
-            content = reading.read(self.init_from, "init_from", config.trust_checkpoint, session.group)
-            self.notes.append(("init", initial.load_weights(session.module, content, self.init_from)))
+            content = reading.read(
+                self.init_from, "init_from", config.trust_checkpoint, session.group
+            )
+            self.notes.append(
+                ("init", initial.load_weights(session.module, content, self.init_from))
+            )
         initial.freeze(session.module, config.freeze)
 
     def fit(self, *callbacks: pl.Callback) -> None:
@@ -85,7 +93,9 @@ class Training(pl.Callback):
         resuming = self.resuming
         if resuming and resuming.can_end_again:
             self.driver.ends_again = True
-        elif resuming and (resuming.had_ended or (steps and at.step >= steps) or (epochs and at.epoch >= epochs)):
+        elif resuming and (
+            resuming.had_ended or (steps and at.step >= steps) or (epochs and at.epoch >= epochs)
+        ):
             return resuming.result_at_end()
         self.loggers = Loggers(self.rank, self.folder, self.sweep, at.step)
         self.saving.csv = self.loggers.csv
@@ -109,8 +119,11 @@ class Training(pl.Callback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         at, batch = self.driver.position, self.session.loaders.steps().batch
-        self.rank.pulse.step, self.rank.pulse.samples = at.step, at.samples
-        self.rank.tell("facts", {"first": at.step, "micro": batch.micro, "splits": pl_module.automatic_optimization})
+        self.rank.heartbeat.step, self.rank.heartbeat.samples = at.step, at.samples
+        self.rank.tell(
+            "facts",
+            {"first": at.step, "micro": batch.micro, "splits": pl_module.automatic_optimization},
+        )
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.enable_validation:
@@ -138,7 +151,7 @@ class Training(pl.Callback):
         best_step = None
         if resuming and resuming.same_run and resuming.state:
             best_step = self.saving.take_over_best(resuming.state, self.driver.position.step)
-        group.most([0])  # every rank has passed its checks
+        group.barrier("barrier")  # every rank has passed its checks
         self.rank.begun = True
         if group.rank == 0:
             try:
@@ -146,7 +159,7 @@ class Training(pl.Callback):
             except OSError as error:
                 raise recording.unwritable(self.folder, error) from None
         # After a rewind, the checkpoint with the best score so far may be gone. Then the best from here on counts.
-        if resuming and not group.from_first((self.folder.checkpoints / checkpoints.BEST).exists()):
+        if resuming and not group.broadcast((self.folder.checkpoints / checkpoints.BEST).exists()):
             self.saving.best_model_score = self.saving.best_step = None
         self.rank.tell("facts", {"begun": True, "metrics": self.session.logs.latest})
         self.rank.tell("line", plan.as_text())
@@ -159,7 +172,9 @@ class Training(pl.Callback):
         folder.forget("result")
         if resuming and resuming.same_run:
             recording.clear_the_way(self.rank, folder, resuming.path, step, best_step)
-        recording.describe_start(self.rank, folder, plan | {"fitted_batch_size": self.fitted}, step, self.job)
+        recording.describe_start(
+            self.rank, folder, plan | {"fitted_batch_size": self.fitted}, step, self.job
+        )
         if self.loggers:
             unwritten = None
             if resuming and resuming.same_run:

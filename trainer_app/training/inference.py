@@ -9,13 +9,13 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from trainer_app.config import secrets
-from trainer_app.control.outcome import Ended, Outcome
-from trainer_app.control.pulse import Phase
-from trainer_app.control.rank import Rank
 from trainer_app.data.passes import IndexedPass, StreamPass
 from trainer_app.errors import Failed, Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, table
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.outcome import Ended, Outcome
+from trainer_app.protocol.rank import Rank
 from trainer_app.runs import predictions
 from trainer_app.runs.checkpoints import fingerprint
 from trainer_app.runs.files import shown
@@ -32,18 +32,26 @@ class _Inference(pl.Callback):
         self.rank, self.split, self.folder, self.path = rank, split, Path(folder), checkpoint
         self.session = session = Session(rank, split)
         session.require(
-            *{"val": ["validation_step"], "test": ["test_step"], "predict": ["predict_step", "forward"]}[split]
+            *{
+                "val": ["validation_step"],
+                "test": ["test_step"],
+                "predict": ["predict_step", "forward"],
+            }[split]
         )
         session.loaders.require(split)
         session.loaders.take_over(split)
-        content = reading.read_lightning(checkpoint, rank.config.trust_checkpoint, session.group, training=False)
+        content = reading.read_lightning(
+            checkpoint, rank.config.trust_checkpoint, session.group, training=False
+        )
         ours = content.get(reading.OURS, {})
         self.step = content.get("global_step", 0)
         session.loaders.saved_size, session.loaders.saved_micro = (
             ours.get("global_batch_size"),
             ours.get("per_device_batch_size"),
         )
-        session.strategy.checkpoint = {k: v for k, v in content.items() if k not in ("loops", "optimizer_states")}
+        session.strategy.checkpoint = {
+            k: v for k, v in content.items() if k not in ("loops", "optimizer_states")
+        }
         session.callbacks = [
             each
             for each in session.callbacks
@@ -54,15 +62,34 @@ class _Inference(pl.Callback):
     def run(self, method: str, **options: Any) -> None:
         session = self.session
         trainer = session.trainer(self.folder, [self])
-        getattr(trainer, method)(session.module, datamodule=session.datamodule, ckpt_path=self.path, **options)
+        getattr(trainer, method)(
+            session.module, datamodule=session.datamodule, ckpt_path=self.path, **options
+        )
 
     def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         place, passes = self.rank.place, self.session.loaders.passes(self.split)
-        layout = Plan(place.launcher, place.nodes, place.devices, None, {}, backend=self.session.group.backend).layout()
-        sizes = [count(each.total, "sample") if isinstance(each, IndexedPass) else "an iterable" for each in passes]
+        layout = Plan(
+            place.launcher,
+            place.nodes,
+            place.devices,
+            None,
+            {},
+            backend=self.session.group.device.backend,
+        ).layout()
+        sizes = [
+            count(each.total, "sample") if isinstance(each, IndexedPass) else "an iterable"
+            for each in passes
+        ]
         data = f"{self.split}: {' + '.join(sizes)} · {passes[0].batch_size} per device at once"
         self.rank.tell(
-            "line", table([("layout", layout), ("data", data), ("weights", f"{self.path} · step {self.step:,}")])
+            "line",
+            table(
+                [
+                    ("layout", layout),
+                    ("data", data),
+                    ("weights", f"{self.path} · step {self.step:,}"),
+                ]
+            ),
         )
         sized = [each for each in passes if isinstance(each, IndexedPass)]
         self._total = sum(map(len, sized)) if len(sized) == len(passes) else None
@@ -70,7 +97,10 @@ class _Inference(pl.Callback):
 
     def _advance(self, *args: Any, **kwargs: Any) -> None:
         self._batches += 1
-        if self.rank.config.trainer.enable_progress_bar and time.monotonic() - self._shown > _PROGRESS_EVERY:
+        if (
+            self.rank.config.trainer.enable_progress_bar
+            and time.monotonic() - self._shown > _PROGRESS_EVERY
+        ):
             self._shown = time.monotonic()
             self.rank.tell("progress", {"step": self._batches, "total": self._total, "text": ""})
 
@@ -83,9 +113,15 @@ def evaluate(rank: Rank, folder: str, checkpoint: str) -> dict[str, Any]:
     inference = _Inference(rank, split, folder, checkpoint)
     inference.run("validate" if split == "val" else "test", verbose=False)
     if not rank.begun:
-        raise Refused(f"data.module's {split}_dataloader() returns no loader.\nReturn one, or choose another split.")
+        raise Refused(
+            f"data.module's {split}_dataloader() returns no loader.\nReturn one, or choose another split."
+        )
     session = inference.session
-    return {"metrics": session.logs.latest, "samples": session.scoring.samples, "global_step": inference.step}
+    return {
+        "metrics": session.logs.latest,
+        "samples": session.scoring.samples,
+        "global_step": inference.step,
+    }
 
 
 class _Prediction(_Inference):
@@ -99,7 +135,11 @@ class _Prediction(_Inference):
         self._written_at = time.monotonic()
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        group, passes, data = self.session.group, self.session.loaders.passes("predict"), self.rank.config.data
+        group, passes, data = (
+            self.session.group,
+            self.session.loaders.passes("predict"),
+            self.rank.config.data,
+        )
         if len(passes) != 1:
             raise Refused(f"predict_dataloader() returns {len(passes)} loaders.\nReturn one.")
         only = self.only = passes[0]
@@ -107,11 +147,16 @@ class _Prediction(_Inference):
             "checkpoint": fingerprint(Path(self.path)),
             "data": digest(repr(secrets.mask(data.predict_dataset or data.module))),
             "samples": only.total if isinstance(only, IndexedPass) else None,
-            "ranks": group.world if isinstance(only, StreamPass) and only.stream.sharded else None,
+            "ranks": group.world_size
+            if isinstance(only, StreamPass) and only.stream.sharded
+            else None,
         }
-        self.source = group.from_first(source)
-        own = predictions.done(self.shards, self.source) if self.rank.place.local == 0 else []
-        only.done = [list(span) for span in sorted({tuple(span) for spans in group.gather(own) for span in spans})]
+        self.source = group.broadcast(source)
+        own = predictions.done(self.shards, self.source) if self.rank.place.local_rank == 0 else []
+        only.done = [
+            list(span)
+            for span in sorted({tuple(span) for spans in group.all_gather(own) for span in spans})
+        ]
 
     def on_predict_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any
@@ -120,12 +165,14 @@ class _Prediction(_Inference):
             self.held.append(
                 {
                     "indices": positions,
-                    "output": apply_to_collection(outputs, torch.Tensor, self._keep, allow_frozen=True),
+                    "output": apply_to_collection(
+                        outputs, torch.Tensor, self._keep, allow_frozen=True
+                    ),
                 }
             )
             self._held_samples += len(positions)
         self._advance()
-        signal = self.rank.pulse.signal
+        signal = self.rank.heartbeat.signal
         full = self._bytes >= _SHARD_BYTES or self._held_samples >= _SHARD_SAMPLES
         if signal or full or time.monotonic() - self._written_at > _SHARD_SECONDS:
             self.write()
@@ -142,7 +189,9 @@ class _Prediction(_Inference):
         if held:
             try:
                 indices = [index for batch in held for index in batch["indices"]]
-                predictions.write(self.shards, indices, self.source, lambda file: torch.save(held, file))
+                predictions.write(
+                    self.shards, indices, self.source, lambda file: torch.save(held, file)
+                )
             except (OSError, RuntimeError) as error:
                 raise Failed(
                     f"cannot write to {shown(self.shards)}: {error}.\nFree some space, and run the same command."
@@ -152,7 +201,9 @@ class _Prediction(_Inference):
         self.write()
         self.rank.mark(Phase.ENDING, slow=True)
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
         self.write()
 
 

@@ -11,10 +11,10 @@ import pytorch_lightning as pl
 import torch
 from torchmetrics import Metric
 
-from trainer_app.control.group import Group
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
 from trainer_app.training import private
-from trainer_app.training.tally import Tally, Total, merge
+from trainer_app.training.metrics.reduction import Tally, Total, merge
 
 
 class Book:
@@ -34,7 +34,9 @@ class Book:
         """torchmetrics gathers its states itself, so every rank must compute in one order."""
         for name in sorted(name for name, (_, shown) in self.metrics.items() if only(shown)):
             metric, shown = self.metrics.pop(name)
-            self.tallies[name] = Tally("mean", shown | {"unshared": True}, [_scalar(name, metric.compute())], [1])
+            self.tallies[name] = Tally(
+                "mean", shown | {"unshared": True}, [_scalar(name, metric.compute())], [1]
+            )
             self.computed.append(metric)
 
     def reset_metrics(self) -> None:
@@ -46,14 +48,20 @@ class Book:
 
     def state_dict(self, paths: dict[int, str]) -> dict[str, Any]:
         """`paths` names each metric by its id."""
-        metrics = {name: (paths[id(each)], shown) for name, (each, shown) in self.metrics.items() if id(each) in paths}
+        metrics = {
+            name: (paths[id(each)], shown)
+            for name, (each, shown) in self.metrics.items()
+            if id(each) in paths
+        }
         return {
             "tallies": {name: tally.state() for name, tally in self.tallies.items()},
             "metrics": metrics,
             "computed": [paths[id(metric)] for metric in self.computed if id(metric) in paths],
         }
 
-    def load_state_dict(self, first: dict[str, Any], own: list[dict[str, Any]], metrics: dict[str, Metric]) -> None:
+    def load_state_dict(
+        self, first: dict[str, Any], own: list[dict[str, Any]], metrics: dict[str, Metric]
+    ) -> None:
         """Takes the values of the ranks in `own`, and rank 0's metrics, which all ranks compute together."""
         for state in own:
             for name, (how, shown, values, weights) in state["tallies"].items():
@@ -62,7 +70,9 @@ class Book:
                     tally.values += values
                     tally.weights += weights
         self.metrics = {
-            name: (metrics[path], shown) for name, (path, shown) in first["metrics"].items() if path in metrics
+            name: (metrics[path], shown)
+            for name, (path, shown) in first["metrics"].items()
+            if path in metrics
         }
         self.computed = [metrics[path] for path in first["computed"] if path in metrics]
 
@@ -78,7 +88,9 @@ def _scalar(name: str, value: Any) -> Any:
 def _reduction(name: str, reduce_fx: Any) -> str:
     how = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
     if how not in ("mean", "sum", "min", "max"):
-        raise Failed(f"self.log({name!r}, reduce_fx={reduce_fx}) is not supported.\nUse mean, sum, min or max.")
+        raise Failed(
+            f"self.log({name!r}, reduce_fx={reduce_fx}) is not supported.\nUse mean, sum, min or max."
+        )
     return how
 
 
@@ -90,7 +102,9 @@ class Logs:
         self.step, self.epoch, self.scores, self.loose = Book(), Book(), Book(), Book()
         self.stage: str | None = None  # "train" or "eval" during a batch
         self.size = 0  # that batch's samples; 0 mutes a filler
-        self.loader: tuple[str, str] | None = None  # its loader's name and Lightning's, where there are several
+        self.loader: tuple[str, str] | None = (
+            None  # its loader's name and Lightning's, where there are several
+        )
         self.latest: dict[str, float] = {}
         self.bar: dict[str, float] = {}
         self.row: dict[str, float] = {}
@@ -129,7 +143,13 @@ class Logs:
         if self.stage is None:
             value = _scalar(name, value if metric is None else metric.compute())
             self.loose.computed += [] if metric is None else [metric]
-            self.loose.add(name, how, shown | {"unshared": rank_zero_only or not sync_dist}, value, batch_size or 1)
+            self.loose.add(
+                name,
+                how,
+                shown | {"unshared": rank_zero_only or not sync_dist},
+                value,
+                batch_size or 1,
+            )
             tally = self.loose.tallies[name]
             if len(tally.values) > 1:
                 value = Tally(*tally.state()).total()[1]
@@ -143,11 +163,18 @@ class Logs:
             now = value if metric is None else private.batch_value(metric)
             if now is not None:
                 also = shown | {"also": [name]} if both else shown
-                self.step.add(f"{name}_step" if both else name, how, also, _scalar(name, now), weight)
+                self.step.add(
+                    f"{name}_step" if both else name, how, also, _scalar(name, now), weight
+                )
         if on_epoch or not training:
-            book, names = self.epoch if training else self.scores, [f"{name}_epoch", name] if both else [name]
+            book, names = (
+                self.epoch if training else self.scores,
+                [f"{name}_epoch", name] if both else [name],
+            )
             if self.loader and add_dataloader_idx and not training:
-                names = [f"{each}/{suffix}" for suffix in dict.fromkeys(self.loader) for each in names]
+                names = [
+                    f"{each}/{suffix}" for suffix in dict.fromkeys(self.loader) for each in names
+                ]
                 shown["of_one_loader"] = True
             shown = shown | {"also": names[1:]}
             if metric is not None:
@@ -158,7 +185,7 @@ class Logs:
     def settle(self, book: Book, row: bool = True, along: Any = None) -> list[Any]:
         """Gathers a book, empties it, and publishes its values. Returns every rank's `along`."""
         book.compute()
-        parts = self.group.gather((book.totals(), along))
+        parts = self.group.all_gather((book.totals(), along))
         book.tallies = {}
         if not self.trainer.sanity_checking:
             for name, (_, value, _, shown) in merge([totals for totals, _ in parts]).items():
@@ -184,7 +211,9 @@ class Logs:
                 try:
                     logger.log_metrics(row, step)
                 except OSError as error:
-                    self.trouble = f"{type(logger).__name__} cannot write its log: {error}.\nMake room for it."
+                    self.trouble = (
+                        f"{type(logger).__name__} cannot write its log: {error}.\nMake room for it."
+                    )
 
     def state_dict(self, metrics: dict[str, Metric]) -> dict[str, Any]:
         """This rank's values that are still to be gathered, and those that were published last."""
@@ -200,9 +229,16 @@ class Logs:
     def merged(self, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
         """All ranks' `state_dict` as one, which is the checkpoint's `logs` entry. Its `latest` are the present ones."""
         tallies = [state["books"]["epoch"]["tallies"] for state in by_rank]
-        totals = [{name: Tally(*fields).total() for name, fields in each.items()} for each in tallies]
+        totals = [
+            {name: Tally(*fields).total() for name, fields in each.items()} for each in tallies
+        ]
         first = by_rank[0]
-        return {"epoch": merge(totals), "latest": dict(self.latest), "bar": first["bar"], "callback": first["callback"]}
+        return {
+            "epoch": merge(totals),
+            "latest": dict(self.latest),
+            "bar": first["bar"],
+            "callback": first["callback"],
+        }
 
     def load_state_dict(
         self, merged: dict[str, Any], by_rank: list[dict[str, Any]], metrics: dict[str, Metric]
@@ -218,11 +254,13 @@ class Logs:
             (trainer.logged_metrics, state.get("logged", {})),
         ):
             published.clear()
-            published.update({name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()})
+            published.update(
+                {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+            )
         if by_rank:
             for key, book in ("epoch", self.epoch), ("loose", self.loose):
                 books = [each["books"][key] for each in by_rank]
-                book.load_state_dict(books[0], books[rank :: self.group.world], metrics)
+                book.load_state_dict(books[0], books[rank :: self.group.world_size], metrics)
         elif rank == 0:
             for name, (how, value, weight, shown) in merged["epoch"].items():
                 self.epoch.add(name, how, shown, value, weight)

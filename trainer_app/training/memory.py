@@ -12,10 +12,10 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from trainer_app.control.outcome import Ended, Outcome, is_out_of_memory
-from trainer_app.control.pulse import Phase
-from trainer_app.control.rank import Rank
 from trainer_app.plan.batch import ceil_div
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.outcome import Ended, Outcome, is_out_of_memory
+from trainer_app.protocol.rank import Rank
 from trainer_app.training import private
 from trainer_app.training.fit import Training
 from trainer_app.training.session import Session
@@ -30,18 +30,30 @@ class _Search(pl.Callback):
         session = self.session
         steps = session.loaders.steps()
         share = ceil_div(steps.batch.size, steps.batch.world)
-        sizes = sorted({size for times in range(1, share + 1) if (size := ceil_div(share, times)) < self.too_large})
-        samples = list(itertools.islice(itertools.cycle(steps.upcoming(session.loaders.position)), sizes[-1]))
+        sizes = sorted(
+            {
+                size
+                for times in range(1, share + 1)
+                if (size := ceil_div(share, times)) < self.too_large
+            }
+        )
+        samples = list(
+            itertools.islice(itertools.cycle(steps.upcoming(session.loaders.position)), sizes[-1])
+        )
         session.logs.stage, session.logs.size = "train", 0
         for each in pl_module.modules():
-            if isinstance(each, torch.nn.SyncBatchNorm):  # it would wait for a rank that has run out of memory
+            if isinstance(
+                each, torch.nn.SyncBatchNorm
+            ):  # it would wait for a rank that has run out of memory
                 each.eval()
         fits, fails = -1, len(sizes)
         while fails - fits > 1:
             middle = (fits + fails + 1) // 2
             session.rank.mark(Phase.STARTING, slow=True)
             failed = not self._fits(trainer, steps.source.collate(samples[: sizes[middle]]))
-            fits, fails = (fits, middle) if session.group.most([failed])[0] else (middle, fails)
+            fits, fails = (
+                (fits, middle) if session.group.max([failed], "tag")[0] else (middle, fails)
+            )
         raise Ended(Outcome("finished", value={"fitted": sizes[fits] if fits >= 0 else 0}))
 
     def _fits(self, trainer: pl.Trainer, batch: Any) -> bool:

@@ -22,7 +22,7 @@ from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from trainer_app.data.steps import Position, Steps
+from trainer_app.data.steps import Position, StepSource
 
 
 class Driver(Protocol):
@@ -30,7 +30,7 @@ class Driver(Protocol):
 
     @property
     def position(self) -> Position: ...
-    def steps(self) -> Steps: ...
+    def steps(self) -> StepSource: ...
     def reload_if_due(self) -> None: ...
     def starting_epoch(self) -> AbstractContextManager[None]: ...
     def wrap_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]: ...
@@ -66,7 +66,11 @@ class _EpochLoop(_TrainingEpochLoop):
         if self.step_override is not None:
             return self.step_override
         module = self.trainer.lightning_module
-        return super().global_step if module is None or module.automatic_optimization else self.driver.position.step
+        return (
+            super().global_step
+            if module is None or module.automatic_optimization
+            else self.driver.position.step
+        )
 
     def run(self, data_fetcher: Any) -> None:
         self.fetcher = _Fetcher(self.driver.batches())
@@ -110,7 +114,10 @@ class _Loop(_FitLoop):
 
     def setup_data(self) -> None:
         steps = self.epoch_loop.driver.steps()
-        self._combined_loader, self._last_train_dl_reload_epoch = CombinedLoader(steps), self.trainer.current_epoch
+        self._combined_loader, self._last_train_dl_reload_epoch = (
+            CombinedLoader(steps),
+            self.trainer.current_epoch,
+        )
         self.max_batches = steps.per_epoch or math.inf
         self._data_fetcher = _Idle()  # type: ignore[assignment]
 
@@ -126,12 +133,16 @@ class _Loop(_FitLoop):
 
     def on_advance_end(self) -> None:
         super().on_advance_end()
-        self.epoch_loop.driver.after_epoch(self.epoch_loop.fetcher.done or self.epoch_loop.batch_progress.is_last_batch)
+        self.epoch_loop.driver.after_epoch(
+            self.epoch_loop.fetcher.done or self.epoch_loop.batch_progress.is_last_batch
+        )
 
 
 class _Result(ClosureResult):
     @classmethod
-    def from_training_step_output(cls, training_step_output: Any, normalize: int = 1) -> ClosureResult:
+    def from_training_step_output(
+        cls, training_step_output: Any, normalize: int = 1
+    ) -> ClosureResult:
         """Lightning would divide the loss by its own accumulation, which is 1."""
         if isinstance(training_step_output, torch.Tensor):
             return cls(training_step_output)
@@ -142,9 +153,13 @@ class _Optimization(_AutomaticOptimization):
     output_result_cls = _Result
     driver: Driver
 
-    def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:
+    def _optimizer_step(
+        self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]
+    ) -> None:
         """The module's own `optimizer_step` gets the wrapped closure too, since it may call that itself."""
-        super()._optimizer_step(batch_idx, self.driver.wrap_closure(train_step_and_backward_closure))
+        super()._optimizer_step(
+            batch_idx, self.driver.wrap_closure(train_step_and_backward_closure)
+        )
 
 
 class _Idle:
@@ -246,7 +261,9 @@ def leave_signals_alone(trainer: pl.Trainer) -> None:
 
 def to_device(trainer: pl.Trainer, batch: Any) -> Any:
     """What Lightning does to a batch before a step, the module's and the data module's hooks included."""
-    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    batch = trainer.lightning_module._on_before_batch_transfer(
+        trainer.precision_plugin.convert_input(batch)
+    )
     return trainer.strategy.batch_to_device(batch)
 
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from trainer_app.data.steps import IndexedSteps, Position
+from trainer_app.data.steps import IndexedStepSource, Position
 from trainer_app.errors import Refused
 from trainer_app.runs import changes
-from trainer_app.training import private, reading, snapshot, states
-from trainer_app.training.live import optimizers, weights
-from trainer_app.training.live.attributes import Entries
-from trainer_app.training.live.owners import DATA_ROOTS
-from trainer_app.training.live.restore import Restorer
-from trainer_app.training.live.state import LiveState
+from trainer_app.training import private, reading, states
+from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.checkpoint.live import optimizers, weights
+from trainer_app.training.checkpoint.live.attributes import Entries
+from trainer_app.training.checkpoint.live.owners import DATA_ROOTS
+from trainer_app.training.checkpoint.live.restore import Restorer
+from trainer_app.training.checkpoint.live.state import LiveState
 from trainer_app.training.session import Session
 
 _LARGE = ("state_dict", "optimizer_states", reading.OURS)
@@ -27,12 +28,16 @@ _MOST_NOTES = 8
 class Resuming:
     """With `same_run`, the checkpoint is the folder's own. Without, the run branches off and anything may change."""
 
-    def __init__(self, session: Session, live: LiveState, path: str, same_run: bool, trusted: bool) -> None:
+    def __init__(
+        self, session: Session, live: LiveState, path: str, same_run: bool, trusted: bool
+    ) -> None:
         self.session, self.live, self.same_run, self.path = session, live, same_run, path
         self._restorer = Restorer(live)
         trust = trusted or session.config.trust_checkpoint
         checkpoint = reading.read_lightning(path, trust, session.group, training=True)
-        loops = checkpoint.pop("loops", {}).get("fit_loop", {})  # the position sets every counter instead
+        loops = checkpoint.pop("loops", {}).get(
+            "fit_loop", {}
+        )  # the position sets every counter instead
         self.state: dict[str, Any] = checkpoint.get(reading.OURS, {})
         self.notes: list[str] = []
         self.other_model = not same_run and self.state.get("model") != session.config.raw["model"]
@@ -54,11 +59,15 @@ class Resuming:
             session.strategy.load_weights = self._load_what_fits
         # Hooks may keep and alter what they are given, so the second load gets its own copy.
         self._again = {
-            key: snapshot.rebuilt(value, lambda tensor: tensor) if key in _LARGE else copy.deepcopy(value)
+            key: snapshot.rebuilt(value, lambda tensor: tensor)
+            if key in _LARGE
+            else copy.deepcopy(value)
             for key, value in checkpoint.items()
         }
         self._moments = self._saved_moments()
-        live.moments.to_replay = {split: self._moments[f"first {split}"] for split in self._splits("first ")}
+        live.moments.to_replay = {
+            split: self._moments[f"first {split}"] for split in self._splits("first ")
+        }
 
     def _stock_position(self, checkpoint: dict[str, Any], loops: dict[str, Any]) -> Position:
         self.notes.append(
@@ -67,7 +76,11 @@ class Resuming:
             "and an unfinished epoch starts again."
         )
         ended = loops.get("epoch_loop.batch_progress", {}).get("is_last_batch", False)
-        begun = loops.get("epoch_progress", {}).get("current", {}).get("started", checkpoint.get("epoch", 0) + 1)
+        begun = (
+            loops.get("epoch_progress", {})
+            .get("current", {})
+            .get("started", checkpoint.get("epoch", 0) + 1)
+        )
         return Position(step=checkpoint["global_step"], epoch=begun if ended else max(0, begun - 1))
 
     @property
@@ -78,7 +91,10 @@ class Resuming:
 
     @property
     def _same_data(self) -> bool:
-        return self.same_run or self._saved.get("config", {}).get("data") == self.session.config.raw["data"]
+        return (
+            self.same_run
+            or self._saved.get("config", {}).get("data") == self.session.config.raw["data"]
+        )
 
     def _saved_moments(self) -> dict[str, Any]:
         """When the loaders were built. Where the checkpoint does not say, the epoch follows from the reloading."""
@@ -111,7 +127,11 @@ class Resuming:
                 f"ckpt_path={self.path} is at step {at.step} in epoch {at.epoch}, which is this run's whole length.\n"
                 "Raise trainer.max_steps or trainer.max_epochs, or start from its weights with init_from."
             )
-        return {"step": at.step, "samples": at.samples, "metrics": self.state.get("logs", {}).get("latest", {})}
+        return {
+            "step": at.step,
+            "samples": at.samples,
+            "metrics": self.state.get("logs", {}).get("latest", {}),
+        }
 
     def restore(self, trainer: pl.Trainer) -> None:
         """Call it once, after `on_train_start`."""
@@ -143,7 +163,11 @@ class Resuming:
         elif self._saved:
             trainer.should_stop = self._saved["should_stop"]
         self._check_data()
-        self._saved, self._overwritten, self._moments = {}, {}, {}  # they may hold copies of the weights
+        self._saved, self._overwritten, self._moments = (
+            {},
+            {},
+            {},
+        )  # they may hold copies of the weights
         self.state.pop("live", None)
         self.live.moments.to_replay = {}
 
@@ -165,26 +189,38 @@ class Resuming:
 
     def _load_attributes_and_logs(self) -> list[str]:
         """Returns a note on each thing that could not be put back."""
-        unmerged = self._restorer.load_metrics_and_logs(self.state)  # first, since it resets the metrics' attributes
+        unmerged = self._restorer.load_metrics_and_logs(
+            self.state
+        )  # first, since it resets the metrics' attributes
         notes = []
         if self._saved:
             by_rank = self._saved["by_rank"]
-            same_ranks = len(by_rank) == self.session.group.world
+            same_ranks = len(by_rank) == self.session.group.world_size
             same_length = self.state["length"] == list(self.session.config.length)
             entries: Entries = self._restorer.own_attributes(self._saved)
             if not self._same_data:
-                entries = {name: entry for name, entry in entries.items() if not name.startswith(DATA_ROOTS)}
+                entries = {
+                    name: entry
+                    for name, entry in entries.items()
+                    if not name.startswith(DATA_ROOTS)
+                }
             notes = self.live.attributes.restore(entries, same_setting=same_ranks and same_length)
             if not same_ranks:
                 names = dict.fromkeys(name for own in by_rank for name in own["attributes"])
-                notes += [f"{name} differed between the ranks, whose number has changed" for name in names]
+                notes += [
+                    f"{name} differed between the ranks, whose number has changed" for name in names
+                ]
         return notes + [f"the metric {name} cannot be merged onto fewer ranks" for name in unmerged]
 
     def _explain(self, notes: list[str]) -> None:
         if notes:
             more = [f"and {len(notes) - _MOST_NOTES} more"] if len(notes) > _MOST_NOTES else []
-            advice = "If training depends on it, keep it with on_save_checkpoint and on_load_checkpoint."
-            self.notes.append("\n  ".join(["not restored:", *notes[:_MOST_NOTES], *more]) + f"\n{advice}")
+            advice = (
+                "If training depends on it, keep it with on_save_checkpoint and on_load_checkpoint."
+            )
+            self.notes.append(
+                "\n  ".join(["not restored:", *notes[:_MOST_NOTES], *more]) + f"\n{advice}"
+            )
 
     def _rebuild_loaders(self, trainer: pl.Trainer) -> None:
         """The start had the run's first loaders. If they were reloaded since, this builds those that were in use."""
@@ -209,7 +245,10 @@ class Resuming:
             for optimizer, names in zip(trainer.optimizers, before["groups"], strict=False):
                 optimizers.regroup(optimizer, self.session.module, names)
             self.session.strategy.seed("epoch", epoch)
-            with private.counters_at(trainer, epoch, before["step"]), self.live.watching_epoch_start():
+            with (
+                private.counters_at(trainer, epoch, before["step"]),
+                self.live.watching_epoch_start(),
+            ):
                 private.run_epoch_start_hooks(trainer)
         self.live.made_in |= self._saved.get("made_in", {})
         self.live.epoch_starts |= starts
@@ -217,16 +256,23 @@ class Resuming:
     def _redraw_order(self) -> None:
         """A sampler has drawn once for the start. What counts is its draw for the last epoch, with its state then."""
         steps = self.session.loaders.steps()
-        if "train order" in self._moments and isinstance(steps, IndexedSteps):
+        if "train order" in self._moments and isinstance(steps, IndexedStepSource):
             self.live.moments.to_replay = {"train order": self._moments["train order"]}
             steps.redraw(self.last_epoch)
 
     def _check_data(self) -> None:
         steps, at, state = self.session.loaders.steps(), self.session.loaders.position, self.state
-        pairs: dict[str, tuple[Any, Any]] = {"data.global_batch_size": (state["global_batch_size"], steps.batch.size)}
-        varies = self.session.config.trainer.extra.get("reload_dataloaders_every_n_epochs") or steps.source.batched
+        pairs: dict[str, tuple[Any, Any]] = {
+            "data.global_batch_size": (state["global_batch_size"], steps.batch.size)
+        }
+        varies = (
+            self.session.config.trainer.extra.get("reload_dataloaders_every_n_epochs")
+            or steps.source.batched
+        )
         lengths = state["samples_per_epoch"], steps.length
-        if isinstance(steps, IndexedSteps) and steps.source.sampler is None:  # a hook may have resized it
+        if (
+            isinstance(steps, IndexedStepSource) and steps.source.sampler is None
+        ):  # a hook may have resized it
             lengths = state.get("dataset_length") or lengths[0], len(steps.dataset)
         if not (varies and at.index == 0) and None not in lengths:
             pairs[f"the length of {steps.source.key}"] = lengths
@@ -234,9 +280,11 @@ class Resuming:
             if self.same_run:
                 raise changes.refusal(changed, self.path.rsplit("/checkpoints/", 1)[0])
             if at.index:
-                self.notes.append(f"{' and '.join(changed)} changed, so the unfinished epoch starts again")
+                self.notes.append(
+                    f"{' and '.join(changed)} changed, so the unfinished epoch starts again"
+                )
                 at.index, at.taken = 0, []
-        elif at.taken and len(at.taken) != self.session.group.world:
+        elif at.taken and len(at.taken) != self.session.group.world_size:
             self.notes.append(
                 "the iterable shards itself and the ranks changed: samples of this epoch may repeat or be missed"
             )

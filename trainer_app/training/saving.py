@@ -9,15 +9,15 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from trainer_app.control.pulse import Phase
-from trainer_app.data.steps import IndexedSteps
+from trainer_app.data.steps import IndexedStepSource
 from trainer_app.errors import Failed
+from trainer_app.protocol.heartbeat import Phase
 from trainer_app.runs import checkpoints
 from trainer_app.runs.folder import FORMAT_VERSION, RunFolder
-from trainer_app.training import snapshot
-from trainer_app.training.live.capture import Capture, Capturer
-from trainer_app.training.live.state import LiveState
-from trainer_app.training.loggers import CsvLogger
+from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.checkpoint.live.capture import Capture, Capturer
+from trainer_app.training.checkpoint.live.state import LiveState
+from trainer_app.training.metrics.loggers import CsvLogger
 from trainer_app.training.reading import OURS
 from trainer_app.training.session import Session
 from trainer_app.training.writing import Request, Writer
@@ -34,7 +34,9 @@ class Saving(pl.callbacks.Checkpoint):
         self.enabled = session.config.trainer.extra.get("enable_checkpointing", True)
         self.writer = session.strategy.checkpoint_io = Writer(session.rank, folder)
         self.dirpath = str(folder.path / "checkpoints")
-        self.last_model_path, self.best_model_path = (f"{self.dirpath}/{name}.ckpt" for name in ("last", "best"))
+        self.last_model_path, self.best_model_path = (
+            f"{self.dirpath}/{name}.ckpt" for name in ("last", "best")
+        )
         self.best_model_score: float | None = None
         self.best_step: int | None = None
         self.saved_at = self._looked_at = time.monotonic()
@@ -50,7 +52,10 @@ class Saving(pl.callbacks.Checkpoint):
         """A ModelCheckpoint saves before the schedulers have stepped. Its last.ckpt must not pass for ours."""
         for theirs in trainer.checkpoint_callbacks:
             ours = Path(self.dirpath).resolve()
-            if isinstance(theirs, pl.callbacks.ModelCheckpoint) and Path(theirs.dirpath or ours).resolve() == ours:
+            if (
+                isinstance(theirs, pl.callbacks.ModelCheckpoint)
+                and Path(theirs.dirpath or ours).resolve() == ours
+            ):
                 theirs.dirpath = str(ours / "ModelCheckpoint")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -71,12 +76,15 @@ class Saving(pl.callbacks.Checkpoint):
     def what_is_kept(self) -> str:
         """A sentence on the checkpoint that a failure leaves. Every rank calls it."""
         self.writer.finish()
-        return self.session.group.from_first(self.writer.what_is_kept())
+        return self.session.group.broadcast(self.writer.what_is_kept())
 
     def take_over_best(self, state: dict[str, Any], step: int) -> int | None:
         """Goes on with the best score of the run's own checkpoint. Returns the step that best.ckpt may be of."""
         *watched, score = state["best"]
-        same_metric = watched == [self.session.config.raw["checkpoint"].get("monitor"), self.config.mode]
+        same_metric = watched == [
+            self.session.config.raw["checkpoint"].get("monitor"),
+            self.config.mode,
+        ]
         if same_metric:
             self.best_model_score, self.best_step = score, state.get("best_step")
         # Without a monitor nothing overwrites it. Checkpoints of the first release do not hold its step.
@@ -91,13 +99,21 @@ class Saving(pl.callbacks.Checkpoint):
 
     def prepare(self, trainer: pl.Trainer) -> None:
         """Only once a save is in sight: a run that saves at its end alone should not pay for the memory."""
-        if not self._prepared and (self.config.every_n_steps or self.config.monitor or self.is_time(share=0.5)):
+        if not self._prepared and (
+            self.config.every_n_steps or self.config.monitor or self.is_time(share=0.5)
+        ):
             self._prepared = True
             weights = self.session.module.state_dict(keep_vars=True).values()
-            state = {id(each): each for each in weights if isinstance(each, torch.Tensor)}  # tied weights once
-            trims = self.session.hooked("on_save_checkpoint")  # such a hook often drops what is frozen
+            state = {
+                id(each): each for each in weights if isinstance(each, torch.Tensor)
+            }  # tied weights once
+            trims = self.session.hooked(
+                "on_save_checkpoint"
+            )  # such a hook often drops what is frozen
             saved = [each for each in state.values() if each.requires_grad or not trims]
-            saved += snapshot.tensors([list(optimizer.state.values()) for optimizer in trainer.optimizers])
+            saved += snapshot.tensors(
+                [list(optimizer.state.values()) for optimizer in trainer.optimizers]
+            )
             self.writer.reserve([each.detach() for each in saved])
 
     def check_monitor(self, trainer: pl.Trainer) -> None:
@@ -113,7 +129,9 @@ class Saving(pl.callbacks.Checkpoint):
         if name not in trainer.callback_metrics:
             return False
         value, best = float(trainer.callback_metrics[name]), self.best_model_score
-        if math.isnan(value) or (best is not None and (value >= best if self.config.mode == "min" else value <= best)):
+        if math.isnan(value) or (
+            best is not None and (value >= best if self.config.mode == "min" else value <= best)
+        ):
             return False
         self.best_model_score, self.best_step = value, self.session.loaders.position.step
         return True
@@ -141,7 +159,9 @@ class Saving(pl.callbacks.Checkpoint):
 
             parameters = [name for name, _ in session.module.named_parameters()]
             request = Request(step, best, wait, parameters, complete)
-            trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=request)
+            trainer.save_checkpoint(
+                self.last_model_path, weights_only=False, storage_options=request
+            )
             self._entry = None
             if has_hooks:
                 self._capturer.undo(now)
@@ -168,7 +188,7 @@ class Saving(pl.callbacks.Checkpoint):
             "per_device_batch_size": steps.batch.micro,
             "samples_per_epoch": steps.length,
             "dataset_length": len(steps.dataset)
-            if isinstance(steps, IndexedSteps) and steps.source.sampler is None
+            if isinstance(steps, IndexedStepSource) and steps.source.sampler is None
             else None,
             "logs": self.logs.merged([own["logs"] for own in by_rank]),
             "unwritten": self.csv.unwritten if self.csv else {},

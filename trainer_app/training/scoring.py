@@ -5,7 +5,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from trainer_app.control.pulse import Phase
+from trainer_app.protocol.heartbeat import Phase
 from trainer_app.training import states
 from trainer_app.training.loaders import Loaders
 from trainer_app.training.strategy import StepStrategy
@@ -25,7 +25,9 @@ class Scoring(pl.Callback):
         self.strategy.rank.mark(Phase.EVALUATING, slow=True)
         self.logs.stage, self._own, self._loader = None, 0, 0
 
-    def _batch(self, trainer: pl.Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def _batch(
+        self, trainer: pl.Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         self._end_batch()
         if dataloader_idx != self._loader:
             self._loader = dataloader_idx
@@ -35,7 +37,11 @@ class Scoring(pl.Callback):
         self._own += len(self.positions)
         self._undo_filler = None if self.positions else states.remember(module)
         self.logs.stage, self.logs.size = "eval", len(self.positions)
-        self.logs.loader = (passes[dataloader_idx].name, f"dataloader_idx_{dataloader_idx}") if passes[1:] else None
+        self.logs.loader = (
+            (passes[dataloader_idx].name, f"dataloader_idx_{dataloader_idx}")
+            if passes[1:]
+            else None
+        )
         self.strategy.rank.mark(Phase.EVALUATING, slow=True)
         self.strategy.seed(self.split, dataloader_idx, *self.positions[:1])
 

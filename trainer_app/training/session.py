@@ -15,12 +15,14 @@ from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.utilities import disable_possible_user_warnings, rank_zero_only
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from trainer_app.control.group import Group
-from trainer_app.control.pulse import Phase
-from trainer_app.control.rank import Rank
+from trainer_app.compat import lightning_names as names
 from trainer_app.data import seeds
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
-from trainer_app.training import build, names, private
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.rank import Rank
+from trainer_app.training import instantiate as build
+from trainer_app.training import private
 from trainer_app.training.loaders import Loaders
 from trainer_app.training.logs import Logs
 from trainer_app.training.scoring import Scoring
@@ -62,14 +64,14 @@ class Session:
         rank_zero_only.rank = rank.place.rank  # type: ignore[attr-defined]
         names.unify()
         _quieten()
-        self.group = Group(rank)
-        private.on_compile(lambda: rank.mark(Phase(rank.pulse.phase), slow=True))
-        if self.config.trainer.tf32 and self.group.device.type == "cuda":
+        self.group = Group(rank.place)
+        private.on_compile(lambda: rank.mark(Phase(rank.heartbeat.phase), slow=True))
+        if self.config.trainer.tf32 and self.group.device.torch_device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         self.datamodule = build.datamodule(self.config)
         self.module = build.model(self.config)
         self.callbacks = build.callbacks(self.config)
-        seeds.seed_all(self.config.seed, self.group.device)
+        seeds.seed_all(self.config.seed, self.group.device.torch_device)
         self.logs = Logs(self.group)
         self.strategy = StepStrategy(rank, self.group, self.logs)
         self.loaders = Loaders(rank, self.group, self.datamodule or self.module)
@@ -83,7 +85,7 @@ class Session:
         theirs = owner.prepare_data
 
         def prepare_data() -> None:
-            self.rank.pulse.mark(Phase.STARTING, None)
+            self.rank.heartbeat.mark(Phase.STARTING, None)
             with seeds.preserved():
                 theirs()
             self.rank.mark(Phase.STARTING, slow=True)
@@ -98,24 +100,36 @@ class Session:
     def hooked(self, hook: str, but: tuple[type, ...] = ()) -> bool:
         """Whether the module, or one of the user's callbacks, has that hook."""
         callbacks = [
-            each for each in self.users_callbacks() if hasattr(pl.Callback, hook) and not isinstance(each, but)
+            each
+            for each in self.users_callbacks()
+            if hasattr(pl.Callback, hook) and not isinstance(each, but)
         ]
-        return is_overridden(hook, self.module) or any(is_overridden(hook, each, pl.Callback) for each in callbacks)
+        return is_overridden(hook, self.module) or any(
+            is_overridden(hook, each, pl.Callback) for each in callbacks
+        )
 
     def require(self, *methods: str) -> None:
         """Any one of them."""
         if not any(is_overridden(method, self.module) for method in methods):
-            raise Refused(f"model._target_={self.config.model['_target_']} has no {methods[0]}().\nAdd one.")
+            raise Refused(
+                f"model._target_={self.config.model['_target_']} has no {methods[0]}().\nAdd one."
+            )
 
-    def trainer(self, folder: Path, first: Sequence[pl.Callback], loggers: Sequence[Logger] = ()) -> pl.Trainer:
+    def trainer(
+        self, folder: Path, first: Sequence[pl.Callback], loggers: Sequence[Logger] = ()
+    ) -> pl.Trainer:
         """`first` are the callbacks that run before the user's."""
-        config, device = self.config.trainer, self.group.device
+        config, device = self.config.trainer, self.group.device.torch_device
         extra, (steps, epochs) = config.extra, self.config.length
         plugins = [build.instantiate(node, "trainer.plugins") for node in extra.get("plugins", [])]
-        if config.precision == "16-mixed" and device.type == "cpu":  # Lightning would use bf16 instead
+        if (
+            config.precision == "16-mixed" and device.type == "cpu"
+        ):  # Lightning would use bf16 instead
             plugins.append(MixedPrecision("16-mixed", "cpu"))
-        if config.sync_batchnorm and device.type == "cpu" and self.group.world > 1:
-            self.rank.warn("trainer.sync_batchnorm works on GPUs only. Here, BatchNorm sees one microbatch.")
+        if config.sync_batchnorm and device.type == "cpu" and self.group.world_size > 1:
+            self.rank.warn(
+                "trainer.sync_batchnorm works on GPUs only. Here, BatchNorm sees one microbatch."
+            )
         profiler = extra.get("profiler") or _NoProfiler()
         arguments: dict[str, Any] = {
             "num_sanity_val_steps": 0,
@@ -123,9 +137,15 @@ class Session:
             "enable_model_summary": False,
             "enable_autolog_hparams": False,
             "check_val_every_n_epoch": None if isinstance(config.val_check_interval, int) else 1,
-            **{name: value for name, value in extra.items() if name not in _OURS and not name.startswith("limit_")},
+            **{
+                name: value
+                for name, value in extra.items()
+                if name not in _OURS and not name.startswith("limit_")
+            },
         }
-        if arguments["check_val_every_n_epoch"] is not None or isinstance(config.val_check_interval, int):
+        if arguments["check_val_every_n_epoch"] is not None or isinstance(
+            config.val_check_interval, int
+        ):
             arguments["val_check_interval"] = config.val_check_interval
         callbacks = [self.scoring, *first, *self.callbacks]
         for ours in self.scoring, *first:
@@ -137,18 +157,28 @@ class Session:
             strategy=self.strategy,
             precision=None if any(isinstance(p, Precision) for p in plugins) else config.precision,  # type: ignore[arg-type]
             plugins=plugins,
-            profiler=build.instantiate(profiler, "trainer.profiler") if isinstance(profiler, dict) else profiler,
+            profiler=build.instantiate(profiler, "trainer.profiler")
+            if isinstance(profiler, dict)
+            else profiler,
             logger=list(loggers),
             callbacks=callbacks,
             max_steps=steps or -1,
             max_epochs=epochs or -1,
-            limit_val_batches=0 if extra.get("limit_val_batches") == 0 and self.config.command != "evaluate" else None,
+            limit_val_batches=0
+            if extra.get("limit_val_batches") == 0 and self.config.command != "evaluate"
+            else None,
             log_every_n_steps=config.log_every_n_steps,
             gradient_clip_val=config.gradient_clip_val,
-            sync_batchnorm=config.sync_batchnorm and device.type == "cuda" and self.group.world > 1,
+            sync_batchnorm=config.sync_batchnorm
+            and device.type == "cuda"
+            and self.group.world_size > 1,
             deterministic=config.deterministic or None,  # type: ignore[arg-type]
-            enable_checkpointing=any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks),
-            enable_progress_bar=any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
+            enable_checkpointing=any(
+                isinstance(each, pl.callbacks.Checkpoint) for each in callbacks
+            ),
+            enable_progress_bar=any(
+                isinstance(each, pl.callbacks.ProgressBar) for each in callbacks
+            ),
             use_distributed_sampler=False,
             default_root_dir=folder,
             **arguments,

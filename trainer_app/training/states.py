@@ -20,15 +20,24 @@ def remember(module: nn.Module) -> Callable[[], None]:
     states = [(metric, copy.deepcopy(metric.metric_state)) for metric in _metrics(module).values()]
 
     def restore() -> None:
-        for items, length in lists:  # emptied and not removed, so that torch.cat still has something to join
-            items[length:] = apply_to_collection(items[length:], torch.Tensor, lambda t: t[:0] if t.ndim else t)
+        for (
+            items,
+            length,
+        ) in lists:  # emptied and not removed, so that torch.cat still has something to join
+            items[length:] = apply_to_collection(
+                items[length:], torch.Tensor, lambda t: t[:0] if t.ndim else t
+            )
         for buffer, content in buffers:
             buffer.detach().copy_(content)
         for metric, state in states:
             for name, old in state.items():
                 # An empty list keeps a tensor of no length, so that gathering it knows the type and the shape.
                 unused = isinstance(old, list) and not old
-                setattr(metric, name, [t[:0] for t in getattr(metric, name) if t.ndim] if unused else old)
+                setattr(
+                    metric,
+                    name,
+                    [t[:0] for t in getattr(metric, name) if t.ndim] if unused else old,
+                )
 
     return restore
 
@@ -37,7 +46,9 @@ def modes(module: nn.Module) -> dict[str, list[str]]:
     """What hooks switch during a run, and a state dict leaves out."""
     return {
         "evaluating": [name for name, each in module.named_modules() if not each.training],
-        "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+        "frozen": [
+            name for name, parameter in module.named_parameters() if not parameter.requires_grad
+        ],
     }
 
 

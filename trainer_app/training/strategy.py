@@ -13,20 +13,20 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app import transfer
-from trainer_app.control.group import Group
-from trainer_app.control.pulse import Phase
-from trainer_app.control.rank import Rank
 from trainer_app.data import seeds
-from trainer_app.data.loading import Micro
+from trainer_app.data.loading import Microbatch
 from trainer_app.data.steps import Step
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.rank import Rank
 from trainer_app.training import closures, private, states
+from trainer_app.training.checkpoint.live.weights import of_another_model
 from trainer_app.training.cluster import Cluster
 from trainer_app.training.finite import Losses
-from trainer_app.training.live.weights import of_another_model
 from trainer_app.training.logs import Logs
+from trainer_app.training.metrics.throughput import Throughput
 from trainer_app.training.replica import Replica
-from trainer_app.training.throughput import Throughput
 from trainer_app.training.weighting import Weighting
 
 _HALF = "16-mixed", "16-true"
@@ -38,16 +38,25 @@ class StepStrategy(DDPStrategy):
     _replica: Replica
 
     def __init__(self, rank: Rank, group: Group, logs: Logs) -> None:
-        super().__init__(parallel_devices=[group.device] * rank.place.devices, cluster_environment=Cluster(rank.place))
+        super().__init__(
+            parallel_devices=[group.device.torch_device] * rank.place.devices,
+            cluster_environment=Cluster(rank.place),
+        )
         self.rank, self.group, self.logs = rank, group, logs
-        self.losses, self.throughput = Losses(), Throughput(group.device)
+        self.losses, self.throughput = Losses(), Throughput(group.device.torch_device)
         self.before_setup: Callable[[], None] = lambda: None
         self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
-        self.load_weights: Callable[[Mapping[str, Any]], None] | None = None  # in place of Lightning's way
+        self.load_weights: Callable[[Mapping[str, Any]], None] | None = (
+            None  # in place of Lightning's way
+        )
         self.defers_optimizers = False  # a resume loads them itself, after the start hooks
-        self.stepped: list[Any] = []  # with manual optimization: the optimizers, since the last backward pass
+        self.stepped: list[
+            Any
+        ] = []  # with manual optimization: the optimizers, since the last backward pass
         self.slow = True  # until the first step is done
-        self.add_up: Callable[[Sequence[float]], Sequence[float]] = group.sum  # once per step
+        self.add_up: Callable[[Sequence[float]], Sequence[float]] = lambda n: group.sum(
+            n, "tag"
+        )  # once per step
         self.counted = True  # whether the last step was weighed by counts, or may have been
         self.watches_gradients = False  # a hook does, right after the backward pass
         self.after_start: Callable[[], None] = lambda: None
@@ -62,20 +71,26 @@ class StepStrategy(DDPStrategy):
         self.precision_plugin.convert_module(self.lightning_module)
         self.before_setup()
         owners = self.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
-        self._transfer_hooked = any(is_overridden(hook, owner) for hook in _TRANSFER for owner in owners)
+        self._transfer_hooked = any(
+            is_overridden(hook, owner) for hook in _TRANSFER for owner in owners
+        )
         self._own_optimizer_step = is_overridden("optimizer_step", self.lightning_module)
         super().setup(trainer)
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
         if self._transfer_hooked:
             return super().batch_to_device(batch, device, dataloader_idx)
-        return transfer.to_device(batch, device or self.group.device)
+        return transfer.to_device(batch, device or self.group.device.torch_device)
 
     def configure_ddp(self) -> None:
         module, config = self.lightning_module, self.rank.config.trainer
         if config.compile:
             # A CUDA graph's next run would overwrite the losses and the gradients that are still held.
-            mode = "default" if config.compile in (True, "default") else "max-autotune-no-cudagraphs"
+            mode = (
+                "default" if config.compile in (True, "default") else "max-autotune-no-cudagraphs"
+            )
             module.training_step = torch.compile(module.training_step, mode=mode)  # type: ignore[method-assign]
         # From its last gradient on, this rank only waits, and is not the stuck one.
         self._replica = Replica(module, config, self.group, lambda: self.mark(Phase.UPDATING))
@@ -86,7 +101,9 @@ class StepStrategy(DDPStrategy):
         return checkpoint or super().load_checkpoint(*args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.precision_plugin.convert_module(self.lightning_module)  # or float64 weights would pass through float32
+        self.precision_plugin.convert_module(
+            self.lightning_module
+        )  # or float64 weights would pass through float32
         try:
             if self.load_weights:
                 self.load_weights(checkpoint)
@@ -105,26 +122,28 @@ class StepStrategy(DDPStrategy):
         self.rank.mark(phase, self.slow)
 
     def seed(self, *names: object) -> None:
-        seeds.seed_all(seeds.derive(self.rank.config.seed, *names), self.group.device)
+        seeds.seed_all(seeds.derive(self.rank.config.seed, *names), self.group.device.torch_device)
 
     def begin_step(self, steps: Iterator[Step], number: int) -> Step | None:
         """Loads the next step's first microbatch, which is then `self.micro`."""
         self.throughput.start_step()
-        self.rank.pulse.turn += 1
+        self.rank.heartbeat.turn += 1
         self.mark(Phase.LOADING)
         if (step := next(steps, None)) is not None:
             self._step, self._number = step, number
-            self._micros: list[Micro] = []  # kept, because an optimizer such as LBFGS runs the step several times
+            self._micros: list[
+                Microbatch
+            ] = []  # kept, because an optimizer such as LBFGS runs the step several times
             self._take(0)
             self.throughput.loaded()
         return step
 
     def _take(self, turn: int) -> None:
         if turn == len(self._micros):
-            self._micros.append(next(self._step.micros))
+            self._micros.append(next(self._step.microbatches))
         self.micro, self._turn = self._micros[turn], turn
         self.logs.stage, self.logs.size = "train", len(self.micro.indices)
-        self.seed("step", self._number, turn * self.group.world + self.group.rank)
+        self.seed("step", self._number, turn * self.group.world_size + self.group.rank)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._arguments = args[1:]
@@ -138,7 +157,9 @@ class StepStrategy(DDPStrategy):
             self._take(0)
         # Until they are rescaled, gradients may be off by the count per sample, for which fp16 has no room.
         early = self.counted or self.watches_gradients or self.precision_plugin.precision in _HALF
-        self._weighting = Weighting(self._step.samples, self.group.world, module, self.add_up, early)
+        self._weighting = Weighting(
+            self._step.samples, self.group.world_size, module, self.add_up, early
+        )
         return self._forward(args[0])
 
     def _manual_step(self, *args: Any) -> Any:
@@ -154,26 +175,36 @@ class StepStrategy(DDPStrategy):
         self.mark(Phase.FORWARD)
         if not self.micro.indices and not self._undo_filler:
             self._undo_filler = states.remember(self.lightning_module)
-        last = self._turn + 1 == self._step.rounds
+        last = self._turn + 1 == self._step.microbatch_count
         with self.precision_plugin.train_step_context():
             return self._replica.forward(lambda: self._weigh(batch), last, self._number)
 
     def _weigh(self, batch: Any) -> Any:
         """Runs the module's step, and notes what its loss weighs. A step that returns None leaves its samples out."""
-        output = None if self.micro.batch is None else self.lightning_module.training_step(batch, *self._arguments)
+        output = (
+            None
+            if self.micro.batch is None
+            else self.lightning_module.training_step(batch, *self._arguments)
+        )
         parts = output if isinstance(output, Mapping) else {"loss": output}
         if "loss" not in parts or not isinstance(parts["loss"], torch.Tensor | None):
-            raise Failed(f"training_step returned {output!r:.200}.\nReturn the loss, a dict with a 'loss', or None.")
+            raise Failed(
+                f"training_step returned {output!r:.200}.\nReturn the loss, a dict with a 'loss', or None."
+            )
         count, size = parts.get("weight"), len(self.micro.indices)
         self._counted = count is not None
         weight = 0.0 if parts["loss"] is None else float(1 if count is None else count)
         if not weight >= 0:
-            raise Failed(f"training_step returned the weight {weight}.\nReturn the count that its loss is a mean over.")
+            raise Failed(
+                f"training_step returned the weight {weight}.\nReturn the count that its loss is a mean over."
+            )
         self._weight = (weight if self._counted else weight * size) if size else 0.0
         stand_in = self._replica.stand_in(parts["loss"], left_out=not weight)
         return output if stand_in is None else {**parts, "loss": stand_in}
 
-    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         module, step = self.lightning_module, self._step
         if not module.automatic_optimization:
             self.stepped = []  # this pass may reach their parameters too
@@ -181,9 +212,9 @@ class StepStrategy(DDPStrategy):
             factor = len(self.micro.indices) * self.world_size / step.samples
             return super().backward(closure_loss * factor, optimizer, *args, **kwargs)
         self.weighted_losses = []
-        for turn in range(step.rounds):
+        for turn in range(step.microbatch_count):
             loss = closure_loss if turn == 0 else self._next_loss(turn)
-            last = turn + 1 == step.rounds
+            last = turn + 1 == step.microbatch_count
             self.mark(Phase.BACKWARD)
             if self._weight:
                 self.losses.note(self._number, self.micro.indices, loss)
@@ -196,13 +227,15 @@ class StepStrategy(DDPStrategy):
         return closure_loss.detach()
 
     def _next_loss(self, turn: int) -> torch.Tensor:
-        self.rank.pulse.turn += 1
+        self.rank.heartbeat.turn += 1
         self.mark(Phase.LOADING)
         self.throughput.loading()
         self._take(turn)
         self.throughput.loaded()
         batch = self.micro.batch
-        output = self._forward(None if batch is None else private.to_device(self.lightning_module.trainer, batch))
+        output = self._forward(
+            None if batch is None else private.to_device(self.lightning_module.trainer, batch)
+        )
         loss: torch.Tensor = output["loss"] if isinstance(output, Mapping) else output
         return loss
 
@@ -222,7 +255,9 @@ class StepStrategy(DDPStrategy):
         if self._weighting.kinds[True]:
             self.throughput.tokens += self._weighting.own
         self.logs.size = len(self._micros[0].indices)
-        self.seed("update", self._number)  # alike on all ranks, for an optimizer or a hook that draws noise
+        self.seed(
+            "update", self._number
+        )  # alike on all ranks, for an optimizer or a hook that draws noise
 
     def wrap_closure(self, closure: closures.Closure) -> closures.Closure:
         """With automatic optimization: the closure that the module's `optimizer_step` gets."""
@@ -237,7 +272,9 @@ class StepStrategy(DDPStrategy):
         samples = len(self.micro.indices)
         return [(loss, samples)] if samples else [], self._step.samples
 
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
         def unless_left_out() -> Any:
             """With None, a loss scaler skips the step."""
             loss = closure()
@@ -258,11 +295,13 @@ class StepStrategy(DDPStrategy):
         """Unlike a callback's, it runs after the module's."""
         self.after_training()
 
-    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+    def all_gather(
+        self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False
+    ) -> torch.Tensor:
         """Shares are not padded, so ranks may bring unequal lengths, on which a collective would abort or hang."""
         if group not in (None, dist.group.WORLD) or self.world_size == 1:
             return super().all_gather(tensor, group, sync_grads)
-        most, least = self.group.most([tensor.numel(), -tensor.numel()])
+        most, least = self.group.max([tensor.numel(), -tensor.numel()], "tag")
         if most == -least:
             return super().all_gather(tensor, group, sync_grads)
         if self.logs.stage == "train":
@@ -270,7 +309,7 @@ class StepStrategy(DDPStrategy):
                 f"all_gather got {-least:.0f} elements on one rank and {most:.0f} on another in step {self._number}.\n"
                 "Set data.drop_last=true, and a global batch that ranks × accumulation divides."
             )
-        return torch.cat(self.group.gather(tensor.detach().cpu())).to(tensor.device)[None]
+        return torch.cat(self.group.all_gather(tensor.detach().cpu())).to(tensor.device)[None]
 
     def on_validation_start(self) -> None:
         module = self.lightning_module
@@ -278,7 +317,7 @@ class StepStrategy(DDPStrategy):
             ignored = private.ignored_by_ddp(module)
             for name, buffer in module.named_buffers():
                 if name not in ignored:
-                    self.group.overwrite(buffer)
+                    self.group.broadcast_tensor(buffer)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Not through DDP, whose forward pass is a collective: ranks may have unequal numbers of batches."""

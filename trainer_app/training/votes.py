@@ -3,15 +3,20 @@
 import time
 from collections.abc import Sequence
 
-from trainer_app.control.pulse import Phase
 from trainer_app.errors import Failed
+from trainer_app.protocol.heartbeat import Phase
 from trainer_app.training import finite
 from trainer_app.training.saving import Saving
 from trainer_app.training.session import Session
 
 _SHORT = 0.1  # seconds
 _AFTER_BACKWARD = ("backward", "on_after_backward")
-_UPDATING = ("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step", "lr_scheduler_step")
+_UPDATING = (
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+    "lr_scheduler_step",
+)
 _MAY_STOP = ("on_before_backward", *_AFTER_BACKWARD, *_UPDATING, "on_train_batch_end")
 
 
@@ -32,7 +37,7 @@ class Votes:
     def begin(self) -> None:
         session = self.session
         self._started = time.monotonic()
-        self._always = session.group.world == 1 or any(map(session.hooked, _MAY_STOP))
+        self._always = session.group.world_size == 1 or any(map(session.hooked, _MAY_STOP))
         session.strategy.watches_gradients = any(map(session.hooked, _AFTER_BACKWARD))
         session.strategy.add_up = self._add_up
 
@@ -40,7 +45,7 @@ class Votes:
         session, limit = self.session, self.session.config.trainer.max_time
         trainer = session.logs.trainer
         return [
-            session.rank.pulse.signal,
+            session.rank.heartbeat.signal,
             limit is not None and time.monotonic() - self._started >= limit,
             self.saving.is_time(),
             trainer.should_stop or self._wants_to_stop,
@@ -54,13 +59,13 @@ class Votes:
 
     def _fail_if(self, faulty: float) -> None:
         if faulty:
-            faults = self.session.group.gather(self.session.strategy.losses.fault)
+            faults = self.session.group.all_gather(self.session.strategy.losses.fault)
             raise Failed(finite.describe(faults, self.saving.what_is_kept()))
 
     def _add_up(self, weights: Sequence[float]) -> Sequence[float]:
         last, self._last_call = self._last_call, time.monotonic()
         call = self._always or self._last_call - last > _SHORT or any(self._ballot(wait=False))
-        *sums, calls = self.session.group.sum([*weights, call])
+        *sums, calls = self.session.group.sum([*weights, call], "tag")
         self._called = calls > 0
         return sums
 
@@ -77,13 +82,19 @@ class Votes:
         """With `wait`, losses that are still on a GPU are read."""
         session = self.session
         session.rank.mark(Phase.AGREEING)
-        signal, out_of_time, save_time, should_stop, faulty, trouble = session.group.most(self._ballot(wait))
+        signal, out_of_time, save_time, should_stop, faulty, trouble = session.group.max(
+            self._ballot(wait), "tag"
+        )
         self._fail_if(faulty)
-        self.signal, self.out_of_time, self.save_time = int(signal), bool(out_of_time), bool(save_time)
+        self.signal, self.out_of_time, self.save_time = (
+            int(signal),
+            bool(out_of_time),
+            bool(save_time),
+        )
         self.trouble = bool(trouble)
         session.logs.trainer.should_stop, self._wants_to_stop = bool(should_stop), False
 
     def check_losses(self) -> None:
         """Before a save, since a GPU's latest are still unread. It leaves what has been decided alone."""
         self.session.rank.mark(Phase.AGREEING)
-        self._fail_if(self.session.group.most([self._faulty(wait=True)])[0])
+        self._fail_if(self.session.group.max([self._faulty(wait=True)], "tag")[0])

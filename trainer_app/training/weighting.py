@@ -50,15 +50,21 @@ class Weighting:
     def _agree(self) -> float:
         self.total, by_samples, by_count = self.add_up([self.own, *self.kinds])
         if by_samples and by_count:
-            raise Failed("training_step returned a weight for some microbatches only.\nReturn it for all or none.")
+            raise Failed(
+                "training_step returned a weight for some microbatches only.\nReturn it for all or none."
+            )
         self.counted = by_count > 0
         return self.total / self.world
 
     def _rebase(self, basis: float) -> None:
         if self.basis and basis != self.basis:
-            private.scale_all([p.grad for p in self.module.parameters() if p.grad is not None], self.basis / basis)
+            private.scale_all(
+                [p.grad for p in self.module.parameters() if p.grad is not None], self.basis / basis
+            )
 
 
 def nothing(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
     """A loss of zero that reaches every parameter, since DDP waits for each one's gradient."""
-    return torch.stack([parameter.flatten()[:0].sum().real.float() for parameter in parameters]).sum()
+    return torch.stack(
+        [parameter.flatten()[:0].sum().real.float() for parameter in parameters]
+    ).sum()

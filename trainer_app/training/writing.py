@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 
-from trainer_app.control.rank import Rank
 from trainer_app.errors import Failed
+from trainer_app.protocol.rank import Rank
 from trainer_app.runs import checkpoints
 from trainer_app.runs.files import shown, sync
 from trainer_app.runs.folder import RunFolder
-from trainer_app.training import snapshot
+from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.reading import OURS
 
 _LARGE = 32 * 2**20  # below this, waiting costs less than a checkpoint lost to a kill
@@ -74,7 +74,9 @@ class Writer(TorchCheckpointIO):
         if self._first and not self._writing and _is_large(state):
             self._writing = self._thread.submit(self._copier.reserve, state)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
         left_out = snapshot.simplify(checkpoint)
         if not isinstance(request := storage_options, Request):  # the user's own ModelCheckpoint
             return super().save_checkpoint(checkpoint, self._followed(path), storage_options)
@@ -85,7 +87,7 @@ class Writer(TorchCheckpointIO):
                 "Resuming does not need them. Pass them to load_from_checkpoint."
             )
         self.finish()
-        self.rank.pulse.writing = True
+        self.rank.heartbeat.writing = True
         if request.wait or not _is_large(snapshot.tensors(checkpoint)):
             if self.rank.place.gpu is not None:
                 return self._write(self._copier.copy(checkpoint), request)
@@ -98,22 +100,33 @@ class Writer(TorchCheckpointIO):
         folder, keep = self.folder, self.rank.config.checkpoint.keep
         try:
             self._refuse_nan(checkpoint, request)
-            with suppress(OSError):  # no checkpoint reaches the disk before the rows that lead up to it
+            with suppress(
+                OSError
+            ):  # no checkpoint reaches the disk before the rows that lead up to it
                 sync(folder.metrics)
             checkpoints.commit(
-                folder.checkpoints, request.step, lambda f: torch.save(checkpoint, f), best=request.best, keep=keep
+                folder.checkpoints,
+                request.step,
+                lambda f: torch.save(checkpoint, f),
+                best=request.best,
+                keep=keep,
             )
             if self._first:
                 folder.mark(saved=True)
         except (OSError, RuntimeError) as error:
-            cause = error if isinstance(error, OSError) else error.__context__ or error  # torch.save wraps it
-            fix = folder.displacement() or "Free some space or make the folder writable, and start again."
+            cause = (
+                error if isinstance(error, OSError) else error.__context__ or error
+            )  # torch.save wraps it
+            fix = (
+                folder.displacement()
+                or "Free some space or make the folder writable, and start again."
+            )
             raise Failed(
                 f"cannot save the checkpoint of step {request.step} in {shown(folder.checkpoints)}: "
                 f"{getattr(cause, 'strerror', cause)}.\n{self.what_is_kept()} {fix}"
             ) from None
         finally:
-            self.rank.pulse.writing = False
+            self.rank.heartbeat.writing = False
         self._first = False
         self._tell_of_objects()
 
@@ -131,7 +144,9 @@ class Writer(TorchCheckpointIO):
         """Warns at the first checkpoint that cannot be opened without unpickling Python objects."""
         if self._told_of_objects or self.rank.config.trust_checkpoint:
             return
-        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(self.folder.checkpoints / checkpoints.LAST):
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(
+            self.folder.checkpoints / checkpoints.LAST
+        ):
             self._told_of_objects = True
             self.rank.warn(
                 f"the checkpoint holds Python objects ({', '.join(objects)}).\n"

@@ -2,7 +2,9 @@
 
 from trainer_app.verify.trace import Cause
 
-_SEEDED = "Draw from torch, numpy.random or random, which are seeded, and keep no generator of your own."
+_SEEDED = (
+    "Draw from torch, numpy.random or random, which are seeded, and keep no generator of your own."
+)
 _WORDS = {
     "batch_norm": (
         "BatchNorm{} normalizes over a microbatch, whose size depends on the layout.\n"

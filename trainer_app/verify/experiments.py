@@ -13,10 +13,12 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from trainer_app.control.pulse import Phase
 from trainer_app.data import seeds
 from trainer_app.data.steps import Position
-from trainer_app.training import announce, private, snapshot
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.training import private
+from trainer_app.training import summary as announce
+from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.session import Session
 from trainer_app.verify import attributes, reductions
 from trainer_app.verify.digests import digest
@@ -29,7 +31,9 @@ def causes(session: Session, trainer: pl.Trainer) -> list[Cause]:
     module = session.module
     if not module.automatic_optimization:  # its step cannot be called without training
         listed = {"batch_norm": announce.batch_norms(module), "dropout": announce.dropouts(module)}
-        return [Cause(kind, names[0]) for kind, names in listed.items() if names] or [Cause("manual")]
+        return [Cause(kind, names[0]) for kind, names in listed.items() if names] or [
+            Cause("manual")
+        ]
     session.logs.stage, session.logs.size = "train", 0
     bench = _Bench(session, trainer)
     # An experiment that the module does not survive shows nothing, and the comparison stands without it.
@@ -47,10 +51,14 @@ class _Bench:
         self.session, self.trainer, self.module = session, trainer, session.module
         self.steps = session.loaders.steps()
         self.found: list[Cause] = []
-        self._context: Callable[[], Any] = nullcontext  # without autocast, whose rounding would hide a small flaw
+        self._context: Callable[[], Any] = (
+            nullcontext  # without autocast, whose rounding would hide a small flaw
+        )
         self._held: list[tuple[attributes.Attribute, Any]] = []
         dtypes = {each.dtype for each in self.module.parameters()}
-        single = 5e-5 if session.group.device.type == "cpu" else 2e-3  # a GPU may multiply in TF32
+        single = (
+            5e-5 if session.group.device.torch_device.type == "cpu" else 2e-3
+        )  # a GPU may multiply in TF32
         self.noise = 2e-2 if dtypes & {torch.float16, torch.bfloat16} else single
 
     def loss(self, samples: list[Any], seed: int = 0, restore: bool = True) -> tuple[float, float]:
@@ -59,7 +67,7 @@ class _Bench:
         for attribute, value in self._held if restore else ():
             setattr(attribute.owner, attribute.name, _copy(value))
         batch = private.to_device(self.trainer, self._collated(samples, 0))
-        seeds.seed_all(seed, self.session.group.device)
+        seeds.seed_all(seed, self.session.group.device.torch_device)
         step = self.module.training_step
         with self._context():
             output: Any = step(batch, *[0][: len(inspect.signature(step).parameters) - 1])
@@ -71,7 +79,9 @@ class _Bench:
         seeds.seed_host(seed)
         return self.steps.source.collate([_copy(sample) for sample in samples])
 
-    def _varies(self, samples: list[Any], tries: tuple[int, ...] = (0, 0, 0), restore: bool = True) -> bool:
+    def _varies(
+        self, samples: list[Any], tries: tuple[int, ...] = (0, 0, 0), restore: bool = True
+    ) -> bool:
         """`tries` are seeds."""
         first, *others = (self.loss(samples, seed, restore)[0] for seed in tries)
         return any(abs(other - first) > self.noise * abs(first) for other in others)
@@ -93,13 +103,19 @@ class _Bench:
             return
         norms = self._without_batch_norm(some)
         if self._held and self._varies(some, restore=False):
-            self.found.append(Cause("moving_state", ", ".join(n for n in moved if n.rpartition(".")[0] not in norms)))
+            self.found.append(
+                Cause(
+                    "moving_state", ", ".join(n for n in moved if n.rpartition(".")[0] not in norms)
+                )
+            )
         collated = [digest(self._collated(some, seed)) for seed in (0, 0, 1, 2)]
         if collated[0] == collated[1] and len(set(collated)) > 1:
             self.found.append(Cause("random_collate"))
         elif self._without_randomness(some):
             size = 2 if min(self.steps.batch.micro, len(samples)) >= 6 else 1
-            groups = [samples[start : start + size] for start in range(0, len(samples) - size + 1, size)]
+            groups = [
+                samples[start : start + size] for start in range(0, len(samples) - size + 1, size)
+            ]
             if kind := reductions.flaw(self.loss, groups, self.noise):
                 self.found.append(Cause(kind))
 

@@ -37,9 +37,13 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=torch.float64))
 
 
-def _relative(distances: dict[str, float], sizes: dict[str, float], share: float) -> dict[str, float]:
+def _relative(
+    distances: dict[str, float], sizes: dict[str, float], share: float
+) -> dict[str, float]:
     floor = share * math.hypot(*sizes.values())
-    return {name: gap and gap / max(sizes[name] + floor, gap / 1e6) for name, gap in distances.items()}
+    return {
+        name: gap and gap / max(sizes[name] + floor, gap / 1e6) for name, gap in distances.items()
+    }
 
 
 def between(ours: Tensors, theirs: Tensors, share: float = _SHARE) -> dict[str, float]:
@@ -52,7 +56,9 @@ def between(ours: Tensors, theirs: Tensors, share: float = _SHARE) -> dict[str, 
     return _relative(distances, sizes, share)
 
 
-def of_updates(ours: Tensors, theirs: Tensors, before: Tensors, gradients: Tensors) -> dict[str, float]:
+def of_updates(
+    ours: Tensors, theirs: Tensors, before: Tensors, gradients: Tensors
+) -> dict[str, float]:
     """How far two updates from the same weights are apart, as a share of the update.
 
     Each element counts by its gradient. Adam moves an element whose gradient is mere rounding as far as any other, in
@@ -61,8 +67,15 @@ def of_updates(ours: Tensors, theirs: Tensors, before: Tensors, gradients: Tenso
     distances, sizes = {}, {}
     for name, gradient in gradients.items():
         if name in theirs and name in before and ours[name].shape == theirs[name].shape:
-            own, other, old, weight = flat(ours[name]), flat(theirs[name]), flat(before[name]), flat(gradient)
-            beyond_last_bit = (own - other).abs_().sub_(own.abs(), alpha=torch.finfo(ours[name].dtype).eps)
+            own, other, old, weight = (
+                flat(ours[name]),
+                flat(theirs[name]),
+                flat(before[name]),
+                flat(gradient),
+            )
+            beyond_last_bit = (
+                (own - other).abs_().sub_(own.abs(), alpha=torch.finfo(ours[name].dtype).eps)
+            )
             distances[name] = _norm(beyond_last_bit.clamp_(min=0).mul_(weight))
             sizes[name] = max(_norm((own - old).mul_(weight)), _norm((other - old).mul_(weight)))
     return _relative(distances, sizes, _SHARE)

@@ -16,7 +16,9 @@ def flaw(loss: Loss, groups: list[list[Any]], noise: float) -> str | None:
     for group, once, _ in alone[:3]:
         twice, thrice = loss(group * 2)[0], loss(group * 3)[0]
         if abs(growth := twice - once) > slack:  # no mean changes when each sample is there twice
-            return "summed" if abs(thrice - twice - growth) <= _FIT * abs(growth) + slack else "mixing"
+            return (
+                "summed" if abs(thrice - twice - growth) <= _FIT * abs(growth) + slack else "mixing"
+            )
     found = None
     for (a, loss_a, weight_a), (b, loss_b, weight_b) in zip(alone[::2], alone[1::2], strict=False):
         joined = loss(a + b)[0]

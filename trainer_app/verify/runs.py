@@ -7,11 +7,11 @@ from typing import Any
 
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
-from trainer_app.control import signals
-from trainer_app.control.console import Quiet
-from trainer_app.control.outcome import Ended, Outcome
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import ceil_div, fits_itself
+from trainer_app.protocol import signals
+from trainer_app.protocol.console import Quiet
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.verify.trace import Trace
 
 ENTRY = "trainer_app.verify.record:main"
@@ -25,7 +25,9 @@ _DOING = {
 
 
 def _changed(config: Config, **groups: dict[str, Any]) -> Config:
-    return parse(config.raw | {name: config.raw[name] | changes for name, changes in groups.items()})
+    return parse(
+        config.raw | {name: config.raw[name] | changes for name, changes in groups.items()}
+    )
 
 
 def _out_of_memory(outcome: Outcome) -> bool:
@@ -45,8 +47,15 @@ class Runs:
     fitted: int | None = None
 
     def __post_init__(self) -> None:
-        trainer = {"max_time": None, "enable_progress_bar": False, "profiler": None, "check_replicas": True}
-        self.config = _changed(self.agent.config, logger={"kind": "csv"}, checkpoint={"monitor": None}, trainer=trainer)
+        trainer = {
+            "max_time": None,
+            "enable_progress_bar": False,
+            "profiler": None,
+            "check_replicas": True,
+        }
+        self.config = _changed(
+            self.agent.config, logger={"kind": "csv"}, checkpoint={"monitor": None}, trainer=trainer
+        )
 
     def read(self, role: str) -> Trace:
         return Trace.read(self.scratch / f"{role}.json")
@@ -57,7 +66,13 @@ class Runs:
         folder = self.scratch / ("stopped" if role == "resumed" else role)
         if agent.first:
             folder.mkdir(exist_ok=True)
-        args = {"scratch": str(self.scratch), "role": role, "steps": steps, "folder": str(folder), **where}
+        args = {
+            "scratch": str(self.scratch),
+            "role": role,
+            "steps": steps,
+            "folder": str(folder),
+            **where,
+        }
         before, agent.config, agent.console = (agent.config, agent.console), config, Quiet()
         agent.facts.clear()
         try:
@@ -68,9 +83,17 @@ class Runs:
     def _require(self, role: str, outcome: Outcome) -> None:
         if outcome.status == "stopped":
             number = outcome.signal or signal.SIGTERM
-            raise Ended(replace(outcome, signal=number, text=f"stopped by {signals.name(number)}, with no verdict"))
+            raise Ended(
+                replace(
+                    outcome,
+                    signal=number,
+                    text=f"stopped by {signals.name(number)}, with no verdict",
+                )
+            )
         if outcome.status != "finished":
-            raise Ended(replace(outcome, text=f"verify could not train {_DOING[role]}" * (role != "layout")))
+            raise Ended(
+                replace(outcome, text=f"verify could not train {_DOING[role]}" * (role != "layout"))
+            )
 
     def _fitting(self, role: str, steps: int, config: Config) -> tuple[Outcome, int | None]:
         """Halves the microbatch until it fits, where the config leaves it to memory."""
@@ -88,7 +111,9 @@ class Runs:
         """Returns G, and the number of steps, which is less than `STEPS` in a shorter run."""
         outcome, self.fitted = self._fitting("layout", STEPS, self.config)
         self._require("layout", outcome)
-        size, steps = self.agent.share(lambda: ((trace := self.read("layout")).size, len(trace.steps)))
+        size, steps = self.agent.share(
+            lambda: ((trace := self.read("layout")).size, len(trace.steps))
+        )
         return size, steps
 
     def reference(self, size: int, steps: int) -> bool:
@@ -107,13 +132,20 @@ class Runs:
         if outcome.status != "stopped" or self.agent.share(lambda: self._is_cut_short(stop)):
             self._require("stopped", outcome)
             return False
-        where = {"checkpoint": str(self.scratch / "stopped" / "checkpoints" / "last.ckpt"), "same_run": True}
+        where = {
+            "checkpoint": str(self.scratch / "stopped" / "checkpoints" / "last.ckpt"),
+            "same_run": True,
+        }
         # The checkpoint is the one that this command has just written, in a folder of its own.
         trusting = parse(self.config.raw | {"trust_checkpoint": True})
-        self._require("resumed", self._run("resumed", steps - stop, trusting, fitted=self.fitted, **where))
+        self._require(
+            "resumed", self._run("resumed", steps - stop, trusting, fitted=self.fitted, **where)
+        )
         return True
 
     def _is_cut_short(self, stop: int) -> bool:
         """Whether the stop was the user's, and not ours."""
         began = (self.scratch / "stopped.json").exists()
-        return bool(self.agent.requests.number) or not began or len(self.read("stopped").steps) < stop
+        return (
+            bool(self.agent.requests.number) or not began or len(self.read("stopped").steps) < stop
+        )

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from trainer_app.control.outcome import Outcome
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import table
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import advice, verdict
 from trainer_app.verify.runs import Runs
 from trainer_app.verify.trace import Trace
@@ -18,7 +18,11 @@ Rows = list[tuple[str, str]]
 
 
 def verify(agent: Agent, start: dict[str, str | None]) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="trainer_app-verify-") if agent.first else nullcontext("") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="trainer_app-verify-")
+        if agent.first
+        else nullcontext("") as scratch
+    ):
         runs = Runs(agent, Path(agent.share(lambda: scratch)), start)
         size, steps = runs.layout()
         if agent.first:
@@ -41,7 +45,9 @@ class _Judge:
 
     def outcome(self) -> Outcome:
         limit = 0 if self.exact else self.limit
-        if len(self.layout.steps) > 1 and (found := verdict.of_repeat(self.layout, self.runs.read("stopped"), limit)):
+        if len(self.layout.steps) > 1 and (
+            found := verdict.of_repeat(self.layout, self.runs.read("stopped"), limit)
+        ):
             # Nothing else can be told from runs that differ anyway.
             self.faults.append(("two starts on this layout are not the same run", found))
         else:
@@ -51,14 +57,18 @@ class _Judge:
             self.runs.agent.console.line(table(self.rows))
         if self.faults:
             return Outcome("failed", self._faults(), "error")
-        result = "the same run" if other_layout else "no fault found, but no other layout was compared"
+        result = (
+            "the same run" if other_layout else "no fault found, but no other layout was compared"
+        )
         return Outcome("finished", text=table([("result", result)]))
 
     def _layouts(self) -> bool:
         """Whether there were two layouts to compare."""
         layout, reference = self.layout, self.reference
         if reference is None:
-            self.rows.append(("against", "not compared: one device cannot hold a step of this model"))
+            self.rows.append(
+                ("against", "not compared: one device cannot hold a step of this model")
+            )
             return False
         synced = layout.on_gpu and self.trainer.sync_batchnorm and layout.accumulation == 1
         other = (layout.world, layout.accumulation) != (reference.world, reference.accumulation)
@@ -67,23 +77,41 @@ class _Judge:
             self.rows.append(("against", f"one process · {reference.split}{why}"))
         else:
             advised = "Give trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches to compare one."
-            self.rows.append(("against", f"itself: this is one process, so no other layout is compared.\n{advised}"))
+            self.rows.append(
+                (
+                    "against",
+                    f"itself: this is one process, so no other layout is compared.\n{advised}",
+                )
+            )
         if found := verdict.of_layouts(layout, reference, self.limit, synced):
             self.faults.append(("this layout and one process are not the same run", found))
             return other
         self.rows += self._agreement(reference)
-        causes = [c for c in reference.causes if c.kind != "manual" and not (synced and c.kind == "batch_norm")]
-        self.rows += [("limit", f"another layout may differ: {advice.explain(cause)}") for cause in causes]
+        causes = [
+            c
+            for c in reference.causes
+            if c.kind != "manual" and not (synced and c.kind == "batch_norm")
+        ]
+        self.rows += [
+            ("limit", f"another layout may differ: {advice.explain(cause)}") for cause in causes
+        ]
         return other
 
     def _agreement(self, reference: Trace) -> Rows:
         steps = self.layout.steps
-        samples = f"the same {sum(len(step.samples) for step in steps):,} in {count(len(steps), 'step')}"
-        gaps = " · ".join(f"{name} {gap:.1e}" for name, gap in verdict.largest_gaps(self.layout, reference).items())
+        samples = (
+            f"the same {sum(len(step.samples) for step in steps):,} in {count(len(steps), 'step')}"
+        )
+        gaps = " · ".join(
+            f"{name} {gap:.1e}"
+            for name, gap in verdict.largest_gaps(self.layout, reference).items()
+        )
         rows = [("samples", f"{samples}, by index and content")]
         rows.append(("gaps", f"{gaps} · tolerance {self.limit:.0e} for {self.layout.precision}"))
         if skipped := sorted({step.step for step in (*steps, *reference.steps) if step.overflowed}):
-            rows.append(("skipped", f"the gradients overflowed, and are not compared, in steps {skipped}"))
+            rows.append(
+                ("skipped", f"the gradients overflowed, and are not compared, in steps {skipped}")
+            )
         return rows
 
     def _resume(self, limit: float) -> None:
@@ -93,15 +121,26 @@ class _Judge:
         resumed = self.runs.read("resumed")
         stop = resumed.steps[0].step - 1
         if found := verdict.of_resume(self.layout, resumed, limit):
-            self.faults.append((f"a run that is resumed after step {stop:,} is not the same run", found))
+            self.faults.append(
+                (f"a run that is resumed after step {stop:,} is not the same run", found)
+            )
         else:
-            how = "bit for bit" if self.exact else "within the tolerance; trainer.deterministic=true compares the bits"
-            self.rows.append(("resume", f"stopped after step {stop:,} and resumed: the same, {how}"))
+            how = (
+                "bit for bit"
+                if self.exact
+                else "within the tolerance; trainer.deterministic=true compares the bits"
+            )
+            self.rows.append(
+                ("resume", f"stopped after step {stop:,} and resumed: the same, {how}")
+            )
 
     def _faults(self) -> str:
         lines, said = [], set()
         for title, found in self.faults:
-            lines += [f"{title}. They first differ in step {found.step:,}:", *(f"  {what}" for what in found.what)]
+            lines += [
+                f"{title}. They first differ in step {found.step:,}:",
+                *(f"  {what}" for what in found.what),
+            ]
             for cause in found.causes:
                 lines += [] if cause.kind in said else [f"Likely cause: {advice.explain(cause)}"]
                 said.add(cause.kind)

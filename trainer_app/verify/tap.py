@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trainer_app.data.loading import Micro
-from trainer_app.data.steps import Position, Step, Steps
+from trainer_app.data.loading import Microbatch
+from trainer_app.data.steps import Position, Step, StepSource
 from trainer_app.training.loaders import Loaders
 from trainer_app.verify.digests import digest
 
@@ -15,18 +15,20 @@ class Tap:
 
     def __init__(self, loaders: Loaders) -> None:
         self.samples: list[list[str]] = []  # this rank's, in the current step
-        self._tapped: Steps | None = None
-        self._training = False  # others collate too. Workers are forked while it is set, and keep it
+        self._tapped: StepSource | None = None
+        self._training = (
+            False  # others collate too. Workers are forked while it is set, and keep it
+        )
         build = loaders.steps
 
-        def steps() -> Steps:
+        def steps() -> StepSource:
             if (built := build()) is not self._tapped:
                 self._tap(built)
             return built
 
         loaders.steps = steps  # type: ignore[method-assign]
 
-    def _tap(self, steps: Steps) -> None:
+    def _tap(self, steps: StepSource) -> None:
         self._tapped, collate, epoch = steps, steps.source.collate, steps.epoch
 
         def marking(samples: list[Any]) -> Any:
@@ -38,11 +40,11 @@ class Tap:
         def tapped(at: Position) -> Iterator[Step]:
             for step in epoch(at):
                 self.samples = []
-                yield replace(step, micros=self._unmarked(step.micros))
+                yield replace(step, microbatches=self._unmarked(step.microbatches))
 
         steps.source.collate, steps.epoch = marking, tapped  # type: ignore[method-assign]
 
-    def _unmarked(self, micros: Iterator[Micro]) -> Iterator[Micro]:
+    def _unmarked(self, micros: Iterator[Microbatch]) -> Iterator[Microbatch]:
         while True:
             self._training = True
             micro = next(micros, None)
@@ -50,5 +52,7 @@ class Tap:
             if micro is None:
                 return
             batch, marks = micro.batch
-            self.samples += [[str(index), mark] for index, mark in zip(micro.indices, marks, strict=False)]
-            yield Micro(batch, micro.indices)
+            self.samples += [
+                [str(index), mark] for index, mark in zip(micro.indices, marks, strict=False)
+            ]
+            yield Microbatch(batch, micro.indices)

@@ -27,7 +27,9 @@ class StepTrace:
     gradients: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     buffers: dict[str, float] = field(default_factory=dict)
-    unequal: list[str] = field(default_factory=list)  # the weights and buffers that differ in any bit
+    unequal: list[str] = field(
+        default_factory=list
+    )  # the weights and buffers that differ in any bit
 
 
 @dataclass
@@ -52,5 +54,8 @@ class Trace:
     @classmethod
     def read(cls, path: Path) -> "Trace":
         content = json.loads(path.read_text())
-        steps, causes = [StepTrace(**step) for step in content["steps"]], [Cause(**c) for c in content["causes"]]
+        steps, causes = (
+            [StepTrace(**step) for step in content["steps"]],
+            [Cause(**c) for c in content["causes"]],
+        )
         return cls(**content | {"steps": steps, "causes": causes})

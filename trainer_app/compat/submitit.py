@@ -1,0 +1,23 @@
+"""The private parts of submitit. They are imported late, since few commands need them."""
+
+from typing import Any
+
+
+def expand_hosts(nodelist: str) -> list[str]:
+    """Returns the host names in a Slurm node list such as `gpu[01-02],cpu7`.
+
+    submitit's public function reads only the allocation's list, and not a step's.
+    """
+    from submitit.slurm.slurm import _parse_node_list
+
+    return _parse_node_list(nodelist)
+
+
+def sbatch_script(command: str, folder: str, parameters: dict[str, Any]) -> str:
+    """Returns the script that submitit would submit.
+
+    Its public executor needs Slurm to be installed, and makes folders.
+    """
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    return _make_sbatch_string(command, folder, **parameters)

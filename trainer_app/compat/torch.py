@@ -1,0 +1,71 @@
+"""The private parts of torch."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
+
+
+def pin_memory(batch: Any) -> Any:
+    """Returns the batch in pinned memory, as a DataLoader with `pin_memory=True` would."""
+    return _pin_memory(batch)
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    """Returns a number that rises each time the tensor is changed in place."""
+    return tensor._version
+
+
+def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
+    """Multiplies the tensors in place, with one kernel for all on a GPU."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    """Returns the names of the parameters and buffers that DDP was told to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    """Counts the forward and backward hooks that are registered on the module itself."""
+    hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]
+    return sum(map(len, hooks))
+
+
+def import_compiler() -> None:
+    """Imports Dynamo now. Optimizers import it on first use, which each rank would pay for."""
+    import torch._dynamo  # noqa: F401
+
+
+@contextmanager
+def calling_on_compile(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back whenever `torch.compile` starts to compile something, which may be at any step."""
+    from torch._dynamo.callback import callback_handler
+
+    def on_start(*_: Any) -> None:
+        callback()
+
+    callback_handler.register_start_callback(on_start)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed it
+            callback_handler.remove_start_callback(on_start)
+
+
+def make_gloo_threads_yield() -> None:
+    """Runs Gloo's socket threads under SCHED_BATCH. They end with their process group.
+
+    Such a thread spins on a lock that Gloo's workers hold while they send. Where all cores are
+    in use, it wakes up, displaces that very worker, and spins away a whole time slice. Under
+    SCHED_BATCH it gets the same share of the processor, but displaces nothing when it wakes.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # the thread has ended, or a sandbox forbids this
+            if (thread / "comm").read_bytes().strip() == b"gloo_tcp_loop":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,125 @@
+"""The job's process group, and collectives for the small values that ranks agree on.
+
+Those values travel over the CPU, so that no GPU has to wait for them. Every rank must call the
+same collectives in the same order.
+"""
+
+import operator
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from trainer_app.compat.torch import make_gloo_threads_yield
+from trainer_app.distributed.device import device_for
+from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
+from trainer_app.protocol.rank import Place
+
+T = TypeVar("T")
+
+# The supervisor decides what is a hang, because it can name the rank that is stuck.
+_NO_TIMEOUT = timedelta(days=20)
+
+
+def _connect_to_store(place: Place) -> dist.Store:
+    """Returns the key-value store through which the ranks find each other. Rank 0 serves it."""
+    if place.world_size == 1:
+        return dist.HashStore()
+    return dist.TCPStore(
+        place.address,
+        place.port,
+        is_master=place.rank == 0,
+        timeout=_NO_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=place.listener,
+        use_libuv=torch.__version__ >= "2.13",  # an older libuv server may refuse a descriptor
+    )
+
+
+class Group:
+    """All ranks of the job. Creating it joins torch's default process group."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self.rank = place.rank
+        self.world_size = place.world_size
+        self.device = device_for(place.gpu)
+
+        store = _connect_to_store(place)
+        self.device.make_current()
+        device_id = None
+        if self.device.is_accelerator:
+            device_id = self.device.torch_device
+        dist.init_process_group(
+            self.device.backend,
+            store=store,
+            rank=self.rank,
+            world_size=self.world_size,
+            timeout=_NO_TIMEOUT,
+            device_id=device_id,
+        )
+        self._cpu_group = None
+        if self.world_size > 1:
+            self._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        make_gloo_threads_yield()
+
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's value. It takes milliseconds, so keep it out of the step."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self._cpu_group)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Returns every rank's value on rank 0, and an empty list on the others."""
+        values = []
+        if self.rank == 0:
+            values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self._cpu_group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Returns rank 0's value."""
+        box: list[Any] = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._cpu_group)
+        return cast(T, box[0])
+
+    def broadcast_tensor(self, tensor: torch.Tensor) -> None:
+        """Overwrites a tensor on the device with rank 0's values."""
+        contiguous = tensor.detach().contiguous()  # NCCL takes no other
+        dist.broadcast(contiguous, 0)
+        # An expanded constant cannot be written to, so write only where the values differ.
+        if not tensor.is_contiguous() and not contiguous.equal(tensor):
+            tensor.detach().copy_(contiguous)
+
+    def max(self, numbers: Sequence[float], tag: str) -> Sequence[float]:
+        """Returns the maximum of each number over the ranks.
+
+        `tag` names the purpose. Ranks that meet with different tags fail, and say so.
+        """
+        if self.world_size == 1:
+            return numbers
+        return self._scalars.reduce(numbers, max, tag)
+
+    def sum(self, numbers: Sequence[float], tag: str) -> Sequence[float]:
+        """Returns the sum of each number over the ranks. See `max` for `tag`."""
+        if self.world_size == 1:
+            return numbers
+        return self._scalars.reduce(numbers, operator.add, tag)
+
+    def any(self, flag: bool, tag: str) -> bool:
+        """Returns whether the flag is true on any rank. See `max` for `tag`."""
+        return bool(self.max([flag], tag)[0])
+
+    def barrier(self, tag: str) -> None:
+        """Waits until every rank has come here. See `max` for `tag`."""
+        self.max([], tag)
+
+    @cached_property
+    def _scalars(self) -> ScalarAllReduce:
+        return ScalarAllReduce.connect(self._place, self.all_gather)

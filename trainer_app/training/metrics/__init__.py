@@ -1,0 +1,1 @@
+"""Values that the module logs: collecting them, reducing them over ranks, and writing them."""

@@ -1,0 +1,1 @@
+"""How the model is spread over the ranks: one device, or DDP."""

@@ -1,0 +1,1 @@
+"""One optimizer step, from loading its microbatches to updating the weights."""
