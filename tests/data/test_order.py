@@ -60,7 +60,7 @@ def test_step_k_takes_the_same_samples_on_any_ranks(world, more, times, size):
     batch, order, taken = Batch(world + more, world, times), Shuffled(size, 1, 4), {}
     for rank in range(world):
         steps = IndexedStepSource(
-            source(size), batch, 1, SimpleNamespace(rank=rank, world=world), Position(epoch=4), None
+            source(size), batch, 1, SimpleNamespace(rank=rank, world_size=world), Position(epoch=4), None
         )
         steps.source.order = lambda *_: order  # computed once, for speed
         for number, step in enumerate(steps.epoch(Position(epoch=4))):
@@ -75,7 +75,7 @@ def test_a_pass_takes_what_is_left_once(size, world, batch_size, done):
     taken = []
     for rank in range(world):
         one = IndexedPass(
-            Source("data", "val", range(size), list, 1), "", batch_size, 0, SimpleNamespace(rank=rank, world=world)
+            Source("data", "val", range(size), list, 1), "", batch_size, 0, SimpleNamespace(rank=rank, world_size=world)
         )
         one.done = [[index, index + 1] for index in done if index < size]
         batches = list(one)
