@@ -19,7 +19,7 @@ from trainer_app.errors import Failed, Refused
 from trainer_app.launch import remote
 from trainer_app.protocol import streams
 from trainer_app.protocol.console import Console
-from trainer_app.protocol.outcome import Outcome
+from trainer_app.protocol.outcome import Ended, Outcome
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:
@@ -56,8 +56,10 @@ def run(arguments: list[str]) -> int:
             hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(
                 task
             )()
-    except (Failed, *compose.ERRORS) as error:
-        outcomes.append(Outcome.of(error if isinstance(error, Failed) else compose.explain(error)))
+    except (Failed, Ended, *compose.ERRORS) as error:
+        outcomes.append(
+            Outcome.of(error if isinstance(error, Failed | Ended) else compose.explain(error))
+        )
         Console().conclude(outcomes[-1])
     except KeyboardInterrupt:
         outcomes.append(Outcome("stopped", signal=signal.SIGINT))

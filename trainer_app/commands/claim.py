@@ -10,7 +10,7 @@ from trainer_app.commands.job import Job
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.protocol import signals
-from trainer_app.protocol.outcome import Outcome
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import lock, naming
 from trainer_app.runs.files import shown
 from trainer_app.runs.folder import RunFolder, remove
@@ -73,7 +73,7 @@ def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
                 holder.join(Path(job.config.run_dir or first).expanduser())
                 claim = Claim(RunFolder(first), holder.folder)
             yield claim
-        except (Failed, signals.Interrupted) as error:
+        except (Failed, Ended, signals.Interrupted) as error:
             if isinstance(error, signals.Interrupted) or Outcome.of(error).status in (
                 "refused",
                 "stopped",

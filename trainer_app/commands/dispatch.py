@@ -12,7 +12,7 @@ from trainer_app.commands import plan
 from trainer_app.commands.job import Job
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import capacity, environment, hardware, rehearsal, remote
-from trainer_app.launch.agent import Agent, load
+from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import Topology, detect
 from trainer_app.protocol import streams
@@ -20,7 +20,7 @@ from trainer_app.protocol.console import BriefRelay, Console, Quiet, Relay
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.naming import OUTPUTS
 
-# Each has `run(agent, job)`, which every agent calls, and `ENTRY`, which its ranks import.
+# Each has `run(agent, job)`, which every agent calls, and `load_entry()`, which imports its ranks' function.
 _MODULES = {
     "train": "train",
     "evaluate": "inference",
@@ -106,7 +106,7 @@ def _rehearse(job: Job, topology: Topology, console: Console) -> Outcome:
     except Refused as error:
         raise Refused(f"{error}\nOr use real nodes:\n{commands}") from None
     with environment.applied(environment.stated(config)):
-        load(_module(job).ENTRY)
+        _module(job).load_entry()
         visible = hardware.visible_gpus() if config.trainer.accelerator != "cpu" else 0
     needed = nodes * (topology.devices or 1)
     if config.trainer.wants_gpu and visible < needed:

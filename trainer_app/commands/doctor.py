@@ -5,7 +5,7 @@ from trainer_app.doctor import reduce, script
 from trainer_app.launch.agent import Agent
 from trainer_app.protocol.outcome import Outcome
 
-ENTRY = reduce.ENTRY
+load_entry = reduce.load_entry
 prepare = script.prepare
 
 

@@ -1,5 +1,6 @@
 """command=evaluate and command=predict."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,20 @@ from trainer_app.commands.train import metric_rows
 from trainer_app.config import saved
 from trainer_app.errors import Refused
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.child import Entry
+from trainer_app.launch.preload import preloading
 from trainer_app.plan.plan import table
 from trainer_app.protocol import signals
+from trainer_app.protocol.messages import EvaluateResult, EvaluateTask, PredictResult, PredictTask
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs import checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
-ENTRY = "trainer_app.training.inference:evaluate"
-_PREDICT = "trainer_app.training.inference:predict"
+
+def load_entry(predicting: bool = False) -> Entry:
+    with preloading():
+        from trainer_app.training import inference
+    return inference.predict if predicting else inference.evaluate
 
 
 def _find(agent: Agent, job: Job) -> tuple[str, dict[str, Any]]:
@@ -47,13 +54,13 @@ def run(agent: Agent, job: Job) -> Outcome:
     if "data.path" in job.overridden:  # it may differ between nodes
         raw = saved.with_path(raw, raw["data"]["path"], job.config.data.path)
     job = job.with_config(**raw | {"run_dir": job.config.run_dir})
-    agent.config, predicting = job.config, job.config.command == "predict"
+    predicting = job.config.command == "predict"
     with claimed(agent, job) as claim:
-        where = {"folder": str(claim.own.path), "checkpoint": checkpoint}
+        task: EvaluateTask | PredictTask = EvaluateTask(str(claim.own.path), checkpoint)
         if predicting:
-            where["shards"] = str(claim.own.predictions)
+            task = PredictTask(str(claim.own.path), checkpoint, str(claim.own.predictions))
         outcome = agent.run(
-            _PREDICT if predicting else ENTRY, where, logs=claim.own.logs, saves=predicting
+            load_entry(predicting), task, config=job.config, logs=claim.own.logs, saves=predicting
         )
         claim.unused, folder = outcome.status == "refused", claim.first
         if agent.first and not claim.unused:
@@ -61,8 +68,8 @@ def run(agent: Agent, job: Job) -> Outcome:
         if outcome.status == "stopped":
             again = [("continue", job.command(run_dir=folder.location()))] * predicting
             outcome.text = table([("result", f"stopped by {signals.name(outcome.signal)}"), *again])
-        elif outcome.status == "finished" and predicting:
-            earlier = outcome.value["earlier"]
+        elif isinstance(outcome.result, PredictResult):
+            earlier = outcome.result.already_done
             outcome.text = table(
                 [
                     (
@@ -72,9 +79,9 @@ def run(agent: Agent, job: Job) -> Outcome:
                     )
                 ]
             )
-        elif outcome.status == "finished" and agent.first:
+        elif isinstance(outcome.result, EvaluateResult) and agent.first:
             name = f"evaluate-{job.config.split}"
-            folder.write(name, outcome.value)
-            result = f"{outcome.value['samples']:,} samples · {folder.location() / name}.json"
-            outcome.text = table([("result", result), *metric_rows(outcome.value["metrics"])])
+            folder.write(name, asdict(outcome.result))
+            result = f"{outcome.result.samples:,} samples · {folder.location() / name}.json"
+            outcome.text = table([("result", result), *metric_rows(outcome.metrics)])
         return outcome

@@ -12,6 +12,7 @@ from trainer_app.errors import Failed
 from trainer_app.launch import environment, resources, submit
 from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
+from trainer_app.protocol.messages import JobSubmitted
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs import lock
 from trainer_app.runs.folder import RunFolder, remove
@@ -50,7 +51,7 @@ def run(
         queued = [entry.submitted for entry in entries if isinstance(entry, _Queued)]
         if queued and not (waits[0] or requests.number):
             return [
-                e if isinstance(e, Outcome) else Outcome("finished", value={"submitted": True})
+                e if isinstance(e, Outcome) else Outcome("finished", result=JobSubmitted())
                 for e in entries
             ]
         follow = len(entries) == 1

@@ -27,6 +27,7 @@ from trainer_app.errors import Failed, Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import detect
 from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.messages import JobSubmitted, RunSummary
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import naming
 from trainer_app.runs.folder import RunFolder, remove
@@ -220,7 +221,7 @@ class Sweep:
         worst = {"minimize": math.inf, "maximize": -math.inf}.get(
             getattr(direction, "name", direction)
         )
-        name, metrics = job.config.objective or "val/loss", outcome.value.get("metrics", {})
+        name, metrics = job.config.objective or "val/loss", outcome.metrics
         if worst and (outcome.error or name in metrics or job.config.command == "plan"):
             result.return_value = worst
         else:
@@ -252,13 +253,13 @@ class Sweep:
         for folder, (job, outcome) in self.rows.items():
             value, status = (
                 objective(job, outcome),
-                "submitted" if outcome.value.get("submitted") else outcome.status,
+                "submitted" if outcome.result == JobSubmitted() else outcome.status,
             )
             lines.append(
                 [
                     folder,
                     status,
-                    str(outcome.value.get("step", "-")),
+                    str(outcome.result.step) if isinstance(outcome.result, RunSummary) else "-",
                     "-" if value is None else f"{value:.6g}",
                 ]
             )
@@ -276,5 +277,5 @@ def _heed_signals(outcomes: list[Outcome]) -> None:
 
 
 def objective(job: Job, outcome: Outcome) -> float | None:
-    value: float | None = outcome.value.get("metrics", {}).get(job.config.objective or "val/loss")
+    value: float | None = outcome.metrics.get(job.config.objective or "val/loss")
     return None if outcome.error else value

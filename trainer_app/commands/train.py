@@ -3,7 +3,9 @@
 import os
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +14,52 @@ from trainer_app.commands.job import Job
 from trainer_app.config import secrets
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.child import Entry
+from trainer_app.launch.facts import RunFacts
+from trainer_app.launch.preload import preloading
 from trainer_app.plan.batch import ceil_div, fits_itself
 from trainer_app.plan.plan import table
-from trainer_app.protocol import signals
+from trainer_app.protocol import codec, signals
+from trainer_app.protocol.messages import (
+    FindMicrobatchTask,
+    FitStarted,
+    MicrobatchFound,
+    OutOfMemory,
+    RunSummary,
+    TrainResult,
+    TrainTask,
+)
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import changes, checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
-ENTRY = "trainer_app.training.fit:main"
-_SEARCH = "trainer_app.training.memory:main"
 _WAYS_OUT = "Use trainer.precision=bf16-mixed, activation checkpointing, a smaller input or a smaller model."
+
+
+def load_entry() -> Entry:
+    with preloading():
+        from trainer_app.training import fit
+    return fit.main
 
 
 def run(agent: Agent, job: Job) -> Outcome:
     with claimed(agent, job) as claim:
         if result := agent.share(lambda: finished_result(job, claim.first)):
             return already_finished(result, claim.first)
+        facts = RunFacts()
         try:
-            outcome = _train(agent, job, claim)
+            outcome = _train(agent, job, claim, facts)
         except Ended as ended:
             outcome = ended.outcome
         if outcome.status in ("refused", "stopped"):
-            begun = agent.facts.get("begun", False)
+            begun = facts.begun
             with suppress(
                 Ended
             ):  # a node that is lost by now changes nothing about how the job ended
-                begun = agent.share(lambda: agent.facts.get("begun", False))
+                begun = agent.share(lambda: facts.begun)
             claim.unused = not begun
         if agent.first and not claim.unused:
-            _record(agent, job, claim.first, outcome)
+            _record(facts, job, claim.first, outcome)
         return outcome
 
 
@@ -69,11 +88,13 @@ def already_finished(result: dict[str, Any], folder: RunFolder) -> Outcome:
     text = f"{folder.path} has already finished, at step {value['step']:,}."
     text += " Raise trainer.max_steps or trainer.max_epochs to go on."
     return Outcome(
-        "finished", value=value, text=table([("result", text), *metric_rows(value["metrics"])])
+        "finished",
+        result=RunSummary(value["step"], value["metrics"]),
+        text=table([("result", text), *metric_rows(value["metrics"])]),
     )
 
 
-def metric_rows(metrics: dict[str, float | None]) -> list[tuple[str, str]]:
+def metric_rows(metrics: Mapping[str, float | None]) -> list[tuple[str, str]]:
     shown = [f"{name} {value:.6g}" for name, value in metrics.items() if value is not None]
     return [("metrics", (" · " if len(shown) <= 4 else "\n").join(shown))] if shown else []
 
@@ -87,9 +108,9 @@ def _starting_point(agent: Agent, job: Job, folder: RunFolder, process: str) -> 
     identity = start.job_identity(folder, os.environ, process)
     where = {
         "folder": str(folder.path),
-        "descriptor": folder.descriptor,
+        "folder_descriptor": folder.descriptor,
         "sweep": job.sweep,
-        "job": identity,
+        "job_id": identity,
     }
     if not checkpoints.candidates(folder.checkpoints):
         given = existing_file("ckpt_path", config.ckpt_path)
@@ -115,19 +136,22 @@ def _starting_point(agent: Agent, job: Job, folder: RunFolder, process: str) -> 
     }
 
 
-def _train(agent: Agent, job: Job, claim: Claim) -> Outcome:
+def _train(agent: Agent, job: Job, claim: Claim, facts: RunFacts) -> Outcome:
     config, restarts, process = job.config, 0, uuid.uuid4().hex
     fitted = agent.share(lambda: claim.first.read("plan").get("fitted_batch_size"))
     while True:
-        where = agent.share(lambda: _starting_point(agent, job, claim.first, process)) | {
-            "fitted": fitted
-        }
-        outcome = agent.run(ENTRY, where, logs=claim.own.logs, saves=True)
+        task = TrainTask(
+            **agent.share(lambda: _starting_point(agent, job, claim.first, process)),
+            max_microbatch=fitted,
+        )
+        outcome = agent.run(load_entry(), task, facts=facts, logs=claim.own.logs, saves=True)
         if not outcome.retryable:
             return outcome
-        facts, asked = agent.share(lambda: (agent.facts, agent.requests.number))
+        shared, asked = agent.share(lambda: (facts, agent.requests.number))
         if outcome.cause == "memory":
-            if not (fitted := _finer(agent, job, outcome, facts, where)):
+            if not (
+                fitted := _finer(agent, job, outcome, codec.convert(shared, RunFacts).fit, task)
+            ):
                 return outcome
         elif restarts < config.launcher.max_restarts and not asked:
             restarts += 1
@@ -140,31 +164,34 @@ def _train(agent: Agent, job: Job, claim: Claim) -> Outcome:
 
 
 def _finer(
-    agent: Agent, job: Job, outcome: Outcome, facts: dict[str, Any], where: dict[str, Any]
+    agent: Agent, job: Job, outcome: Outcome, fit: FitStarted | None, task: TrainTask
 ) -> int | None:
     """A smaller microbatch to try. Where there is none, the outcome gets the ways out."""
-    config, size, step = job.config, facts.get("micro"), outcome.value["step"]
+    assert isinstance(outcome.result, OutOfMemory)
+    config, size, step = job.config, fit.microbatch_size if fit else 0, outcome.result.step
     fitted, advice = 0, f"Not even one sample fits. {_WAYS_OUT}"
-    if outcome.value["evaluating"] and (
+    if outcome.result.evaluating and (
         config.data.eval_batch_size != "auto" or not config.data.datasets
     ):
         advice = "Lower data.eval_batch_size."
-    elif size is None:
+    elif fit is None:
         advice = f"The model itself does not fit. {_WAYS_OUT}"
-    elif size > 1 and not facts["splits"]:
+    elif size > 1 and not fit.can_accumulate:
         advice = f"Manual optimization cannot accumulate, so add devices or lower the batch. Or: {_WAYS_OUT}"
     elif size > 1 and not fits_itself(config):
         advice = "Set data.per_device_batch_size and trainer.accumulate_grad_batches to auto; the run stays the same."
-    elif size > 1 and where["fitted"] is None and step <= facts["first"] + 1:
+    elif size > 1 and task.max_microbatch is None and step <= fit.first_step + 1:
         agent.console.line(
             f"out of memory with {size} samples per device: looking for the largest microbatch that fits"
         )
         started = time.monotonic()
-        search = agent.run(_SEARCH, where | {"too_large": size})
-        if search.status != "finished":
+        with preloading():
+            from trainer_app.training import find_microbatch
+        search = agent.run(find_microbatch.main, FindMicrobatchTask(task, size))
+        if not isinstance(search.result, MicrobatchFound):
             vars(outcome).update(vars(search))
             return None
-        if fitted := search.value["fitted"]:
+        if fitted := search.result.size:
             agent.console.line(
                 f"{fitted} fit (found in {time.monotonic() - started:.1f} s); starting again"
             )
@@ -179,7 +206,7 @@ def _finer(
     return fitted
 
 
-def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None:
+def _record(facts: RunFacts, job: Job, folder: RunFolder, outcome: Outcome) -> None:
     """Writes result.json and the closing lines. A rank that failed reported nothing, so its last facts stand in."""
     earlier, location = folder.read("result"), folder.location()
     known = {
@@ -187,7 +214,11 @@ def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None
         "samples": earlier.get("samples_seen", 0),
         "metrics": {},
     }
-    value = known | agent.facts | (outcome.value if "samples" in outcome.value else {})
+    value: dict[str, Any] = known | {"metrics": facts.metrics}
+    if facts.step:
+        value |= {"step": facts.step, "samples": facts.samples}
+    if isinstance(outcome.result, TrainResult):
+        value |= asdict(outcome.result)
     status = "failed" if outcome.error else outcome.status
     result = {
         "status": status,
@@ -215,7 +246,7 @@ def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None
         ]
     elif outcome.status == "stopped":
         why = signals.name(outcome.signal) if outcome.signal else "trainer.max_time"
-        saved = "saved" if outcome.value.get("saved") else "not saved"
+        saved = "saved" if value.get("saved") else "not saved"
         rows = [("result", f"stopped by {why} at step {value['step']:,} · {saved} · {location}")]
     rows += metric_rows(value["metrics"]) if rows else []
     if (
@@ -225,4 +256,4 @@ def _record(agent: Agent, job: Job, folder: RunFolder, outcome: Outcome) -> None
     ):
         rows.append(("continue", job.command(run_dir=location)))
     outcome.text = table(rows)
-    outcome.value |= {"metrics": value["metrics"], "step": value["step"]}
+    outcome.result = RunSummary(value["step"], value["metrics"])

@@ -6,7 +6,7 @@ from trainer_app.launch.agent import Agent
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import runs, script
 
-ENTRY = runs.ENTRY
+load_entry = runs.load_entry
 
 
 def run(agent: Agent, job: Job) -> Outcome:

@@ -5,17 +5,19 @@ import os
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from trainer_app.doctor import slowness
 from trainer_app.doctor.findings import Findings, rate, size
 from trainer_app.doctor.survey import Survey
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.child import Entry
+from trainer_app.launch.preload import preloading
 from trainer_app.plan.batch import count
-from trainer_app.protocol.outcome import Ended
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 
-ENTRY = "trainer_app.doctor.reduce:main"
 _STUCK = 90.0  # seconds in one stage, after which it is not waited for
 _SUSPECT = 8.0  # with less, a stage that has not ended may only have lacked time
 _FIX = (
@@ -24,6 +26,20 @@ _FIX = (
     "Try +launcher.env.NCCL_IB_DISABLE=1 or +launcher.env.NCCL_P2P_DISABLE=1."
 )
 _STAGES = {"connecting": "the ranks do not connect", "reducing": "the all-reduce does not end"}
+
+
+@dataclass(frozen=True)
+class ReduceTask:
+    """Time an all-reduce until `deadline`, and write how far it came to the descriptor `pipe`."""
+
+    deadline: float
+    pipe: int
+
+
+def load_entry() -> Entry:
+    """Returns the ranks' function. They import torch themselves, so that a slow import is named."""
+    with preloading():
+        return main
 
 
 def _work(rank: Rank, state: dict[str, Any]) -> None:
@@ -44,7 +60,7 @@ def _work(rank: Rank, state: dict[str, Any]) -> None:
         state["error"] = " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def main(rank: Rank, deadline: float, pipe: int) -> dict[str, Any]:
+def main(rank: Rank, task: ReduceTask) -> Outcome:
     """Says how far it came through `pipe`, which works when the network does not.
 
     A collective cannot be interrupted, so the work is a thread's.
@@ -52,12 +68,13 @@ def main(rank: Rank, deadline: float, pipe: int) -> dict[str, Any]:
     state: dict[str, Any] = {"stage": "importing", "since": time.monotonic()}
     thread = threading.Thread(target=_work, args=(rank, state), daemon=True)
     thread.start()
-    while thread.is_alive() and time.monotonic() < min(deadline, state["since"] + _STUCK):
+    while thread.is_alive() and time.monotonic() < min(task.deadline, state["since"] + _STUCK):
         thread.join(0.02)
     os.write(
-        pipe, json.dumps(state | {"waited": time.monotonic() - state["since"]}).encode() + b"\n"
+        task.pipe,
+        json.dumps(state | {"waited": time.monotonic() - state["since"]}).encode() + b"\n",
     )
-    return {}
+    return Outcome("finished")
 
 
 def check(
@@ -69,7 +86,7 @@ def check(
     os.set_blocking(ours, False)
     said = b""
     try:
-        outcome = agent.run(ENTRY, {"deadline": deadline, "pipe": theirs})
+        outcome = agent.run(load_entry(), ReduceTask(deadline, theirs))
         with suppress(BlockingIOError):
             said = os.read(ours, 2**20)
     finally:

@@ -4,10 +4,8 @@ It never computes and never touches CUDA, so that it can fork ranks as often as 
 Every agent of a job calls the same methods in the same order.
 """
 
-import gc
 import math
 import os
-import pkgutil
 import platform
 import socket
 import time
@@ -22,6 +20,7 @@ from typing import Any, TypeVar, cast
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import child, environment, hardware, network, processes, rendezvous
+from trainer_app.launch.facts import RunFacts
 from trainer_app.launch.hub import Hub
 from trainer_app.launch.link import Link
 from trainer_app.launch.ranks import RankProcess
@@ -29,24 +28,12 @@ from trainer_app.launch.requeue import TimeLimit, after_stop
 from trainer_app.launch.rollcall import Card, Seat
 from trainer_app.launch.supervise import Supervisor
 from trainer_app.plan.topology import LOOPBACK, Topology
-from trainer_app.protocol import signals
+from trainer_app.protocol import codec, signals
 from trainer_app.protocol.console import Console, Quiet
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Place
 
 T = TypeVar("T")
-
-
-def load(entry: str) -> child.Entry:
-    """Imports `module:function` once, for all ranks. Frozen objects stay in pages that the ranks share."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    gc.disable()
-    try:
-        return cast(child.Entry, pkgutil.resolve_name(entry))
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def versions() -> dict[str, str]:
@@ -72,7 +59,6 @@ class Agent:
         self.config, self.topology, self.console = config, topology, console
         self.first = topology.index == 0
         self.requests = signals.Requests()
-        self.facts: dict[str, Any] = {}  # what rank 0 last said of the run
         self.same_versions = self.checks_interface = True
         self.deadline = (
             math.inf
@@ -93,7 +79,7 @@ class Agent:
                     outcome = work(self)
                     self._show(outcome)
                     self._part(outcome)
-            except Failed as error:
+            except (Failed, Ended) as error:
                 outcome = self._quit(Outcome.of(error))
             except signals.Interrupted as stop:
                 text = f"stopped by {signals.name(stop.args[0])} before the ranks started"
@@ -123,7 +109,7 @@ class Agent:
     def _quit(self, outcome: Outcome) -> Outcome:
         self._show(outcome)
         if hasattr(self, "link"):
-            self.link.send(quit=asdict(outcome))
+            self.link.send(quit=outcome)
             # The hub stays for agents that are still to come, to tell them why.
             deadline, asked = time.monotonic() + 1, self.requests.number
             while self._hub and self._hub.exitcode is None and self._hosts_hub():
@@ -213,27 +199,36 @@ class Agent:
         values = self.link.ask(round="collect", value=value)
         return cast(list[T], values) if self.first else []
 
-    def gpus(self, visible: int | None = None) -> list[int | None]:
+    def gpus(
+        self,
+        visible: int | None = None,
+        config: Config | None = None,
+        console: Console | None = None,
+    ) -> list[int | None]:
         """A GPU or None for each of this agent's ranks. The first call checks that the nodes are alike."""
+        config, console = config or self.config, console or self.console
         if not self._gpus:
             if visible is None:
-                visible = hardware.visible_gpus() if self.config.trainer.accelerator != "cpu" else 0
-            self._gpus = hardware.assign(self.config.trainer, self.topology, self.seat, visible)
+                visible = hardware.visible_gpus() if config.trainer.accelerator != "cpu" else 0
+            self._gpus = hardware.assign(config.trainer, self.topology, self.seat, visible)
             kind = "CPU" if self._gpus[0] is None else "GPU"
             self.link.ask(round="agree", value=f"{len(self._gpus)} {kind} ranks")
             if self.topology.launcher == "mpirun" and len(hardware.affinity()) < min(
                 len(self._gpus), os.cpu_count() or 1
             ):
-                self.console.warn(
+                console.warn(
                     "mpirun has bound all ranks of a node to one core.\nAdd --bind-to none to mpirun."
                 )
         return self._gpus
 
     def run(
         self,
-        entry: str,
-        args: dict[str, Any],
+        entry: child.Entry,
+        task: Any,
         *,
+        config: Config | None = None,
+        console: Console | None = None,
+        facts: RunFacts | None = None,
         logs: Path | None = None,
         saves: bool = False,
         alone: bool = False,
@@ -242,16 +237,17 @@ class Agent:
 
         With `saves`, ranks answer a stop request themselves. Without, it ends them.
         """
-        function, gpus = load(entry), self.gpus()
+        config, console, facts = config or self.config, console or self.console, facts or RunFacts()
+        gpus = self.gpus(config=config, console=console)
         store = network.listen([0], self.seat.hub is None) if self.first else None
         port = self.share(lambda: store.getsockname()[1] if store else 0)
         places = self._places(gpus, port, store.fileno() if store else None, alone)
         self.requests.patient, self.link.failure = True, None
         ranks: list[RankProcess] = []
-        supervisor = Supervisor(ranks, self.link, self.requests, self.console, saves)
+        supervisor = Supervisor(ranks, self.link, self.requests, console, saves)
         try:
             ranks.extend(
-                RankProcess(p, self.config, function, args, self.interface, self.console, logs)
+                RankProcess(p, config, entry, task, self.interface, console, logs, facts)
                 for p in places
             )
             outcome = (
@@ -260,7 +256,7 @@ class Agent:
                 else Outcome("finished")
             )
             # Ranks stay up until all agents are done: others may still be reading what they sent.
-            return Outcome(**self.link.ask(round="done", value=asdict(outcome)))
+            return codec.convert(self.link.ask(round="done", value=outcome), Outcome)
         except Ended as ended:
             return ended.outcome
         finally:
@@ -270,10 +266,7 @@ class Agent:
             if store:
                 store.close()
             if ranks and self.first:
-                heartbeat = ranks[0].heartbeat
-                self.facts |= ranks[0].facts | (
-                    {"step": heartbeat.step, "samples": heartbeat.samples} if heartbeat.step else {}
-                )
+                facts.record_position(ranks[0].heartbeat)
 
     def _places(
         self, gpus: list[int | None], port: int, listener: int | None, alone: bool

@@ -14,17 +14,19 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import environment, processes
 from trainer_app.protocol import signals
+from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.messages import OutOfMemory
 from trainer_app.protocol.outcome import Outcome, is_out_of_memory
 from trainer_app.protocol.rank import Rank
 
-Entry = Callable[..., dict[str, Any]]
+Entry = Callable[[Rank, Any], Outcome]
 DUMP = signal.SIGWINCH if not hasattr(signal, "SIGRTMIN") else signal.SIGRTMIN
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FRAMEWORK = ("trainer_app", "pytorch_lightning", "lightning_fabric", "torch", "hydra", "importlib")
@@ -42,7 +44,7 @@ class Descriptors:
 
 
 def main(
-    rank: Rank, entry: Entry, args: dict[str, Any], fds: Descriptors, interface: str | None
+    rank: Rank, entry: Entry, task: Any, channel: Channel, fds: Descriptors, interface: str | None
 ) -> None:
     os.dup2(fds.stdout, 1)
     os.dup2(fds.stderr, 2)
@@ -57,10 +59,10 @@ def main(
     _keep_freed_memory()
     with signals.handled(lambda number: setattr(rank.heartbeat, "signal", number)):
         processes.unblock_signals()
-        outcome = _attempt(rank, entry, args)
+        outcome = _attempt(rank, entry, task)
         rank.mark(Phase.ENDING, slow=True)
         _flush_files()
-        rank.channel.send(kind="outcome", content=asdict(outcome))
+        channel.send(kind="outcome", content=outcome)
         # Until the supervisor ends us: closing our connections would make the other ranks fail as well.
         threading.Event().wait()
 
@@ -91,7 +93,7 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, start or error.__traceback__))
 
 
-def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
+def _attempt(rank: Rank, entry: Entry, task: Any) -> Outcome:
     who = f"rank {rank.place.rank} on {socket.gethostname()}"
     try:
         with suppress(
@@ -100,7 +102,7 @@ def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
             sys.modules["torch"].set_num_threads(
                 max(1, int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
             )
-        return Outcome("finished", value=entry(rank, **args))
+        return entry(rank, task)
     except Failed as error:
         if isinstance(error, Refused) and rank.begun:
             return Outcome("failed", str(error), "error")
@@ -111,10 +113,9 @@ def _attempt(rank: Rank, entry: Entry, args: dict[str, Any]) -> Outcome:
         outcome = Outcome("failed", f"{who} raised {summary}", "exception", trace)
         if is_out_of_memory(error):
             outcome.cause = "memory"
-            outcome.value = {
-                "step": rank.heartbeat.step,
-                "evaluating": rank.heartbeat.phase == Phase.EVALUATING,
-            }
+            outcome.result = OutOfMemory(
+                rank.heartbeat.step, rank.heartbeat.phase == Phase.EVALUATING
+            )
         elif _PEER_GONE.search(summary):
             outcome.cause = "peer"
         return outcome

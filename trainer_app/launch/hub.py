@@ -16,6 +16,7 @@ from trainer_app.errors import Refused
 from trainer_app.launch import network, rollcall
 from trainer_app.launch.rendezvous import GREETING
 from trainer_app.launch.rollcall import Card
+from trainer_app.protocol import codec
 from trainer_app.protocol.channel import Channel, Message
 from trainer_app.protocol.outcome import Outcome, worst
 
@@ -120,11 +121,11 @@ class Hub:
                 return
             self._end(Outcome.of(error))
         if self.ending:
-            channel.send(end=asdict(self.ending))
+            channel.send(end=self.ending)
 
     def _handle(self, index: int, message: Message) -> None:
         if "quit" in message:
-            self._end(Outcome(**message["quit"]))
+            self._end(codec.convert(message["quit"], Outcome))
         elif "report" in message:
             overdue, position = message["report"]
             self.reports[index] = time.monotonic(), overdue, position
@@ -144,7 +145,7 @@ class Hub:
 
     def _decide(self, kind: str, values: list[Any]) -> None:
         if kind == "done":
-            values = [asdict(worst(Outcome(**value) for value in values))]
+            values = [worst(codec.convert(value, Outcome) for value in values)]
         elif kind == "most":
             values = [max(values)]
         elif kind == "agree":
@@ -171,7 +172,7 @@ class Hub:
     def _end(self, outcome: Outcome) -> None:
         if not self.ending:
             self.ending = outcome
-            self._tell(end=asdict(outcome))
+            self._tell(end=outcome)
 
     def _watch_clock(self) -> None:
         now = time.monotonic()

@@ -1,11 +1,12 @@
 """An agent's side of its connection to the hub."""
 
 from collections import deque
-from dataclasses import asdict, replace
+from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
 from trainer_app.launch.hub import lost
+from trainer_app.protocol import codec
 from trainer_app.protocol.channel import Channel, Message
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
@@ -21,7 +22,7 @@ class Link:
     def halt(self, failure: Outcome | None = None) -> None:
         """Has every agent end its ranks. All hear why, so that the cause outlasts the node that found it."""
         self.failure = self.failure or failure
-        self.send(halt=failure and asdict(failure))
+        self.send(halt=failure)
 
     def _ended(self, outcome: Outcome) -> Ended:
         """A node that is lost after a rank has failed does not hide that failure."""
@@ -47,9 +48,9 @@ class Link:
             return None
         message = self._inbox.popleft()
         if "end" in message:
-            raise self._ended(Outcome(**message["end"]))
+            raise self._ended(codec.convert(message["end"], Outcome))
         if message.get("halt"):
-            self.failure = self.failure or Outcome(**message["halt"])
+            self.failure = self.failure or codec.convert(message["halt"], Outcome)
         return message
 
     def ask(self, **message: Any) -> Any:

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import psutil
 
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
 from trainer_app.launch import child, processes
-from trainer_app.protocol import signals
+from trainer_app.launch.facts import RunFacts
+from trainer_app.protocol import codec, signals
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
+from trainer_app.protocol.messages import Report
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.protocol.rank import Place, Rank
 
@@ -44,16 +46,17 @@ class RankProcess:
         place: Place,
         config: Config,
         entry: child.Entry,
-        args: dict[str, Any],
+        task: Any,
         interface: str | None,
         console: Console,
         logs: Path | None,
+        facts: RunFacts,
     ) -> None:
         self.place = place
         self.who = f"rank {place.rank} on {socket.gethostname()}"
         self.heartbeat = Heartbeat.shared(max(config.launcher.timeout, _CONNECTING))
         self.outcome: Outcome | None = None
-        self.facts: dict[str, Any] = {}
+        self.facts = facts
         self._log = open(
             logs / f"rank-{place.rank}.log" if logs else os.devnull, "a", encoding="utf-8"
         )  # noqa: SIM115
@@ -67,7 +70,9 @@ class RankProcess:
         stdin = os.dup(0) if place.rank == 0 and os.isatty(0) else os.open(os.devnull, os.O_RDONLY)
         fds = child.Descriptors(stdin, out_end, err_end, stack_end)
         rank = Rank(place, config, self.heartbeat, Channel(theirs))
-        self._process = processes.fork(child.main, rank, entry, args, fds, interface)
+        self._process = processes.fork(
+            child.main, rank, entry, task, Channel(theirs), fds, interface
+        )
         theirs.close()
         for fd in stdin, out_end, err_end, stack_end:
             os.close(fd)
@@ -93,9 +98,9 @@ class RankProcess:
     def _listen(self) -> None:
         for message in self._channel.receive():
             if message["kind"] == "outcome":
-                self._record(Outcome(**message["content"]))
-            elif message["kind"] == "facts":
-                self.facts.update(message["content"])
+                self._record(codec.convert(message["content"], Outcome))
+            elif message["kind"] == "report":
+                self.facts.record(codec.convert_to_one_of(message["content"], get_args(Report)))
             else:
                 self._show(message["kind"], message["content"])
 
@@ -140,7 +145,7 @@ class RankProcess:
         """Orders ranks by how far they have come. A stopped process is behind any other."""
         if self.outcome:
             return [2**62]
-        return [-1] if self._is_stopped() else [self.heartbeat.turn, self.heartbeat.phase]
+        return [-1] if self._is_stopped() else [self.heartbeat.microbatches, self.heartbeat.phase]
 
     def _is_stopped(self) -> bool:
         with suppress(psutil.Error):

@@ -25,7 +25,7 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.launch import environment, network, processes
 from trainer_app.plan.topology import Topology, ports_for
-from trainer_app.protocol import signals
+from trainer_app.protocol import codec, signals
 from trainer_app.protocol.console import EVENT, Console
 from trainer_app.protocol.outcome import Outcome
 
@@ -120,8 +120,8 @@ class _Started:
             with suppress(ValueError):
                 kind, content = json.loads(event) if is_event else ("", {})
                 if kind == "outcome":
-                    self.outcomes[fd == cast(IO[bytes], self.process.stdout).fileno()] = Outcome(
-                        **content
+                    self.outcomes[fd == cast(IO[bytes], self.process.stdout).fileno()] = (
+                        codec.convert(content, Outcome)
                     )
                 elif kind:
                     console.show(kind, content)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import submitit
 from submitit.core.utils import FailedJobError
@@ -170,7 +170,7 @@ class Submitted:
     def outcome(self) -> Outcome:
         if self.reported:
             try:
-                return Outcome(**vars(self.first.result()))
+                return cast(Outcome, self.first.result())
             except FailedJobError as error:
                 return Outcome("failed", f"job {self.id} failed:\n{error}", "exception")
         return Outcome(

@@ -55,7 +55,7 @@ class Supervisor:
                 self._stop(asked)
             if self.requests.at_once or (self.stop and not self.saves):
                 self.link.halt()
-                return Outcome("stopped", signal=self.stop, value={"saved": False})
+                return Outcome("stopped", signal=self.stop)
             if failures := [
                 rank.outcome for rank in self.ranks if rank.outcome and rank.outcome.error
             ]:
@@ -107,8 +107,5 @@ class Supervisor:
     def _report(self, now: float) -> None:
         if now >= self.next_report:
             self.next_report = now + BEAT
-            overdue = all(
-                rank.outcome or rank.heartbeat.silence > rank.heartbeat.allowed
-                for rank in self.ranks
-            )
+            overdue = all(rank.outcome or rank.heartbeat.overdue for rank in self.ranks)
             self.link.send(report=[overdue, self._behind().position()])

@@ -5,6 +5,8 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+from trainer_app.protocol import codec
+
 Message = dict[str, Any]
 _LONGEST = 16 * 2**20
 
@@ -21,7 +23,7 @@ class Channel:
     def send(self, **message: Any) -> None:
         """A peer that is gone shows up in `receive`."""
         with suppress(OSError):
-            self.socket.sendall(json.dumps(message, default=str).encode() + b"\n")
+            self.socket.sendall(codec.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Message]:
         """Reads once, so call it when the socket is readable. The end of the stream, or noise, clears `open`."""

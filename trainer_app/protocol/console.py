@@ -1,14 +1,13 @@
 """What the user sees: lines, warnings, one progress bar and the outcome."""
 
-import json
 import shutil
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, TextIO
 
 from trainer_app.config import secrets
+from trainer_app.protocol import codec
 from trainer_app.protocol.outcome import Outcome
 
 EVENT = "\x1etrainer_app "
@@ -115,10 +114,10 @@ class Relay(Console):
     """Passes events to the process that started this node through ssh or srun."""
 
     def show(self, kind: str, content: Any) -> None:
-        self._write(self.out, EVENT + json.dumps([kind, content]) + "\n")
+        self._write(self.out, EVENT + codec.dumps([kind, content]) + "\n")
 
     def conclude(self, outcome: Outcome) -> None:
-        self.show("outcome", asdict(outcome))
+        self.show("outcome", outcome)
 
 
 class BriefRelay(Relay):
@@ -134,4 +133,4 @@ class BriefRelay(Relay):
             outcome.cause,
             signal=outcome.signal,
         )
-        self._write(self.err, EVENT + json.dumps(["outcome", asdict(brief)]) + "\n")
+        self._write(self.err, EVENT + codec.dumps(["outcome", brief]) + "\n")

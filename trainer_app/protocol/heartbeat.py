@@ -8,7 +8,11 @@ from enum import IntEnum
 
 
 class Phase(IntEnum):
-    """In the order in which a rank passes them, so that the rank that others wait for is the furthest behind."""
+    """What a rank is doing.
+
+    The phases are in the order in which a rank passes them, so the rank that the others wait for
+    is the one furthest behind.
+    """
 
     CONNECTING = 0
     STARTING = 1
@@ -24,10 +28,12 @@ class Phase(IntEnum):
 
 
 class Heartbeat(ctypes.Structure):
+    """Tells the supervisor how far a rank has come, at the cost of a write to memory."""
+
     _fields_ = [
         ("beat", ctypes.c_double),  # when the rank last made progress
-        ("allowed", ctypes.c_double),  # seconds that it may take until the next
-        ("turn", ctypes.c_int64),  # microbatches begun in this start
+        ("timeout", ctypes.c_double),  # seconds that it may take until it next does
+        ("microbatches", ctypes.c_int64),  # begun since this process started
         ("phase", ctypes.c_int64),
         ("step", ctypes.c_int64),  # steps done in the run
         ("samples", ctypes.c_int64),
@@ -36,14 +42,24 @@ class Heartbeat(ctypes.Structure):
     ]
 
     @classmethod
-    def shared(cls, allowed: float) -> "Heartbeat":
+    def shared(cls, timeout: float) -> "Heartbeat":
+        """Returns a heartbeat in memory that forked processes share with this one."""
         heartbeat = cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
-        heartbeat.mark(Phase.CONNECTING, allowed)
+        heartbeat.mark(Phase.CONNECTING, timeout)
         return heartbeat
 
-    def mark(self, phase: Phase, allowed: float | None) -> None:
-        self.beat, self.allowed, self.phase = time.monotonic(), allowed or math.inf, phase
+    def mark(self, phase: Phase, timeout: float | None) -> None:
+        """Records progress, and the seconds allowed until the next. None allows any time."""
+        self.beat = time.monotonic()
+        self.timeout = timeout or math.inf
+        self.phase = phase
 
     @property
     def silence(self) -> float:
+        """The seconds since the rank last made progress."""
         return float(time.monotonic() - self.beat)
+
+    @property
+    def overdue(self) -> bool:
+        """Whether the rank has been silent for longer than it may."""
+        return bool(self.silence > self.timeout)

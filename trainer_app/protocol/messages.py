@@ -26,7 +26,7 @@ class TrainTask:
 
 @dataclass(frozen=True)
 class FindMicrobatchTask:
-    """Find the largest microbatch that fits in memory, after one of `too_large` samples did not."""
+    """Find the largest microbatch that fits in memory, after `too_large` samples did not."""
 
     train: TrainTask
     too_large: int
@@ -78,8 +78,12 @@ Report = FitStarted | TrainingBegan | LatestMetrics
 # Results: in the `Outcome` that a rank ends with.
 
 
+class Result:
+    """The base of all that `Outcome.result` can hold."""
+
+
 @dataclass(frozen=True)
-class TrainResult:
+class TrainResult(Result):
     """Where a run stands after it has finished or stopped."""
 
     step: int
@@ -89,14 +93,14 @@ class TrainResult:
 
 
 @dataclass(frozen=True)
-class MicrobatchFound:
+class MicrobatchFound(Result):
     """The largest microbatch that fits. Its size is 0 if not even one sample does."""
 
     size: int
 
 
 @dataclass(frozen=True)
-class EvaluateResult:
+class EvaluateResult(Result):
     """The scores of a checkpoint. This is also the content of evaluate-SPLIT.json."""
 
     metrics: dict[str, float]
@@ -105,15 +109,34 @@ class EvaluateResult:
 
 
 @dataclass(frozen=True)
-class PredictResult:
+class PredictResult(Result):
     """Predictions are complete. An earlier start had written `already_done` of them."""
 
     already_done: int
 
 
 @dataclass(frozen=True)
-class OutOfMemory:
+class OutOfMemory(Result):
     """Where a rank was when its memory ran out."""
 
     step: int
     evaluating: bool
+
+
+# Results of a whole job, which a command gives and no rank does.
+
+
+@dataclass(frozen=True)
+class RunSummary(Result):
+    """Where a run stands, however its job ended.
+
+    A metric is None if it was read from result.json, which holds null for what is not finite.
+    """
+
+    step: int
+    metrics: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class JobSubmitted(Result):
+    """The job is in Slurm's queue, and nobody waits for it."""

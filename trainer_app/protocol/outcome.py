@@ -1,15 +1,18 @@
 """How a rank, a node or a job ended."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from trainer_app.errors import Failed, Refused
+from trainer_app.protocol.messages import EvaluateResult, Result, RunSummary, TrainResult
 
-# Why a job failed, the likeliest root first: one failure makes other ranks fail with "peer".
+Status = Literal["finished", "stopped", "failed", "refused"]
 Cause = Literal["lost", "crash", "memory", "error", "exception", "hang", "peer", "halted"]
-_ORDER = (
+
+# The likeliest root of a job's end comes first: one failure makes other ranks fail with "peer".
+_ROOT_CAUSE_ORDER = (
     "refused",
     "lost",
     "crash",
@@ -22,53 +25,72 @@ _ORDER = (
     "halted",
     "finished",
 )
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|^MemoryError|can't allocate memory"
+    r"|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+)
 
 
 @dataclass
 class Outcome:
-    status: Literal["finished", "stopped", "failed", "refused"]
+    """How some work ended, what it produced, and what the user is told about it."""
+
+    status: Status
     error: str | None = None
-    cause: Cause | None = None
+    cause: Cause | None = None  # set when the status is "failed"
     trace: str | None = None  # shown in place of `error`
     signal: int = 0
-    value: dict[str, Any] = field(default_factory=dict)
+    result: Result | None = None
     text: str = ""  # the closing lines
 
     @classmethod
-    def of(cls, error: Failed) -> "Outcome":
+    def of(cls, error: "Failed | Ended") -> "Outcome":
+        """Returns the outcome that an exception of ours stands for."""
         if isinstance(error, Ended):
             return error.outcome
-        return (
-            cls("refused", str(error))
-            if isinstance(error, Refused)
-            else cls("failed", str(error), "error")
-        )
+        if isinstance(error, Refused):
+            return cls("refused", str(error))
+        return cls("failed", str(error), "error")
 
     @property
     def exit_status(self) -> int:
-        if self.status == "stopped":
-            return 128 + self.signal if self.signal else 0
-        return {"finished": 0, "failed": 1, "refused": 2}[self.status]
+        """The status that the process exits with. A stop by a signal follows the shell's rule."""
+        if self.status == "stopped" and self.signal:
+            return 128 + self.signal
+        return {"finished": 0, "stopped": 0, "failed": 1, "refused": 2}[self.status]
 
     @property
     def retryable(self) -> bool:
+        """Whether starting the ranks again might help."""
         return self.cause in ("crash", "exception", "hang", "peer", "memory")
 
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        """The metrics in the result, if it has any."""
+        if isinstance(self.result, TrainResult | EvaluateResult | RunSummary):
+            return self.result.metrics
+        return {}
 
-def worst(outcomes: Iterable[Outcome]) -> Outcome:
-    """The one that explains the others. Among equals, the first."""
-    return min(outcomes, key=lambda outcome: _ORDER.index(outcome.cause or outcome.status))
 
-
-class Ended(Failed):
-    """Leaves the work at hand with a given outcome."""
+class Ended(Exception):
+    """Leaves the work at hand with an outcome, which need not be a failure."""
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(outcome.error)
         self.outcome = outcome
 
 
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    """Returns the outcome that explains the others. Among equals, it is the first."""
+    return min(
+        outcomes, key=lambda outcome: _ROOT_CAUSE_ORDER.index(outcome.cause or outcome.status)
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """By name, since a loader worker's error arrives rebuilt, and this module does not import torch."""
-    words = r"OutOfMemoryError|^MemoryError|can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
-    return bool(re.search(words, f"{type(error).__name__}: {error}"))
+    """Returns whether an exception says that memory ran out, on a GPU or on the host.
+
+    It goes by the name and the text, because a loader worker's error arrives rebuilt, and because
+    this module does not import torch.
+    """
+    return bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"))

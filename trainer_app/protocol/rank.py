@@ -1,51 +1,85 @@
 """All that a rank is told, and its ways of answering."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from trainer_app.config.schema import Config
+from trainer_app.protocol import messages
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
 
-SLOW = 10  # set-up, compiling, validation batches and saves may take this many times trainer.hang_timeout
+# Set-up, compiling, validation batches and saves may take this many times trainer.hang_timeout.
+SLOW = 10
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where a rank stands in its job, and what it has to work with."""
+
     rank: int
     local_rank: int
     node: int
     nodes: int
-    devices: int
+    devices: int  # per node
     gpu: int | None
     cores: int  # this rank's share
     launcher: str
     address: str  # of the store, which rank 0 serves
     port: int
-    listener: int | None  # rank 0's descriptor for it
+    listener: int | None  # rank 0's descriptor of the store's listening socket
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self.nodes * self.devices
 
 
-@dataclass
 class Rank:
-    place: Place
-    config: Config
-    heartbeat: Heartbeat
-    channel: Channel
-    begun: bool = False  # from here on, bad input is a failure and no longer a refusal
+    """What an entry function gets in a rank's process.
+
+    Every rank may call every method. Of what they show, warn and report, only rank 0's is heard.
+    """
+
+    def __init__(
+        self, place: Place, config: Config, heartbeat: Heartbeat, channel: Channel
+    ) -> None:
+        self.place = place
+        self.config = config
+        self.heartbeat = heartbeat
+        self._channel = channel
+        self._begun = False
+
+    @property
+    def begun(self) -> bool:
+        """Whether `begin` has been called."""
+        return self._begun
+
+    def begin(self) -> None:
+        """Notes that the work has begun, so that from here on a `Refused` counts as a failure."""
+        self._begun = True
 
     def mark(self, phase: Phase, slow: bool = False) -> None:
-        """Reports progress."""
+        """Records progress. With `slow`, the next may take longer than trainer.hang_timeout."""
         timeout = self.config.trainer.hang_timeout
-        self.heartbeat.mark(phase, timeout and timeout * (SLOW if slow else 1))
+        if timeout and slow:
+            timeout *= SLOW
+        self.heartbeat.mark(phase, timeout)
 
-    def tell(self, kind: str, content: Any) -> None:
-        """A console event, or `facts` that are to outlast a crash. Only rank 0 is heard."""
-        if self.place.rank == 0:
-            self.channel.send(kind=kind, content=content)
+    def show(self, text: str) -> None:
+        """Shows a line on the user's console."""
+        self._send("line", text)
 
     def warn(self, text: str) -> None:
-        self.tell("warn", text)
+        """Shows a warning on the user's console."""
+        self._send("warn", text)
+
+    def show_progress(self, step: int, total: int | None, text: str) -> None:
+        """Moves the progress bar. `total` is None where the length is not known."""
+        self._send("progress", {"step": step, "total": total, "text": text})
+
+    def report(self, message: messages.Report) -> None:
+        """Tells the supervisor something that is to outlast a crash of this process."""
+        self._send("report", message)
+
+    def _send(self, kind: str, content: object) -> None:
+        if self.place.rank == 0:
+            self._channel.send(kind=kind, content=content)

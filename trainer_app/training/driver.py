@@ -15,6 +15,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from trainer_app.data.steps import Position, Step, StepSource
 from trainer_app.errors import Failed, Refused
 from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.messages import LatestMetrics, TrainResult
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.training import drift, private
 from trainer_app.training import summary as announce
@@ -260,7 +261,7 @@ class Driver(pl.Callback):
             self._close()
         if self.logs.row:
             self.logs.write(step, self._epoch)
-            self.rank.tell("facts", {"metrics": self.logs.latest})
+            self.rank.report(LatestMetrics(self.logs.latest))
         self._show(force=saving.ended)
         saving.writer.finish(wait=False)
         scored, self._new_scores = self._new_scores or saving.ended, False
@@ -284,7 +285,9 @@ class Driver(pl.Callback):
         if stopping and not saving.ended:
             raise Ended(
                 Outcome(
-                    "stopped", signal=votes.signal, value=self.result() | {"saved": saving.enabled}
+                    "stopped",
+                    signal=votes.signal,
+                    result=TrainResult(**self.result(), saved=saving.enabled),
                 )
             )
 
@@ -329,10 +332,7 @@ class Driver(pl.Callback):
             parts = [f"{name} {value:.4g}" for name, value in values.items()] + throughput.describe(
                 self._rates
             )
-            self.rank.tell(
-                "progress",
-                {"step": self.position.step, "total": self._total, "text": " · ".join(parts)},
-            )
+            self.rank.show_progress(self.position.step, self._total, " · ".join(parts))
 
 
 def may_change_data(session: Session) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 import pytorch_lightning as pl
 
 from trainer_app.errors import Failed, Refused
-from trainer_app.protocol.outcome import Ended
+from trainer_app.protocol.messages import (
+    FitStarted,
+    LatestMetrics,
+    TrainingBegan,
+    TrainResult,
+    TrainTask,
+)
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs import checkpoints
 from trainer_app.runs.folder import RunFolder
@@ -25,27 +32,12 @@ from trainer_app.training.session import Session
 class Training(pl.Callback):
     """Sets a run up. Nothing in its folder changes until every check has passed and training begins."""
 
-    def __init__(
-        self,
-        rank: Rank,
-        folder: str,
-        checkpoint: str | None = None,
-        same_run: bool = False,
-        init_from: str | None = None,
-        fitted: int | None = None,
-        sweep: str | None = None,
-        descriptor: int | None = None,
-        job: str | None = None,
-        trusted: bool = False,
-    ) -> None:
-        """Paths are node 0's, and so is the `descriptor` of the locked folder, which rank 0 inherits.
-
-        `fitted` is the largest microbatch that memory allows, where that is known. `job` names this job across its
-        restarts, and `trusted` says that it wrote the checkpoint itself.
-        """
-        self.rank, self.checkpoint, self.init_from = rank, checkpoint, init_from
+    def __init__(self, rank: Rank, task: TrainTask) -> None:
+        folder, checkpoint, fitted = task.folder, task.checkpoint, task.max_microbatch
+        same_run, trusted, descriptor = task.same_run, task.trusted, task.folder_descriptor
+        self.rank, self.checkpoint, self.init_from = rank, checkpoint, task.init_from
         self.folder = RunFolder(Path(folder), descriptor if rank.place.rank == 0 else None)
-        self.fitted, self.sweep, self.job = fitted, sweep, job
+        self.fitted, self.sweep, self.job = fitted, task.sweep, task.job_id
         self.session = session = Session(rank, "val")
         session.require("training_step")
         session.require("configure_optimizers")
@@ -120,10 +112,7 @@ class Training(pl.Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         at, batch = self.driver.position, self.session.loaders.steps().batch
         self.rank.heartbeat.step, self.rank.heartbeat.samples = at.step, at.samples
-        self.rank.tell(
-            "facts",
-            {"first": at.step, "micro": batch.micro, "splits": pl_module.automatic_optimization},
-        )
+        self.rank.report(FitStarted(at.step, batch.micro, bool(pl_module.automatic_optimization)))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.enable_validation:
@@ -152,7 +141,7 @@ class Training(pl.Callback):
         if resuming and resuming.same_run and resuming.state:
             best_step = self.saving.take_over_best(resuming.state, self.driver.position.step)
         group.barrier("barrier")  # every rank has passed its checks
-        self.rank.begun = True
+        self.rank.begin()
         if group.rank == 0:
             try:
                 self._record(plan.as_json(), best_step)
@@ -161,8 +150,9 @@ class Training(pl.Callback):
         # After a rewind, the checkpoint with the best score so far may be gone. Then the best from here on counts.
         if resuming and not group.broadcast((self.folder.checkpoints / checkpoints.BEST).exists()):
             self.saving.best_model_score = self.saving.best_step = None
-        self.rank.tell("facts", {"begun": True, "metrics": self.session.logs.latest})
-        self.rank.tell("line", plan.as_text())
+        self.rank.report(TrainingBegan())
+        self.rank.report(LatestMetrics(self.session.logs.latest))
+        self.rank.show(plan.as_text())
 
     def _record(self, plan: dict[str, Any], best_step: int | None) -> None:
         """The order matters: until the config is written, the same command does a rewind again from its beginning."""
@@ -182,5 +172,8 @@ class Training(pl.Callback):
             self.loggers.begin(step, self.rank.config.raw | {"plan": plan}, unwritten)
 
 
-def main(rank: Rank, **where: Any) -> dict[str, Any]:
-    return Training(rank, **where).run()
+def main(rank: Rank, task: TrainTask) -> Outcome:
+    try:
+        return Outcome("finished", result=TrainResult(**Training(rank, task).run()))
+    except Ended as ended:
+        return ended.outcome

@@ -14,6 +14,7 @@ from trainer_app.errors import Failed, Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, table
 from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.messages import EvaluateResult, EvaluateTask, PredictResult, PredictTask
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs import predictions
@@ -81,8 +82,7 @@ class _Inference(pl.Callback):
             for each in passes
         ]
         data = f"{self.split}: {' + '.join(sizes)} · {passes[0].batch_size} per device at once"
-        self.rank.tell(
-            "line",
+        self.rank.show(
             table(
                 [
                     ("layout", layout),
@@ -93,7 +93,7 @@ class _Inference(pl.Callback):
         )
         sized = [each for each in passes if isinstance(each, IndexedPass)]
         self._total = sum(map(len, sized)) if len(sized) == len(passes) else None
-        self.rank.begun = True
+        self.rank.begin()
 
     def _advance(self, *args: Any, **kwargs: Any) -> None:
         self._batches += 1
@@ -102,26 +102,23 @@ class _Inference(pl.Callback):
             and time.monotonic() - self._shown > _PROGRESS_EVERY
         ):
             self._shown = time.monotonic()
-            self.rank.tell("progress", {"step": self._batches, "total": self._total, "text": ""})
+            self.rank.show_progress(self._batches, self._total, "")
 
     on_validation_start = on_test_start = on_predict_start = _start
     on_validation_batch_end = on_test_batch_end = _advance
 
 
-def evaluate(rank: Rank, folder: str, checkpoint: str) -> dict[str, Any]:
+def evaluate(rank: Rank, task: EvaluateTask) -> Outcome:
     split = rank.config.split
-    inference = _Inference(rank, split, folder, checkpoint)
+    inference = _Inference(rank, split, task.folder, task.checkpoint)
     inference.run("validate" if split == "val" else "test", verbose=False)
     if not rank.begun:
         raise Refused(
             f"data.module's {split}_dataloader() returns no loader.\nReturn one, or choose another split."
         )
     session = inference.session
-    return {
-        "metrics": session.logs.latest,
-        "samples": session.scoring.samples,
-        "global_step": inference.step,
-    }
+    result = EvaluateResult(session.logs.latest, session.scoring.samples, inference.step)
+    return Outcome("finished", result=result)
 
 
 class _Prediction(_Inference):
@@ -207,8 +204,11 @@ class _Prediction(_Inference):
         self.write()
 
 
-def predict(rank: Rank, folder: str, checkpoint: str, shards: str) -> dict[str, Any]:
-    """`folder` is this node's own, and `shards` the folder in it for the predictions."""
-    prediction = _Prediction(rank, folder, checkpoint, shards)
-    prediction.run("predict", return_predictions=False)
-    return {"earlier": sum(stop - start for start, stop in prediction.only.done)}
+def predict(rank: Rank, task: PredictTask) -> Outcome:
+    prediction = _Prediction(rank, task.folder, task.checkpoint, task.shard_folder)
+    try:
+        prediction.run("predict", return_predictions=False)
+    except Ended as ended:
+        return ended.outcome
+    done = sum(stop - start for start, stop in prediction.only.done)
+    return Outcome("finished", result=PredictResult(done))

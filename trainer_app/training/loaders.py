@@ -124,7 +124,7 @@ class Loaders:
         heartbeat = self.rank.heartbeat
 
         def beat() -> None:
-            heartbeat.mark(Phase(heartbeat.phase), heartbeat.allowed)
+            heartbeat.mark(Phase(heartbeat.phase), heartbeat.timeout)
 
         return open_stream(source, self.config.seed, self.config.data.sharded, self.group, beat)
 

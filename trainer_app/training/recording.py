@@ -24,7 +24,7 @@ def clear_the_way(
     aside = checkpoints.go_on_from(folder.checkpoints / Path(checkpoint).name, step, best_step)
     if aside:
         names = ", ".join(sorted(path.name for path in aside.iterdir()))
-        rank.tell("line", f"going on from step {step:,}, so {names} moved to {shown(aside)}")
+        rank.show(f"going on from step {step:,}, so {names} moved to {shown(aside)}")
 
 
 def describe_start(

@@ -127,7 +127,7 @@ class StepStrategy(DDPStrategy):
     def begin_step(self, steps: Iterator[Step], number: int) -> Step | None:
         """Loads the next step's first microbatch, which is then `self.micro`."""
         self.throughput.start_step()
-        self.rank.heartbeat.turn += 1
+        self.rank.heartbeat.microbatches += 1
         self.mark(Phase.LOADING)
         if (step := next(steps, None)) is not None:
             self._step, self._number = step, number
@@ -227,7 +227,7 @@ class StepStrategy(DDPStrategy):
         return closure_loss.detach()
 
     def _next_loss(self, turn: int) -> torch.Tensor:
-        self.rank.heartbeat.turn += 1
+        self.rank.heartbeat.microbatches += 1
         self.mark(Phase.LOADING)
         self.throughput.loading()
         self._take(turn)

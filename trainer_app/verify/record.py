@@ -23,7 +23,7 @@ from trainer_app.training.session import Session
 from trainer_app.verify import attributes, experiments, gaps
 from trainer_app.verify.gaps import Tensors
 from trainer_app.verify.tap import Tap
-from trainer_app.verify.trace import StepTrace, Trace
+from trainer_app.verify.trace import StepTrace, Trace, VerifyTask
 
 
 class Recorder(pl.Callback):
@@ -213,9 +213,11 @@ def _equal(own: torch.Tensor, other: torch.Tensor | None) -> bool:
     )
 
 
-def main(rank: Rank, scratch: str, role: str, steps: int, **where: Any) -> dict[str, Any]:
-    """`role` is layout, which is the first run, reference, stopped or resumed. `scratch` is a folder on node 0."""
-    training = Training(rank, **where)
-    training.saving.enabled = role == "stopped"
-    training.run(Recorder(training.session, Path(scratch), role, steps))
-    return {}
+def main(rank: Rank, task: VerifyTask) -> Outcome:
+    training = Training(rank, task.train)
+    training.saving.enabled = task.role == "stopped"
+    try:
+        training.run(Recorder(training.session, Path(task.scratch), task.role, task.steps))
+    except Ended as ended:
+        return ended.outcome
+    return Outcome("finished")

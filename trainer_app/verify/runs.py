@@ -8,13 +8,16 @@ from typing import Any
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.child import Entry
+from trainer_app.launch.facts import RunFacts
+from trainer_app.launch.preload import preloading
 from trainer_app.plan.batch import ceil_div, fits_itself
-from trainer_app.protocol import signals
+from trainer_app.protocol import codec, signals
 from trainer_app.protocol.console import Quiet
+from trainer_app.protocol.messages import OutOfMemory, TrainTask
 from trainer_app.protocol.outcome import Ended, Outcome
-from trainer_app.verify.trace import Trace
+from trainer_app.verify.trace import Trace, VerifyTask
 
-ENTRY = "trainer_app.verify.record:main"
 STEPS = 4
 _DOING = {
     "layout": "on the layout",
@@ -22,6 +25,12 @@ _DOING = {
     "stopped": "up to the stop",
     "resumed": "after the resume",
 }
+
+
+def load_entry() -> Entry:
+    with preloading():
+        from trainer_app.verify import record
+    return record.main
 
 
 def _changed(config: Config, **groups: dict[str, Any]) -> Config:
@@ -33,7 +42,7 @@ def _changed(config: Config, **groups: dict[str, Any]) -> Config:
 def _out_of_memory(outcome: Outcome) -> bool:
     """The kernel's way of saying so is SIGKILL."""
     if outcome.cause == "memory":
-        return not outcome.value["evaluating"]
+        return isinstance(outcome.result, OutOfMemory) and not outcome.result.evaluating
     return outcome.cause == "crash" and "SIGKILL" in (outcome.error or "")
 
 
@@ -47,6 +56,7 @@ class Runs:
     fitted: int | None = None
 
     def __post_init__(self) -> None:
+        self.facts = RunFacts()
         trainer = {
             "max_time": None,
             "enable_progress_bar": False,
@@ -66,19 +76,17 @@ class Runs:
         folder = self.scratch / ("stopped" if role == "resumed" else role)
         if agent.first:
             folder.mkdir(exist_ok=True)
-        args = {
-            "scratch": str(self.scratch),
-            "role": role,
-            "steps": steps,
-            "folder": str(folder),
-            **where,
-        }
-        before, agent.config, agent.console = (agent.config, agent.console), config, Quiet()
-        agent.facts.clear()
-        try:
-            return agent.run(ENTRY, args, saves=role == "stopped", alone=role == "reference")
-        finally:
-            agent.config, agent.console = before
+        task = VerifyTask(TrainTask(str(folder), **where), str(self.scratch), role, steps)
+        self.facts = RunFacts()
+        return agent.run(
+            load_entry(),
+            task,
+            config=config,
+            console=Quiet(),
+            facts=self.facts,
+            saves=role == "stopped",
+            alone=role == "reference",
+        )
 
     def _require(self, role: str, outcome: Outcome) -> None:
         if outcome.status == "stopped":
@@ -99,13 +107,13 @@ class Runs:
         """Halves the microbatch until it fits, where the config leaves it to memory."""
         fitted = None
         while True:
-            outcome = self._run(role, steps, config, fitted=fitted, **self.start)
+            outcome = self._run(role, steps, config, max_microbatch=fitted, **self.start)
             if not (_out_of_memory(outcome) and fits_itself(config)):
                 return outcome, fitted
-            facts = self.agent.share(lambda: self.agent.facts)
-            if facts.get("micro", 1) == 1 or not facts["splits"]:
+            fit = codec.convert(self.agent.share(lambda: self.facts), RunFacts).fit
+            if fit is None or fit.microbatch_size == 1 or not fit.can_accumulate:
                 return outcome, fitted
-            fitted = ceil_div(facts["micro"], 2)
+            fitted = ceil_div(fit.microbatch_size, 2)
 
     def layout(self) -> tuple[int, int]:
         """Returns G, and the number of steps, which is less than `STEPS` in a shorter run."""
@@ -128,7 +136,7 @@ class Runs:
 
     def stop_and_resume(self, stop: int, steps: int) -> bool:
         """False if the run ended by itself before the stop, which the first one did not."""
-        outcome = self._run("stopped", stop, self.config, fitted=self.fitted, **self.start)
+        outcome = self._run("stopped", stop, self.config, max_microbatch=self.fitted, **self.start)
         if outcome.status != "stopped" or self.agent.share(lambda: self._is_cut_short(stop)):
             self._require("stopped", outcome)
             return False
@@ -139,7 +147,8 @@ class Runs:
         # The checkpoint is the one that this command has just written, in a folder of its own.
         trusting = parse(self.config.raw | {"trust_checkpoint": True})
         self._require(
-            "resumed", self._run("resumed", steps - stop, trusting, fitted=self.fitted, **where)
+            "resumed",
+            self._run("resumed", steps - stop, trusting, max_microbatch=self.fitted, **where),
         )
         return True
 

@@ -4,7 +4,19 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from trainer_app.protocol.messages import TrainTask
+
 RANDOM = " (a random generator)"  # ends the name of an attribute that is one
+
+
+@dataclass(frozen=True)
+class VerifyTask:
+    """Train for `steps` steps, and write their trace to `scratch`, a folder on node 0."""
+
+    train: TrainTask
+    scratch: str
+    role: str  # "layout", which is the first run, "reference", "stopped" or "resumed"
+    steps: int
 
 
 @dataclass

@@ -169,7 +169,7 @@ def _start_wandb(rank: Rank, folder: RunFolder, group: str | None) -> Any:
         run = start(mode)
     if mode == "offline":
         text = f"{why + ', so it' if why else 'W&B'} logs offline. To upload: wandb sync {folder.path}/wandb/offline-run-*"
-        rank.tell("warn" if why else "line", text)
+        (rank.warn if why else rank.show)(text)
     # W&B drops a row whose own step goes back, as it does after a crash. Ours is a metric, and the x axis.
     run.define_metric("*", step_metric="trainer/global_step")
     return run

@@ -14,6 +14,7 @@ import torch
 
 from trainer_app.plan.batch import ceil_div
 from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.messages import FindMicrobatchTask, MicrobatchFound
 from trainer_app.protocol.outcome import Ended, Outcome, is_out_of_memory
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import private
@@ -54,7 +55,7 @@ class _Search(pl.Callback):
             fits, fails = (
                 (fits, middle) if session.group.max([failed], "tag")[0] else (middle, fails)
             )
-        raise Ended(Outcome("finished", value={"fitted": sizes[fits] if fits >= 0 else 0}))
+        raise Ended(Outcome("finished", result=MicrobatchFound(sizes[fits] if fits >= 0 else 0)))
 
     def _fits(self, trainer: pl.Trainer, batch: Any) -> bool:
         module = trainer.lightning_module
@@ -83,8 +84,11 @@ def _forward_and_backward(trainer: pl.Trainer, batch: Any) -> None:
         loss.backward()
 
 
-def main(rank: Rank, too_large: int, **where: Any) -> dict[str, Any]:
-    training = Training(rank, **where)
+def main(rank: Rank, task: FindMicrobatchTask) -> Outcome:
+    training = Training(rank, task.train)
     training.session.callbacks = []
-    training.fit(_Search(training.session, too_large))
-    return {"fitted": too_large - 1}  # the run has no step left
+    try:
+        training.fit(_Search(training.session, task.too_large))
+    except Ended as ended:
+        return ended.outcome
+    return Outcome("finished", result=MicrobatchFound(task.too_large - 1))  # no step is left
