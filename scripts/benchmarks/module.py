@@ -7,7 +7,7 @@ import torch
 import work
 
 from trainer_app.recipes.gpt import GPT
-from trainer_app.training import drift
+from trainer_app.training.parallel import drift
 
 
 class Net(pl.LightningModule):

@@ -10,7 +10,7 @@ import toy
 
 from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
 from trainer_app.recipes.supervised import Supervised
-from trainer_app.training.writing import Writer
+from trainer_app.training.checkpoint.one_file import OneFileStore
 
 
 class Meeting(toy.Net):
@@ -85,7 +85,7 @@ class Frozen(toy.Net):
         def reserve(_, state):
             toy.record("reserved", [self.global_step, sum(tensor.nbytes for tensor in state) // 2**20])
 
-        mock.patch.object(Writer, "reserve", reserve).start()
+        mock.patch.object(OneFileStore, "reserve_memory", reserve).start()
 
 
 class FrozenAndUnsaved(Frozen):
@@ -101,7 +101,7 @@ class SharingStatistics(toy.Net):
         self.returns_none = returns_none
 
     def on_train_start(self):
-        self.trainer.strategy._replica.shares_statistics = True
+        self.trainer.strategy.parallelism.has_sync_batchnorm = True
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)

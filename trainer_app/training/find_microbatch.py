@@ -1,94 +1,111 @@
-"""Finds the largest microbatch that fits, after a larger one did not.
+"""Finds the largest microbatch that fits in memory, after a larger one did not.
 
-It runs in ranks that are then thrown away, so it can take real optimizer steps and leave no trace in the run.
+It runs in ranks that are then thrown away, so it can take real optimizer steps and leave no trace.
 """
 
 import gc
-import inspect
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 
-from trainer_app.plan.batch import ceil_div
+from trainer_app.compat.lightning_loop import batch_to_device
+from trainer_app.plan.batch import Batch, ceil_div
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import FindMicrobatchTask, MicrobatchFound
 from trainer_app.protocol.outcome import Ended, Outcome, is_out_of_memory
 from trainer_app.protocol.rank import Rank
-from trainer_app.training import private
-from trainer_app.training.fit import Training
-from trainer_app.training.session import Session
-
-
-class _Search(pl.Callback):
-    def __init__(self, session: Session, too_large: int) -> None:
-        self.session, self.too_large = session, too_large
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """The optimizer's state is restored, and DDP's buckets are allocated."""
-        session = self.session
-        steps = session.loaders.steps()
-        share = ceil_div(steps.batch.size, steps.batch.world)
-        sizes = sorted(
-            {
-                size
-                for times in range(1, share + 1)
-                if (size := ceil_div(share, times)) < self.too_large
-            }
-        )
-        samples = list(
-            itertools.islice(itertools.cycle(steps.upcoming(session.loaders.position)), sizes[-1])
-        )
-        session.logs.stage, session.logs.size = "train", 0
-        for each in pl_module.modules():
-            if isinstance(
-                each, torch.nn.SyncBatchNorm
-            ):  # it would wait for a rank that has run out of memory
-                each.eval()
-        fits, fails = -1, len(sizes)
-        while fails - fits > 1:
-            middle = (fits + fails + 1) // 2
-            session.rank.mark(Phase.STARTING, slow=True)
-            failed = not self._fits(trainer, steps.source.collate(samples[: sizes[middle]]))
-            fits, fails = (
-                (fits, middle) if session.group.max([failed], "tag")[0] else (middle, fails)
-            )
-        raise Ended(Outcome("finished", result=MicrobatchFound(sizes[fits] if fits >= 0 else 0)))
-
-    def _fits(self, trainer: pl.Trainer, batch: Any) -> bool:
-        module = trainer.lightning_module
-        try:
-            # The second pass meets the optimizer's state and the first one's gradients, as accumulation does.
-            for _ in range(2):
-                _forward_and_backward(trainer, batch)
-                trainer.optimizers[0].step(lambda: 0.0)
-            return True
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        finally:
-            module.zero_grad()
-            gc.collect()
-            torch.cuda.empty_cache()
-        return False
-
-
-def _forward_and_backward(trainer: pl.Trainer, batch: Any) -> None:
-    step = trainer.lightning_module.training_step
-    index = [0][: len(inspect.signature(step).parameters) - 1]
-    with trainer.precision_plugin.train_step_context():
-        output: Any = step(private.to_device(trainer, batch), *index)
-    if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
-        loss.backward()
+from trainer_app.training import fit
+from trainer_app.training.assembly import Training
+from trainer_app.training.metrics.loggers import Loggers
+from trainer_app.training.session import open_session
 
 
 def main(rank: Rank, task: FindMicrobatchTask) -> Outcome:
-    training = Training(rank, task.train)
-    training.session.callbacks = []
+    """Sets the run up as training does, without the user's callbacks, and searches."""
+    with open_session(rank) as session:
+        session = replace(session, project=replace(session.project, callbacks={}))
+        saved = fit.check_and_read(session, task.train)
+        folder = fit.run_folder(rank, task.train)
+        loggers = Loggers(rank, folder, "csv", sweep=None, step=0)  # which never begin to write
+        training = Training(session, task.train, folder, saved, loggers, may_save=False)
+
+        def search_and_leave() -> None:
+            size = _search(training, task.too_large)
+            raise Ended(Outcome("finished", result=MicrobatchFound(size)))  # skips the end hooks
+
+        try:
+            training.fit(search_and_leave)
+        except Ended as ended:
+            return ended.outcome
+    raise AssertionError("trainer.fit has not run the search")
+
+
+def candidate_sizes(batch: Batch, too_large: int) -> list[int]:
+    """Returns the sizes that some number of microbatches per rank would give, smallest first."""
+    per_rank = ceil_div(batch.size, batch.world)
+    sizes = {ceil_div(per_rank, accumulation) for accumulation in range(1, per_rank + 1)}
+    return sorted(size for size in sizes if size < too_large)
+
+
+def _search(training: Training, too_large: int) -> int:
+    """Returns the largest size that fits on every rank, or 0. DDP's buckets are allocated."""
+    if training.hooks.training_is_done():
+        return too_large - 1  # no step is left, so it was the last validation that did not fit
+    session = training.session
+    steps = training.loaders.steps()
+    sizes = candidate_sizes(steps.batch, too_large)
+    endless_samples = itertools.cycle(steps.upcoming(training.position))
+    samples = list(itertools.islice(endless_samples, sizes[-1]))
+    training.hooks.prepare_training()
+    session.metrics.mute()
+    for layer in session.project.module.modules():
+        if isinstance(layer, torch.nn.SyncBatchNorm):
+            layer.eval()  # it would wait for a rank that has run out of memory
+
+    # A binary search, over indices into `sizes`.
+    largest_fitting = -1
+    smallest_failing = len(sizes)
+    while smallest_failing - largest_fitting > 1:
+        middle = (largest_fitting + smallest_failing + 1) // 2
+        session.rank.mark(Phase.STARTING, slow=True)
+        fits = _fits(training, steps.source.collate(samples[: sizes[middle]]))
+        if session.group.any(not fits, "the search for a microbatch"):
+            smallest_failing = middle
+        else:
+            largest_fitting = middle
+    if largest_fitting < 0:
+        return 0
+    return sizes[largest_fitting]
+
+
+def _fits(training: Training, batch: Any) -> bool:
+    """Returns whether this rank can train on the batch."""
     try:
-        training.fit(_Search(training.session, task.too_large))
-    except Ended as ended:
-        return ended.outcome
-    return Outcome("finished", result=MicrobatchFound(task.too_large - 1))  # no step is left
+        # The second pass meets the optimizer's state and earlier gradients, as accumulation does.
+        for _ in range(2):
+            _forward_and_backward(training, batch)
+            training.trainer.optimizers[0].step(lambda: 0.0)
+        return True
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    finally:
+        training.trainer.lightning_module.zero_grad()
+        gc.collect()
+        training.session.group.device.release_cached_memory()
+    return False
+
+
+def _forward_and_backward(training: Training, batch: Any) -> None:
+    """Runs the module without DDP, which would wait for a rank that has run out of memory."""
+    trainer = training.trainer
+    with trainer.precision_plugin.train_step_context():
+        arguments = training.executor.forward_pass.arguments(batch_to_device(trainer, batch), 0)
+        loss: Any = trainer.lightning_module.training_step(*arguments)
+    if isinstance(loss, Mapping):
+        loss = loss.get("loss")
+    if loss is not None:
+        loss.backward()

@@ -1,325 +1,206 @@
-"""DDP in which Lightning's one batch is a whole optimizer step.
+"""The Lightning strategy of a rank. It hands Lightning's calls on to our own parts.
 
-Lightning runs the first microbatch as it would any batch. `backward` then runs the rest.
+It is a `DDPStrategy`, so that `self.all_gather`, `trainer.strategy.reduce` and the like work as
+users know them. But the ranks are already running, and `parallel/` wraps the model.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app import transfer
-from trainer_app.data import seeds
-from trainer_app.data.loading import Microbatch
-from trainer_app.data.steps import Step
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
-from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
-from trainer_app.training import closures, private, states
 from trainer_app.training.checkpoint.live.weights import of_another_model
-from trainer_app.training.cluster import Cluster
-from trainer_app.training.finite import Losses
-from trainer_app.training.logs import Logs
-from trainer_app.training.metrics.throughput import Throughput
-from trainer_app.training.replica import Replica
-from trainer_app.training.weighting import Weighting
+from trainer_app.training.cluster import KnownCluster
+from trainer_app.training.metrics.collector import MetricCollector
+from trainer_app.training.parallel.base import Parallelism
+from trainer_app.training.step.manual import ManualOptimization
 
-_HALF = "16-mixed", "16-true"
-_TRANSFER = "transfer_batch_to_device", "on_after_batch_transfer"
+_TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class StepStrategy(DDPStrategy):
+@dataclass(frozen=True)
+class PreloadedCheckpoint:
+    """A checkpoint that has already been read, and how Lightning is to load it."""
+
+    content: dict[str, Any]
+    load_weights: Callable[[Mapping[str, Any]], None] | None = None  # in place of Lightning's way
+    skips_optimizers: bool = False  # and schedulers, because they are restored later
+
+
+class RankStrategy(DDPStrategy):
+    """The arguments after `checkpoint` are for training only.
+
+    `prepare_weights` runs once the module has its layers and its precision, before it is wrapped.
+    """
+
     lightning_module: pl.LightningModule
-    _replica: Replica
 
-    def __init__(self, rank: Rank, group: Group, logs: Logs) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        group: Group,
+        parallelism: Parallelism,
+        metrics: MetricCollector,
+        checkpoint: PreloadedCheckpoint | None,
+        store: CheckpointIO | None = None,
+        manual: ManualOptimization | None = None,
+        prepare_weights: Callable[[], None] | None = None,
+    ) -> None:
         super().__init__(
             parallel_devices=[group.device.torch_device] * rank.place.devices,
-            cluster_environment=Cluster(rank.place),
+            cluster_environment=KnownCluster(rank.place),
+            checkpoint_io=store,
         )
-        self.rank, self.group, self.logs = rank, group, logs
-        self.losses, self.throughput = Losses(), Throughput(group.device.torch_device)
-        self.before_setup: Callable[[], None] = lambda: None
-        self.checkpoint: dict[str, Any] | None = None  # already read, for `load_checkpoint`
-        self.load_weights: Callable[[Mapping[str, Any]], None] | None = (
-            None  # in place of Lightning's way
-        )
-        self.defers_optimizers = False  # a resume loads them itself, after the start hooks
-        self.stepped: list[
-            Any
-        ] = []  # with manual optimization: the optimizers, since the last backward pass
-        self.slow = True  # until the first step is done
-        self.add_up: Callable[[Sequence[float]], Sequence[float]] = lambda n: group.sum(
-            n, "tag"
-        )  # once per step
-        self.counted = True  # whether the last step was weighed by counts, or may have been
-        self.watches_gradients = False  # a hook does, right after the backward pass
-        self.after_start: Callable[[], None] = lambda: None
-        self.after_training: Callable[[], None] = lambda: None
-        self._undo_filler: Callable[[], None] | None = None
-        self._transfer_hooked = self._own_optimizer_step = True
+        self.parallelism = parallelism
+        self._compile = rank.config.trainer.compile
+        self._group = group
+        self._metrics = metrics
+        self._checkpoint = checkpoint
+        self._manual = manual
+        self._prepare_weights = prepare_weights
+        self._has_transfer_hooks = True
+
+    # Setting up
 
     def setup_distributed(self) -> None:
+        """Only sets Lightning's ranks, since `Group` has joined the process group."""
         self.set_world_ranks()
 
     def setup(self, trainer: pl.Trainer) -> None:
+        """Prepares the weights, moves the module to its device, wraps it and makes optimizers."""
         self.precision_plugin.convert_module(self.lightning_module)
-        self.before_setup()
-        owners = self.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
-        self._transfer_hooked = any(
-            is_overridden(hook, owner) for hook in _TRANSFER for owner in owners
+        if self._prepare_weights:
+            self._prepare_weights()
+        owners = [self.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
+        self._has_transfer_hooks = any(
+            is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners
         )
-        self._own_optimizer_step = is_overridden("optimizer_step", self.lightning_module)
         super().setup(trainer)
 
-    def batch_to_device(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        if self._transfer_hooked:
-            return super().batch_to_device(batch, device, dataloader_idx)
-        return transfer.to_device(batch, device or self.group.device.torch_device)
-
     def configure_ddp(self) -> None:
-        module, config = self.lightning_module, self.rank.config.trainer
-        if config.compile:
-            # A CUDA graph's next run would overwrite the losses and the gradients that are still held.
-            mode = (
-                "default" if config.compile in (True, "default") else "max-autotune-no-cudagraphs"
-            )
-            module.training_step = torch.compile(module.training_step, mode=mode)  # type: ignore[method-assign]
-        # From its last gradient on, this rank only waits, and is not the stuck one.
-        self._replica = Replica(module, config, self.group, lambda: self.mark(Phase.UPDATING))
-        self.model = self._replica.wrap()
+        """Compiles `training_step` if the config says so, and has the module wrapped."""
+        if self._compile:
+            # Never CUDA graphs: a replay would overwrite losses and gradients that are still held.
+            mode = "max-autotune-no-cudagraphs"
+            if self._compile in (True, "default"):
+                mode = "default"
+            compiled = torch.compile(self.lightning_module.training_step, mode=mode)
+            self.lightning_module.training_step = compiled  # type: ignore[method-assign]
+        self.parallelism.wrap()
+
+    @property
+    def model(self) -> torch.nn.Module | None:
+        """The module in its wrapper, if it has one."""
+        wrapper = self.parallelism.wrapper
+        if wrapper is None:
+            return self.lightning_module
+        return wrapper
+
+    @model.setter
+    def model(self, module: torch.nn.Module | None) -> None:
+        """Lightning assigns only the bare module: when it connects it, and at the teardown."""
+        self.parallelism.unwrap()
+
+    # Checkpoints
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint, self.checkpoint = self.checkpoint, None
-        return checkpoint or super().load_checkpoint(*args, **kwargs)
+        """Returns the checkpoint that has already been read."""
+        if self._checkpoint is None:
+            return super().load_checkpoint(*args, **kwargs)
+        return self._checkpoint.content
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.precision_plugin.convert_module(
-            self.lightning_module
-        )  # or float64 weights would pass through float32
+        """Loads the weights, and refuses those of another model."""
+        # Without this, float64 weights would pass through float32.
+        self.precision_plugin.convert_module(self.lightning_module)
         try:
-            if self.load_weights:
-                self.load_weights(checkpoint)
+            if self._checkpoint and self._checkpoint.load_weights:
+                self._checkpoint.load_weights(checkpoint)
             else:
                 super().load_model_state_dict(checkpoint, strict)
         except RuntimeError as error:
             raise of_another_model(error) from None
+        if not self.lightning_module.trainer.training:
+            self._checkpoint = None  # an evaluation loads nothing more
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        if self.defers_optimizers:
+        """Loads the optimizers, unless that is left for later. This ends a training's load."""
+        if self._checkpoint and self._checkpoint.skips_optimizers:
             checkpoint["lr_schedulers"] = []  # which Lightning would load next
         else:
             super().load_optimizer_state_dict(checkpoint)
+        self._checkpoint = None
 
-    def mark(self, phase: Phase) -> None:
-        self.rank.mark(phase, self.slow)
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Returns the weights for a checkpoint."""
+        return self.parallelism.state_dict()
 
-    def seed(self, *names: object) -> None:
-        seeds.seed_all(seeds.derive(self.rank.config.seed, *names), self.group.device.torch_device)
+    # Training
 
-    def begin_step(self, steps: Iterator[Step], number: int) -> Step | None:
-        """Loads the next step's first microbatch, which is then `self.micro`."""
-        self.throughput.start_step()
-        self.rank.heartbeat.microbatches += 1
-        self.mark(Phase.LOADING)
-        if (step := next(steps, None)) is not None:
-            self._step, self._number = step, number
-            self._micros: list[
-                Microbatch
-            ] = []  # kept, because an optimizer such as LBFGS runs the step several times
-            self._take(0)
-            self.throughput.loaded()
-        return step
-
-    def _take(self, turn: int) -> None:
-        if turn == len(self._micros):
-            self._micros.append(next(self._step.microbatches))
-        self.micro, self._turn = self._micros[turn], turn
-        self.logs.stage, self.logs.size = "train", len(self.micro.indices)
-        self.seed("step", self._number, turn * self.group.world_size + self.group.rank)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._arguments = args[1:]
-        module = self.lightning_module
-        if self._replica.is_stale():
-            self.model = module
-            self.model = self._replica.wrap()
-        if not module.automatic_optimization:
-            return self._manual_step(*args)
-        if self._turn:
-            self._take(0)
-        # Until they are rescaled, gradients may be off by the count per sample, for which fp16 has no room.
-        early = self.counted or self.watches_gradients or self.precision_plugin.precision in _HALF
-        self._weighting = Weighting(
-            self._step.samples, self.group.world_size, module, self.add_up, early
-        )
-        return self._forward(args[0])
-
-    def _manual_step(self, *args: Any) -> Any:
-        self.mark(Phase.FORWARD)
-        self.stepped = []
-        undo = None if self.micro.indices else states.remember(self.lightning_module)
-        output = super().training_step(*args)
-        if undo:
-            undo()
-        return output
-
-    def _forward(self, batch: Any) -> Any:
-        self.mark(Phase.FORWARD)
-        if not self.micro.indices and not self._undo_filler:
-            self._undo_filler = states.remember(self.lightning_module)
-        last = self._turn + 1 == self._step.microbatch_count
-        with self.precision_plugin.train_step_context():
-            return self._replica.forward(lambda: self._weigh(batch), last, self._number)
-
-    def _weigh(self, batch: Any) -> Any:
-        """Runs the module's step, and notes what its loss weighs. A step that returns None leaves its samples out."""
-        output = (
-            None
-            if self.micro.batch is None
-            else self.lightning_module.training_step(batch, *self._arguments)
-        )
-        parts = output if isinstance(output, Mapping) else {"loss": output}
-        if "loss" not in parts or not isinstance(parts["loss"], torch.Tensor | None):
-            raise Failed(
-                f"training_step returned {output!r:.200}.\nReturn the loss, a dict with a 'loss', or None."
-            )
-        count, size = parts.get("weight"), len(self.micro.indices)
-        self._counted = count is not None
-        weight = 0.0 if parts["loss"] is None else float(1 if count is None else count)
-        if not weight >= 0:
-            raise Failed(
-                f"training_step returned the weight {weight}.\nReturn the count that its loss is a mean over."
-            )
-        self._weight = (weight if self._counted else weight * size) if size else 0.0
-        stand_in = self._replica.stand_in(parts["loss"], left_out=not weight)
-        return output if stand_in is None else {**parts, "loss": stand_in}
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        """Moves a batch. Without hooks that could change it, its labels are kept on the host."""
+        if self._has_transfer_hooks:
+            return super().batch_to_device(batch, device, dataloader_idx)
+        return transfer.to_device(batch, device or self._group.device.torch_device)
 
     def backward(
         self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        module, step = self.lightning_module, self._step
-        if not module.automatic_optimization:
-            self.stepped = []  # this pass may reach their parameters too
-            self.losses.note(self._number, self.micro.indices, closure_loss)
-            factor = len(self.micro.indices) * self.world_size / step.samples
-            return super().backward(closure_loss * factor, optimizer, *args, **kwargs)
-        self.weighted_losses = []
-        for turn in range(step.microbatch_count):
-            loss = closure_loss if turn == 0 else self._next_loss(turn)
-            last = turn + 1 == step.microbatch_count
-            self.mark(Phase.BACKWARD)
-            if self._weight:
-                self.losses.note(self._number, self.micro.indices, loss)
-                self.weighted_losses.append((loss.detach(), self._weight))
-            if last:
-                self.throughput.ready()
-            factor = self._weighting.factor(self._weight, self._counted, last)
-            super().backward(loss if factor == 1 else loss * factor, optimizer, *args, **kwargs)
-        self._after_backward()
-        return closure_loss.detach()
-
-    def _next_loss(self, turn: int) -> torch.Tensor:
-        self.rank.heartbeat.microbatches += 1
-        self.mark(Phase.LOADING)
-        self.throughput.loading()
-        self._take(turn)
-        self.throughput.loaded()
-        batch = self.micro.batch
-        output = self._forward(
-            None if batch is None else private.to_device(self.lightning_module.trainer, batch)
-        )
-        loss: torch.Tensor = output["loss"] if isinstance(output, Mapping) else output
-        return loss
-
-    def _after_backward(self) -> None:
-        module = self.lightning_module
-        self.mark(Phase.UPDATING)
-        if self._undo_filler:
-            self._undo_filler()
-            self._undo_filler = None
-        if self.slow:
-            self._replica.check_gradients()
-        self._weighting.finish()
-        if self._weighting.total:
-            self.counted = self._weighting.counted
-        else:  # every microbatch was left out: without gradients, no parameter moves
-            module.zero_grad()
-        if self._weighting.kinds[True]:
-            self.throughput.tokens += self._weighting.own
-        self.logs.size = len(self._micros[0].indices)
-        self.seed(
-            "update", self._number
-        )  # alike on all ranks, for an optimizer or a hook that draws noise
-
-    def wrap_closure(self, closure: closures.Closure) -> closures.Closure:
-        """With automatic optimization: the closure that the module's `optimizer_step` gets."""
-        if self._own_optimizer_step or closures.reads_its_loss(self.optimizers[0]):
-            return closures.of_whole_step(closure, self._automatic_share, self.group, self.logs)
-        return closure
-
-    def _automatic_share(self, loss: Any) -> closures.Share:
-        return self.weighted_losses, self._weighting.total
-
-    def _manual_share(self, loss: Any) -> closures.Share:
-        samples = len(self.micro.indices)
-        return [(loss, samples)] if samples else [], self._step.samples
+        """Runs a backward pass with its hooks. `manual_backward` arrives here too."""
+        if self._manual and not self.lightning_module.automatic_optimization:
+            closure_loss = self._manual.before_backward(closure_loss)
+        return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        def unless_left_out() -> Any:
-            """With None, a loss scaler skips the step."""
-            loss = closure()
-            return loss if self._weighting.total else None
-
-        if self.lightning_module.automatic_optimization:
-            return super().optimizer_step(optimizer, unless_left_out, *args, **kwargs)
-        self.stepped.append(optimizer)
-        if closures.reads_its_loss(optimizer):
-            closure = closures.of_whole_step(closure, self._manual_share, self.group, self.logs)
+        """Runs the closure, clips and updates. A manual `optimizer.step()` arrives here too."""
+        if self._manual and not self.lightning_module.automatic_optimization:
+            closure = self._manual.before_optimizer_step(optimizer, closure)
         return super().optimizer_step(optimizer, closure, *args, **kwargs)
-
-    def on_train_start(self) -> None:
-        """Unlike a callback's, it runs after the module's."""
-        self.after_start()
-
-    def on_train_end(self) -> None:
-        """Unlike a callback's, it runs after the module's."""
-        self.after_training()
 
     def all_gather(
         self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False
     ) -> torch.Tensor:
-        """Shares are not padded, so ranks may bring unequal lengths, on which a collective would abort or hang."""
+        """Gathers tensors, which may differ in length because no sample is repeated.
+
+        A collective would abort or hang on those. In evaluation they are joined instead.
+        """
         if group not in (None, dist.group.WORLD) or self.world_size == 1:
             return super().all_gather(tensor, group, sync_grads)
-        most, least = self.group.max([tensor.numel(), -tensor.numel()], "tag")
-        if most == -least:
+        size = tensor.numel()
+        largest, negated_smallest = self._group.max([size, -size], "the sizes in all_gather")
+        smallest = -negated_smallest
+        if largest == smallest:
             return super().all_gather(tensor, group, sync_grads)
-        if self.logs.stage == "train":
+        if self._metrics.training_step is not None:
             raise Failed(
-                f"all_gather got {-least:.0f} elements on one rank and {most:.0f} on another in step {self._number}.\n"
+                f"all_gather got {smallest:.0f} elements on one rank and {largest:.0f} on another "
+                f"in step {self._metrics.training_step}.\n"
                 "Set data.drop_last=true, and a global batch that ranks × accumulation divides."
             )
-        return torch.cat(self.group.all_gather(tensor.detach().cpu())).to(tensor.device)[None]
+        joined = torch.cat(self._group.all_gather(tensor.detach().cpu()))
+        return joined.to(tensor.device).unsqueeze(0)
+
+    # Validation
 
     def on_validation_start(self) -> None:
-        module = self.lightning_module
-        if self.model is not module:
-            ignored = private.ignored_by_ddp(module)
-            for name, buffer in module.named_buffers():
-                if name not in ignored:
-                    self.group.broadcast_tensor(buffer)
+        """Gives every rank the same model to validate."""
+        self.parallelism.prepare_validation()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Not through DDP, whose forward pass is a collective: ranks may have unequal numbers of batches."""
+        """Calls the module directly. DDP's forward pass would wait for ranks that have run out."""
         with self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)

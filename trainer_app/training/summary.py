@@ -1,136 +1,118 @@
-"""The plan of a run whose data and model are known."""
-
-from typing import Any
+"""The plan that a run prints before its first step, when its data and its model are known."""
 
 import pytorch_lightning as pl
-from torch import nn
 
+from trainer_app.data.steps import StepSource
 from trainer_app.data.stream_steps import StreamStepSource
+from trainer_app.distributed.device import Device
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
-from trainer_app.training.session import Session
+from trainer_app.protocol.rank import Rank
+from trainer_app.training import layers
+from trainer_app.training.assembly import Training
+from trainer_app.training.loaders.factory import WorkerCount
 
-# Lightning's callbacks that read neither a step's batch nor its values.
-BLIND = (
-    pl.callbacks.ProgressBar,
-    pl.callbacks.WeightAveraging,
-    pl.callbacks.DeviceStatsMonitor,
-    pl.callbacks.Timer,
-    pl.callbacks.ModelCheckpoint,
-)
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_DROPOUTS = (
-    nn.Dropout,
-    nn.Dropout1d,
-    nn.Dropout2d,
-    nn.Dropout3d,
-    nn.AlphaDropout,
-    nn.FeatureAlphaDropout,
-)
+Row = tuple[str, str]  # a label and its text
 
 
-def batch_norms(module: nn.Module) -> list[str]:
-    return [
-        name
-        for name, each in module.named_modules()
-        if isinstance(each, _BATCH_NORMS) and each.training
-    ]
+def layout(rank: Rank, device: Device) -> str:
+    """Returns the plan's line on nodes, devices and the launcher."""
+    place = rank.place
+    plan = Plan(place.launcher, place.nodes, place.devices, None, {}, backend=device.backend)
+    return plan.layout()
 
 
-def dropouts(module: nn.Module) -> list[str]:
-    def rate(each: Any) -> float:
-        return float(
-            each.p
-            if isinstance(each, _DROPOUTS)
-            else each.dropout
-            if isinstance(each, nn.MultiheadAttention | nn.RNNBase)
-            else 0
-        )
+def plan(training: Training, notes: list[Row]) -> Plan:
+    """Returns the run's plan. `notes` tell of its initial weights, or of how it was resumed."""
+    rank = training.session.rank
+    device = training.session.group.device
+    steps = training.loaders.steps()
+    worker_counts = training.loader_factory.worker_counts
 
-    return [name for name, each in module.named_modules() if each.training and rate(each)]
-
-
-def total_steps(session: Session) -> int | None:
-    (steps, epochs), per_epoch, at = (
-        session.config.length,
-        session.loaders.steps().per_epoch,
-        session.loaders.position,
-    )
-    by_epochs = (
-        at.step + (epochs - at.epoch) * per_epoch - at.index if epochs and per_epoch else None
-    )
-    return min(filter(None, (steps, by_epochs)), default=None)
-
-
-def _limits(session: Session) -> list[str]:
-    """Where guarantee 1 or 2 cannot hold for this model and data."""
-    module, steps, found = session.module, session.loaders.steps(), []
-    if names := batch_norms(module):
-        found.append(
-            f"BatchNorm ({names[0]}) sees a microbatch, so the weights depend on the layout"
-        )
-        if steps.length and steps.length % steps.batch.size == 1 and not steps.source.drop_last:
-            found.append(
-                "an epoch's last step has one sample, which BatchNorm may refuse: see data.drop_last"
-            )
-    if steps.batch.accumulation > 1 and session.hooked("on_train_batch_end", but=BLIND):
-        found.append("on_train_batch_end runs once per step, and gets only the first microbatch")
-    if names := dropouts(module):
-        found.append(f"dropout ({names[0]}) draws other masks on another layout")
-    if not module.automatic_optimization:
-        found.append(
-            "manual optimization gets the same samples, but no accumulation and no weighting by tokens"
-        )
-    if isinstance(steps, StreamStepSource):
-        own = steps.stream.sharded or steps.settings.workers > 1
-        found.append(
-            "the iterable shards itself, so its order depends on the layout"
-            if own
-            else "an iterable is not shuffled"
-        )
-    return found
-
-
-def plan(
-    session: Session, trainer: pl.Trainer, folder: object, notes: list[tuple[str, str]]
-) -> Plan:
-    loaders, place = session.loaders, session.rank.place
-    steps, at = loaders.steps(), loaders.position
-    number, why = loaders.workers["train"]
-    data = (
-        [count(steps.length, "sample"), f"{count(len(steps), 'step')} per epoch"]
-        if steps.length
-        else ["an iterable"]
-    )
-    data.append(f"{count(number, 'worker')} per rank" + (why and f" ({why})"))
-    sizes = [(p.numel(), p.requires_grad) for p in session.module.parameters()]
-    frozen = sum(size for size, trained in sizes if not trained)
-    model = [type(session.module).__name__, count(sum(size for size, _ in sizes), "parameter")]
-    model += [f"{frozen:,} frozen"] * bool(frozen) + [
-        f"{trainer.precision} on {session.group.device.torch_device.type}"
-    ]
-    total = total_steps(session)
-    length = count(total, "step") if total else describe_length(session.config)
-    if at.step:
-        length = f"continuing from step {at.step:,}" + (f" of {total:,}" if total else "")
     rows = [
-        ("data", " · ".join(data)),
-        ("model", " · ".join(model)),
-        ("run", f"{folder} · {length}"),
+        ("data", _describe_data(steps, worker_counts["train"])),
+        ("model", _describe_model(training.trainer, device)),
+        ("run", f"{training.folder.path} · {_describe_length(training)}"),
         *notes,
     ]
-    rows += [("loader", note) for note in loaders.notes] + [
-        ("limit", limit) for limit in _limits(session)
-    ]
-    workers = stated_workers(session.config) | {
-        split: number for split, (number, _) in loaders.workers.items()
-    }
+    if training.loaders.note:
+        rows.append(("loader", training.loaders.note))
+    module = training.session.project.module
+    limits = _limits(module, steps, training.user_hooks.reads_step_output)
+    rows += [("limit", limit) for limit in limits]
+
+    workers = stated_workers(rank.config)
+    workers |= {split: chosen.number for split, chosen in worker_counts.items()}
+    place = rank.place
     return Plan(
         place.launcher,
         place.nodes,
         place.devices,
         steps.batch,
         workers,
-        backend=session.group.device.backend,
+        backend=device.backend,
         rows=rows,
     )
+
+
+def _describe_data(steps: StepSource, workers: WorkerCount) -> str:
+    size = "an iterable"
+    if steps.length:
+        size = f"{count(steps.length, 'sample')} · {count(len(steps), 'step')} per epoch"
+    text = f"{size} · {count(workers.number, 'worker')} per rank"
+    if workers.reason:
+        text += f" ({workers.reason})"
+    return text
+
+
+def _describe_model(trainer: pl.Trainer, device: Device) -> str:
+    module = trainer.lightning_module
+    total = sum(parameter.numel() for parameter in module.parameters())
+    frozen = sum(p.numel() for p in module.parameters() if not p.requires_grad)
+    parts = [type(module).__name__, count(total, "parameter")]
+    if frozen:
+        parts.append(f"{frozen:,} frozen")
+    parts.append(f"{trainer.precision} on {device.torch_device.type}")
+    return " · ".join(parts)
+
+
+def _describe_length(training: Training) -> str:
+    total = training.total_steps()
+    step = training.position.step
+    if step and total:
+        return f"continuing from step {step:,} of {total:,}"
+    if step:
+        return f"continuing from step {step:,}"
+    if total:
+        return count(total, "step")
+    return describe_length(training.session.rank.config)
+
+
+def _limits(module: pl.LightningModule, steps: StepSource, reads_step_output: bool) -> list[str]:
+    """Returns the ways in which this model and data are not the same run on another layout."""
+    limits = []
+    batch_norms = layers.batch_norms(module)
+    if batch_norms:
+        limits.append(
+            f"BatchNorm ({batch_norms[0]}) sees a microbatch, so the weights depend on the layout"
+        )
+        if steps.length and steps.length % steps.batch.size == 1 and not steps.source.drop_last:
+            limits.append(
+                "an epoch's last step has one sample, which BatchNorm may refuse: "
+                "see data.drop_last"
+            )
+    if steps.batch.accumulation > 1 and reads_step_output:
+        limits.append("on_train_batch_end runs once per step, and gets only the first microbatch")
+    dropouts = layers.dropouts(module)
+    if dropouts:
+        limits.append(f"dropout ({dropouts[0]}) draws other masks on another layout")
+    if not module.automatic_optimization:
+        limits.append(
+            "manual optimization gets the same samples, "
+            "but no accumulation and no weighting by tokens"
+        )
+    if steps.order_depends_on_layout:
+        limits.append("the iterable shards itself, so its order depends on the layout")
+    elif isinstance(steps, StreamStepSource):
+        limits.append("an iterable is not shuffled")
+    return limits

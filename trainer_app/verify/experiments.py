@@ -10,16 +10,15 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 
+from trainer_app.compat.lightning_loop import batch_to_device
 from trainer_app.data import seeds
 from trainer_app.data.steps import Position
 from trainer_app.protocol.heartbeat import Phase
-from trainer_app.training import private
-from trainer_app.training import summary as announce
+from trainer_app.training import layers as layer_kinds
+from trainer_app.training.assembly import Training
 from trainer_app.training.checkpoint import snapshot
-from trainer_app.training.session import Session
 from trainer_app.verify import attributes, reductions
 from trainer_app.verify.digests import digest
 from trainer_app.verify.trace import RANDOM, Cause
@@ -27,15 +26,18 @@ from trainer_app.verify.trace import RANDOM, Cause
 _SAMPLES = 32
 
 
-def causes(session: Session, trainer: pl.Trainer) -> list[Cause]:
-    module = session.module
+def causes(training: Training) -> list[Cause]:
+    module = training.session.project.module
     if not module.automatic_optimization:  # its step cannot be called without training
-        listed = {"batch_norm": announce.batch_norms(module), "dropout": announce.dropouts(module)}
+        listed = {
+            "batch_norm": layer_kinds.batch_norms(module),
+            "dropout": layer_kinds.dropouts(module),
+        }
         return [Cause(kind, names[0]) for kind, names in listed.items() if names] or [
             Cause("manual")
         ]
-    session.logs.stage, session.logs.size = "train", 0
-    bench = _Bench(session, trainer)
+    training.session.metrics.mute()
+    bench = _Bench(training)
     # An experiment that the module does not survive shows nothing, and the comparison stands without it.
     with torch.compiler.set_stance("force_eager"), suppress(Exception):
         bench.run()
@@ -47,9 +49,10 @@ def _copy(value: Any) -> Any:
 
 
 class _Bench:
-    def __init__(self, session: Session, trainer: pl.Trainer) -> None:
-        self.session, self.trainer, self.module = session, trainer, session.module
-        self.steps = session.loaders.steps()
+    def __init__(self, training: Training) -> None:
+        session, trainer = training.session, training.trainer
+        self.session, self.trainer, self.module = session, trainer, session.project.module
+        self.steps = training.loaders.steps()
         self.found: list[Cause] = []
         self._context: Callable[[], Any] = (
             nullcontext  # without autocast, whose rounding would hide a small flaw
@@ -66,8 +69,8 @@ class _Bench:
         self.session.rank.mark(Phase.FORWARD, slow=True)
         for attribute, value in self._held if restore else ():
             setattr(attribute.owner, attribute.name, _copy(value))
-        batch = private.to_device(self.trainer, self._collated(samples, 0))
-        seeds.seed_all(seed, self.session.group.device.torch_device)
+        batch = batch_to_device(self.trainer, self._collated(samples, 0))
+        self.session.seeder.seed_with(seed)
         step = self.module.training_step
         with self._context():
             output: Any = step(batch, *[0][: len(inspect.signature(step).parameters) - 1])
@@ -131,7 +134,7 @@ class _Bench:
     def _without_batch_norm(self, samples: list[Any]) -> list[str]:
         """Bypasses the layers that normalize over the batch, and names those that the step calls."""
         called: list[str] = []
-        for name in (names := announce.batch_norms(self.module)):
+        for name in (names := layer_kinds.batch_norms(self.module)):
 
             def bypass(features: torch.Tensor, name: str = name) -> torch.Tensor:
                 called.append(name)
@@ -147,7 +150,7 @@ class _Bench:
         """Whether the loss no longer depends on the seed, once dropout is off."""
         if not self._is_random(samples):
             return True
-        layers = announce.dropouts(self.module)
+        layers = layer_kinds.dropouts(self.module)
         for name in layers:
             self.module.get_submodule(name).training = False
         if layers and not self._is_random(samples):

@@ -11,34 +11,35 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from trainer_app.data.stream_steps import StreamStepSource
 from trainer_app.errors import Failed
-from trainer_app.plan.plan import Plan
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
-from trainer_app.training.fit import Training
-from trainer_app.training.saving import Saving
-from trainer_app.training.session import Session
+from trainer_app.training import fit, summary
+from trainer_app.training.assembly import Training
+from trainer_app.training.checkpoint.save import CheckpointCallback
+from trainer_app.training.session import open_session
 from trainer_app.verify import attributes, experiments, gaps
 from trainer_app.verify.gaps import Tensors
-from trainer_app.verify.tap import Tap
+from trainer_app.verify.tap import SampleTap
 from trainer_app.verify.trace import StepTrace, Trace, VerifyTask
 
 
 class Recorder(pl.Callback):
     trace: Trace
 
-    def __init__(self, session: Session, scratch: Path, role: str, steps: int) -> None:
+    def __init__(self, training: Training, scratch: Path, role: str, steps: int) -> None:
+        self.training, session = training, training.session
         self.session, self.scratch, self.role, self.left = session, scratch, role, steps
-        self.first, self.tap = session.group.rank == 0, Tap(session.loaders)
+        self.first, self.tap = session.group.rank == 0, SampleTap()
+        training.loaders.add_listener(self.tap.attach)
         self._gradients: Tensors = {}
         self._before: Tensors = {}
         self._manual_losses: list[tuple[torch.Tensor, float]] = []
 
     def _state(self) -> tuple[Tensors, Tensors]:
         """The trained parameters, and the buffers that a checkpoint holds."""
-        module = self.session.module
+        module = self.session.project.module
         saved = module.state_dict().keys()
         return (
             {name: each.detach() for name, each in module.named_parameters() if each.requires_grad},
@@ -66,22 +67,15 @@ class Recorder(pl.Callback):
         kept = [
             each
             for each in callbacks
-            if isinstance(each, Saving) or not isinstance(each, pl.callbacks.Checkpoint)
+            if isinstance(each, CheckpointCallback) or not isinstance(each, pl.callbacks.Checkpoint)
         ]
         vars(trainer)["callbacks"] = kept
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        steps, place = self.session.loaders.steps(), self.session.rank.place
+        steps, place = self.training.loaders.steps(), self.session.rank.place
         batch = steps.batch
         self.trace = Trace(
-            Plan(
-                place.launcher,
-                place.nodes,
-                place.devices,
-                batch,
-                {},
-                backend=self.session.group.device.backend,
-            ).layout(),
+            summary.layout(self.session.rank, self.session.group.device),
             batch.describe(),
             batch.size,
             batch.world,
@@ -90,8 +84,7 @@ class Recorder(pl.Callback):
             str(trainer.precision),
             on_gpu=place.gpu is not None,
             data=steps.source.key,
-            own_order=isinstance(steps, StreamStepSource)
-            and (steps.stream.sharded or steps.settings.workers > 1),
+            own_order=steps.order_depends_on_layout,
         )
         if self.first and self.role != "resumed":
             own = gaps.sketches(dict(pl_module.named_parameters()))
@@ -106,7 +99,7 @@ class Recorder(pl.Callback):
             self.session.rank.heartbeat.signal = signal.SIGTERM
         if self.first:
             self._attributes = attributes.digests(
-                attributes.find(pl_module, self.session.callbacks)
+                attributes.find(pl_module, self.session.project.callbacks.values())
             )
             self._rates = [
                 float(group.get("lr") or 0)
@@ -142,7 +135,7 @@ class Recorder(pl.Callback):
         session = self.session
         session.rank.mark(Phase.GATHERING, slow=True)
         losses = (
-            session.strategy.weighted_losses
+            self.training.executor.weighted_losses
             if pl_module.automatic_optimization
             else self._manual_losses
         )
@@ -159,17 +152,17 @@ class Recorder(pl.Callback):
                 session.group.broadcast_tensor(parameter)
         self.left -= 1
         if self.left == 0 and self.role == "reference":
-            self.trace.causes = experiments.causes(session, trainer)
+            self.trace.causes = experiments.causes(self.training)
         if self.first:
             self.trace.write(self.scratch / f"{self.role}.json")
-        session.group.barrier("barrier")
+        session.group.barrier("verify's trace")
         if self.left == 0 and self.role != "stopped":
             raise Ended(Outcome("finished"))
 
     def _note(self, samples: list[list[str]], losses: list[tuple[float, float]]) -> None:
         total = sum(weight for _, weight in losses) or 1
         step = StepTrace(
-            self.session.loaders.position.step,
+            self.training.position.step,
             sorted(samples),
             loss=sum(loss * weight for loss, weight in losses) / total,
             loss_size=sum(abs(loss) * weight for loss, weight in losses) / total,
@@ -214,10 +207,10 @@ def _equal(own: torch.Tensor, other: torch.Tensor | None) -> bool:
 
 
 def main(rank: Rank, task: VerifyTask) -> Outcome:
-    training = Training(rank, task.train)
-    training.saving.enabled = task.role == "stopped"
-    try:
-        training.run(Recorder(training.session, Path(task.scratch), task.role, task.steps))
-    except Ended as ended:
-        return ended.outcome
-    return Outcome("finished")
+    """Trains for a few steps, and writes their trace."""
+
+    def make_recorder(training: Training) -> Recorder:
+        return Recorder(training, Path(task.scratch), task.role, task.steps)
+
+    with open_session(rank) as session:
+        return fit.train(session, task.train, task.role == "stopped", [make_recorder])

@@ -6,53 +6,47 @@ from typing import Any
 
 from trainer_app.data.loading import Microbatch
 from trainer_app.data.steps import Position, Step, StepSource
-from trainer_app.training.loaders import Loaders
 from trainer_app.verify.digests import digest
 
 
-class Tap:
-    """The digests are taken where the samples are loaded, which may be a worker, and travel with the microbatch."""
+class SampleTap:
+    """Takes a digest of each sample where it is loaded, which may be in a worker.
 
-    def __init__(self, loaders: Loaders) -> None:
-        self.samples: list[list[str]] = []  # this rank's, in the current step
-        self._tapped: StepSource | None = None
-        self._training = (
-            False  # others collate too. Workers are forked while it is set, and keep it
-        )
-        build = loaders.steps
+    The digests travel with the microbatch, and are taken off it before training sees it.
+    """
 
-        def steps() -> StepSource:
-            if (built := build()) is not self._tapped:
-                self._tap(built)
-            return built
+    def __init__(self) -> None:
+        self.samples: list[list[str]] = []  # this rank's in the current step: index and digest
+        # Other code collates too. Workers are forked while this is set, and so keep it.
+        self._is_loading_a_step = False
 
-        loaders.steps = steps  # type: ignore[method-assign]
+    def attach(self, steps: StepSource) -> None:
+        """Makes the step source record its samples here."""
+        collate = steps.source.collate
+        epoch = steps.epoch
 
-    def _tap(self, steps: StepSource) -> None:
-        self._tapped, collate, epoch = steps, steps.source.collate, steps.epoch
-
-        def marking(samples: list[Any]) -> Any:
-            if not self._training:
+        def collate_with_digests(samples: list[Any]) -> Any:
+            if not self._is_loading_a_step:
                 return collate(samples)
-            marks = [digest(sample) for sample in samples]
-            return collate(samples), marks
+            digests = [digest(sample) for sample in samples]  # first, as collate may alter them
+            return collate(samples), digests
 
-        def tapped(at: Position) -> Iterator[Step]:
-            for step in epoch(at):
+        def recorded_epoch(position: Position) -> Iterator[Step]:
+            for step in epoch(position):
                 self.samples = []
-                yield replace(step, microbatches=self._unmarked(step.microbatches))
+                yield replace(step, microbatches=self._without_digests(step.microbatches))
 
-        steps.source.collate, steps.epoch = marking, tapped  # type: ignore[method-assign]
+        steps.source.collate = collate_with_digests
+        steps.epoch = recorded_epoch  # type: ignore[method-assign, assignment]
 
-    def _unmarked(self, micros: Iterator[Microbatch]) -> Iterator[Microbatch]:
+    def _without_digests(self, microbatches: Iterator[Microbatch]) -> Iterator[Microbatch]:
         while True:
-            self._training = True
-            micro = next(micros, None)
-            self._training = False
-            if micro is None:
+            self._is_loading_a_step = True
+            microbatch = next(microbatches, None)
+            self._is_loading_a_step = False
+            if microbatch is None:
                 return
-            batch, marks = micro.batch
-            self.samples += [
-                [str(index), mark] for index, mark in zip(micro.indices, marks, strict=False)
-            ]
-            yield Microbatch(batch, micro.indices)
+            batch, digests = microbatch.batch
+            for index, sample_digest in zip(microbatch.indices, digests, strict=False):
+                self.samples.append([str(index), sample_digest])
+            yield Microbatch(batch, microbatch.indices)

@@ -1,1 +1,1 @@
-"""The training loop, and what it does between two steps."""
+"""The training loop, and what it does between two steps. Start in training_loop.py."""

@@ -1,85 +1,120 @@
-"""One logged value, added up on its device without waiting for it, and combined over ranks."""
+"""Reduces the values that are logged under one name: over batches, and then over ranks."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
-_FOLD = 64
-Total = tuple[
-    str, float, float, dict[str, Any]
-]  # the reduction, the value, the weight, and where it is shown
+Reduction = Literal["mean", "sum", "min", "max"]
+
+_MOST_UNREDUCED = 64  # values, before they are reduced to one
 
 
-def _stack(items: list[Any], device: torch.device | None = None) -> torch.Tensor:
-    device = device or next(
-        (item.device for item in items if isinstance(item, torch.Tensor)), torch.device("cpu")
-    )
-    if not any(isinstance(item, torch.Tensor) for item in items):
-        return torch.tensor(items, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
-    # Unlike a copy from the host, `full` does not wait for the device.
-    tensors = (
-        item
-        if isinstance(item, torch.Tensor)
-        else torch.full((), item, dtype=torch.float64, device=device)
-        for item in items
-    )
-    return torch.stack([tensor.to(device, torch.float64).reshape(()) for tensor in tensors])
+class Options(TypedDict, total=False):
+    """What becomes of a logged value. Checkpoints hold these keys."""
+
+    bar: bool  # it is shown on the progress line
+    logger: bool  # it goes to the loggers
+    also: list[str]  # further names that it has in trainer.callback_metrics
+    unshared: bool  # it is not reduced over the ranks: the first rank's value stands for all
+    of_one_loader: bool  # its name ends in that of one of several evaluation loaders
+
+
+class Total(NamedTuple):
+    """One rank's reduced value, or that of all ranks."""
+
+    reduction: Reduction
+    value: float
+    weight: float
+    options: Options
 
 
 @dataclass
-class Tally:
-    how: str  # mean, sum, min or max
-    shown: dict[str, Any]  # with `unshared`, the first rank's value stands for all
+class RunningValue:
+    """The values of one name on one rank. They stay on their device, so the host never waits."""
+
+    reduction: Reduction
+    options: Options
     values: list[Any] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)
 
     def add(self, value: Any, weight: Any) -> None:
+        """Adds a batch's value. Its weight is the number of samples that it is a mean over."""
         self.values.append(value)
         self.weights.append(weight)
-        if len(self.values) >= _FOLD:
-            self._fold()
-
-    def _fold(self) -> None:
-        values = _stack(self.values)
-        weights = _stack(self.weights, values.device)
-        total = weights.sum()
-        if self.how == "mean":  # a mean over nothing is NaN, and must not spoil the rest
-            value = torch.where(weights > 0, values * weights, 0).sum() / total
-        else:
-            value = getattr(values, self.how)()
-        self.values, self.weights = [value], [total]
-
-    def state(self) -> tuple[str, dict[str, Any], list[float], list[float]]:
-        """Its fields as plain data. Adding them up here would change how later values round."""
-        return (
-            self.how,
-            self.shown,
-            [float(value) for value in self.values],
-            [float(each) for each in self.weights],
-        )
+        if len(self.values) >= _MOST_UNREDUCED:
+            self._reduce()
 
     def total(self) -> Total:
+        """Returns the reduction of all values so far. This waits for the device."""
         if len(self.values) > 1:
-            self._fold()
-        return self.how, float(self.values[0]), float(self.weights[0]), self.shown
+            self._reduce()
+        return Total(self.reduction, float(self.values[0]), float(self.weights[0]), self.options)
+
+    def state(self) -> tuple[Reduction, Options, list[float], list[float]]:
+        """Returns the fields as plain data. Reducing them here would change later rounding."""
+        values = [float(value) for value in self.values]
+        weights = [float(weight) for weight in self.weights]
+        return self.reduction, self.options, values, weights
+
+    def _reduce(self) -> None:
+        values = _stack(self.values, _device_of(self.values))
+        weights = _stack(self.weights, values.device)
+        total_weight = weights.sum()
+        if self.reduction == "mean":
+            # A mean over no samples is NaN, and must not spoil the rest.
+            value = torch.where(weights > 0, values * weights, 0).sum() / total_weight
+        else:
+            value = getattr(values, self.reduction)()
+        self.values = [value]
+        self.weights = [total_weight]
+
+
+def _device_of(items: list[Any]) -> torch.device:
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            return item.device
+    return torch.device("cpu")
+
+
+def _stack(items: list[Any], device: torch.device) -> torch.Tensor:
+    """Returns numbers and one-element tensors as one float64 vector, without waiting for a GPU."""
+    if not any(isinstance(item, torch.Tensor) for item in items):
+        return torch.tensor(items, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+    scalars = []
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            scalars.append(item.to(device, torch.float64).reshape(()))
+        else:  # unlike a copy from the host, `full` does not wait for the device
+            scalars.append(torch.full((), item, dtype=torch.float64, device=device))
+    return torch.stack(scalars)
 
 
 def combine(totals: list[Total]) -> Total:
-    how, value, _, shown = totals[0]
-    weight = sum(total[2] for total in totals)
-    if shown.get("unshared"):
-        return how, value, weight, shown
-    values = [total[1] for total in totals]
-    if how == "mean" and len(totals) > 1:
-        value = sum(v * w for _, v, w, _ in totals if w > 0) / weight if weight else math.nan
-    elif how in ("sum", "min", "max"):
-        value = sum(values) if how == "sum" else min(values) if how == "min" else max(values)
-    return how, value, weight, shown
+    """Reduces the ranks' totals of one name."""
+    first = totals[0]
+    weight = sum(total.weight for total in totals)
+    values = [total.value for total in totals]
+    if len(totals) == 1 or first.options.get("unshared"):
+        value = first.value
+    elif first.reduction == "sum":
+        value = sum(values)
+    elif first.reduction == "min":
+        value = min(values)
+    elif first.reduction == "max":
+        value = max(values)
+    elif weight == 0:
+        value = math.nan
+    else:
+        value = sum(total.value * total.weight for total in totals if total.weight > 0) / weight
+    return Total(first.reduction, value, weight, first.options)
 
 
-def merge(parts: list[dict[str, Total]]) -> dict[str, Total]:
-    """Over ranks, of which any may lack a name."""
-    names = dict.fromkeys(name for part in parts for name in part)
-    return {name: combine([part[name] for part in parts if name in part]) for name in names}
+def merge(by_rank: list[dict[str, Total]]) -> dict[str, Total]:
+    """Reduces every name over the ranks that have logged it."""
+    by_name: dict[str, list[Total]] = {}
+    for totals in by_rank:
+        for name, total in totals.items():
+            by_name.setdefault(name, []).append(total)
+    return {name: combine(totals) for name, totals in by_name.items()}

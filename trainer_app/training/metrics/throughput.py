@@ -1,81 +1,98 @@
-"""Rates over the steps between two rows of metrics. Validation and saving are left out."""
+"""Measures speed over the steps between two rows of the logs. Validation and saving are left out."""
 
-import resource
 import statistics
+from dataclasses import dataclass
 from time import perf_counter
 
-import torch
+from trainer_app.distributed.device import Device
 
-Reading = dict[str, float]
+_FORMATS = {
+    "perf/samples_per_second": "{:,.0f} samples/s",
+    "perf/tokens_per_second": "{:,.0f} tokens/s",
+    "perf/data_wait": "data wait {:.0%}",
+    "perf/peak_memory_mb": "peak {:,.0f} MB",
+    "perf/slowest_rank": "rank {:.0f} lags",
+}
+
+
+@dataclass
+class Reading:
+    """One rank's sums over some steps."""
+
+    seconds: float = 0.0
+    seconds_loading: float = 0.0
+    seconds_working: float = 0.0  # until it had to wait for the other ranks
+    samples: int = 0  # of all ranks
+    tokens: float = 0.0  # of this rank
+    peak_memory: int = 0  # bytes
 
 
 class Throughput:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._started = self._loading = perf_counter()
-        self._clear()
+    """A stopwatch for the parts of a step."""
 
-    def _clear(self) -> None:
-        self.seconds = self.waited = self.alone = self.samples = self.tokens = 0.0
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._reading = Reading()
+        self._step_began = perf_counter()
+        self._loading_began = perf_counter()
 
-    def start_step(self) -> None:
-        self._started = self._loading = perf_counter()
+    def begin_step(self) -> None:
+        """Starts the step's clock."""
+        self._step_began = perf_counter()
 
-    def loading(self) -> None:
-        self._loading = perf_counter()
+    def begin_loading(self) -> None:
+        """Starts the clock for a microbatch that is waited for."""
+        self._loading_began = perf_counter()
 
-    def loaded(self) -> None:
-        self.waited += perf_counter() - self._loading
+    def end_loading(self) -> None:
+        """Stops that clock."""
+        self._reading.seconds_loading += perf_counter() - self._loading_began
 
-    def ready(self) -> None:
-        """This rank has done all that it can without the others."""
-        self.alone += perf_counter() - self._started
+    def own_work_is_done(self) -> None:
+        """Notes that this rank has done all that it can without the others."""
+        self._reading.seconds_working += perf_counter() - self._step_began
 
-    def end_step(self, samples: int, logged: bool) -> None:
-        if logged and self.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.seconds += perf_counter() - self._started
-        self.samples += samples
+    def add_tokens(self, count: float) -> None:
+        """Counts this rank's tokens."""
+        self._reading.tokens += count
 
-    def read(self) -> Reading:
-        on_gpu = self.device.type == "cuda"
-        peak = (
-            torch.cuda.max_memory_allocated()
-            if on_gpu
-            else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        )
-        reading = {
-            name: getattr(self, name)
-            for name in ("seconds", "waited", "alone", "samples", "tokens")
-        }
-        self._clear()
-        return reading | {"peak": peak}
+    def end_step(self, samples: int, wait_for_device: bool) -> None:
+        """Stops the step's clock. Wait for the device before a reading, so that it is complete."""
+        if wait_for_device:
+            self._device.synchronize()
+        self._reading.seconds += perf_counter() - self._step_began
+        self._reading.samples += samples
+
+    def take_reading(self) -> Reading:
+        """Returns the sums since the last reading."""
+        reading = self._reading
+        reading.peak_memory = self._device.peak_memory()
+        self._reading = Reading()
+        return reading
 
 
-def rates(readings: list[Reading]) -> dict[str, float]:
-    """`readings` is by rank."""
-    seconds, alone = readings[0]["seconds"], [reading["alone"] for reading in readings]
-    found = {
-        "perf/samples_per_second": round(readings[0]["samples"] / seconds, 2),
-        "perf/data_wait": round(
-            max(reading["waited"] / reading["seconds"] for reading in readings), 4
-        ),
-        "perf/peak_memory_mb": round(max(reading["peak"] for reading in readings) / 2**20),
+def rates(by_rank: list[Reading]) -> dict[str, float]:
+    """Returns the perf/ columns of the logs."""
+    seconds = by_rank[0].seconds
+    data_wait = max(reading.seconds_loading / reading.seconds for reading in by_rank)
+    peak_memory = max(reading.peak_memory for reading in by_rank)
+    columns = {
+        "perf/samples_per_second": round(by_rank[0].samples / seconds, 2),
+        "perf/data_wait": round(data_wait, 4),
+        "perf/peak_memory_mb": round(peak_memory / 2**20),
     }
-    if tokens := sum(reading["tokens"] for reading in readings):
-        found["perf/tokens_per_second"] = round(tokens / seconds, 1)
-    usual = statistics.median_low(alone)
-    if max(alone) > 2 * usual and max(alone) - usual > seconds / 3:
-        found["perf/slowest_rank"] = alone.index(max(alone))
-    return found
+    tokens = sum(reading.tokens for reading in by_rank)
+    if tokens:
+        columns["perf/tokens_per_second"] = round(tokens / seconds, 1)
+
+    working = [reading.seconds_working for reading in by_rank]
+    usual = statistics.median_low(working)
+    longest = max(working)
+    if longest > 2 * usual and longest - usual > seconds / 3:
+        columns["perf/slowest_rank"] = working.index(longest)
+    return columns
 
 
-def describe(found: dict[str, float]) -> list[str]:
-    shapes = {
-        "perf/samples_per_second": "{:,.0f} samples/s",
-        "perf/tokens_per_second": "{:,.0f} tokens/s",
-        "perf/data_wait": "data wait {:.0%}",
-        "perf/peak_memory_mb": "peak {:,.0f} MB",
-        "perf/slowest_rank": "rank {:.0f} lags",
-    }
-    return [shape.format(found[name]) for name, shape in shapes.items() if name in found]
+def describe(columns: dict[str, float]) -> list[str]:
+    """Returns those columns in words, for the progress line."""
+    return [text.format(columns[name]) for name, text in _FORMATS.items() if name in columns]

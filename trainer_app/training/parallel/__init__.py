@@ -1,1 +1,1 @@
-"""How the model is spread over the ranks: one device, or DDP."""
+"""How the model is spread over the ranks. `base.Parallelism` says what each kind must do."""

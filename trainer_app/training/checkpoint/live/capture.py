@@ -1,208 +1,246 @@
 """Takes a run's live state for a checkpoint."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+import pytorch_lightning as pl
 import torch
 
 from trainer_app.config import secrets
-from trainer_app.training import states
-from trainer_app.training.checkpoint import snapshot
+from trainer_app.config.schema import Config
+from trainer_app.distributed.group import Group
+from trainer_app.training.checkpoint import modes, snapshot
 from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.checkpoint.live import metrics, values, weights
-from trainer_app.training.checkpoint.live.attributes import Frozen
+from trainer_app.training.checkpoint.live.attributes import Entries, Frozen
 from trainer_app.training.checkpoint.live.state import LiveState
+from trainer_app.training.checkpoint.state import LiveEntry, Overwritten, RankEntry
+from trainer_app.training.metrics.collector import MetricCollector
+from trainer_app.training.step.manual import ManualOptimization
+from trainer_app.training.user_hooks import UserHooks
+
+_MAY_DIFFER_BY_RANK: tuple[Literal["inner_optimizers", "gradients"], ...] = (
+    "inner_optimizers",
+    "gradients",
+)
 
 
-def _on_host(value: Any) -> Any:
+def _copy_to_host(value: Any) -> Any:
     return snapshot.rebuilt(value, lambda tensor: tensor.detach().to("cpu", copy=True))
+
+
+def _copy_sharing_tensors(value: Any) -> Any:
+    return snapshot.rebuilt(value, lambda tensor: tensor)
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """What it takes to know a captured state again after hooks have changed it."""
+
+    attributes: Frozen
+    lightning: dict[str, Any]  # Lightning's entries of a checkpoint, before any hook rewrote them
+    untrained: set[str]  # the weights that were not copied, since nothing changes them
 
 
 @dataclass(frozen=True)
 class Capture:
-    """One rank's state at one moment. Only a copy, which the run may go on past, has `frozen` and `lightning`."""
+    """One rank's state at one moment."""
 
-    shared: dict[str, Any]  # what is the same on all ranks
-    own: dict[str, Any]  # what may differ between them
-    frozen: Frozen | None
-    lightning: dict[
-        str, Any
-    ]  # Lightning's own entries of a checkpoint, as they were before any hook rewrote them
+    shared: LiveEntry  # what is normally the same on all ranks
+    own: RankEntry  # what may differ between them
+    modes: dict[str, list[str]]
+    copies: _Copies | None
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the run may go on past this moment without changing the capture."""
+        return self.copies is not None
 
 
+@dataclass
 class Capturer:
-    """`capture` takes one rank's state, `collect` joins the ranks', and `overwritten` adds what hooks replaced."""
+    """`capture` takes a rank's state, `collect` joins the ranks', and `overwritten` completes it."""
 
-    def __init__(self, live: LiveState) -> None:
-        self.live, self.session, self.module = live, live.session, live.module
+    config: Config
+    group: Group
+    trainer: pl.Trainer
+    live_state: LiveState
+    user_hooks: UserHooks
+    collector: MetricCollector
+    manual: ManualOptimization
 
     def capture(self, as_copy: bool) -> Capture:
-        """The state now. Take it `as_copy` if hooks will run before it is written."""
-        session = self.session
-        found = metrics.find(self.module, self.live.attributes.owners())
-        inner = {
-            path: optimizer.state_dict() for path, optimizer in self.live.inner_optimizers().items()
-        }
-        shared = {
-            "groups": self.live.groups(),
-            "modes": states.modes(self.module),
-            "inner_optimizers": {
-                path: state for path, state in inner.items() if snapshot.is_plain_data(state)
-            },
-            "gradients": self._pending_gradients(),
-            "untrained": self.live.untrained() if as_copy else set(),
-            "trained": sorted(self.live.trained),
-            "should_stop": bool(self.live.trainer.should_stop),
-            "made_in": dict(self.live.made_in),
-            "epoch_starts": dict(self.live.epoch_starts),
-        }
-        own = {
-            "metric_states": metrics.states(found),
-            "logs": session.logs.state_dict(found),
-            "optimizer_states": _on_host(self.live.own_optimizer_states()),
-        }
-        if not as_copy:
-            return Capture(shared, own, None, {})
-        shared["gradients"] = _on_host(shared["gradients"])
-        shared = snapshot.rebuilt(shared, lambda tensor: tensor)
-        frozen = self.live.attributes.freeze(
-            self.live.attributes.scan(), lambda slot, has_changed: has_changed
+        """Returns the state now. Take it `as_copy` if hooks will run before it is written."""
+        live_state = self.live_state
+        untrained: set[str] = set()
+        if as_copy:
+            untrained = live_state.untrained()
+        shared = LiveEntry(
+            groups=live_state.optimizer_groups(),
+            inner_optimizers=self._inner_optimizer_states(),
+            gradients=self._pending_gradients(),
+            trained=sorted(live_state.trained),
+            should_stop=bool(self.trainer.should_stop),
+            made_in=dict(live_state.made_in),
+            epoch_starts=dict(live_state.epoch_starts),
         )
-        return Capture(shared, own, frozen, self._lightning_entries(shared["untrained"]))
+        torchmetrics = live_state.torchmetrics()
+        own = RankEntry(
+            metric_states=metrics.states(torchmetrics),
+            logs=self.collector.state_dict(torchmetrics),
+            optimizer_states=_copy_to_host(live_state.own_optimizer_states()),
+        )
+        saved_modes = modes.save(self.trainer.lightning_module)
+        if not as_copy:
+            return Capture(shared, own, saved_modes, copies=None)
+
+        shared["gradients"] = _copy_to_host(shared["gradients"])
+        attributes = live_state.attributes
+        frozen = attributes.freeze(attributes.scan(), lambda slot, has_changed: has_changed)
+        copies = _Copies(frozen, self._lightning_entries(untrained), untrained)
+        return Capture(_copy_sharing_tensors(shared), own, saved_modes, copies)
+
+    def _inner_optimizer_states(self) -> dict[str, Any]:
+        optimizers = self.live_state.inner_optimizers()
+        states = {path: optimizer.state_dict() for path, optimizer in optimizers.items()}
+        return {path: state for path, state in states.items() if snapshot.is_plain_data(state)}
+
+    def _pending_gradients(self) -> dict[str, torch.Tensor]:
+        """Returns what manual optimization is accumulating for an optimizer's next step."""
+        module = self.trainer.lightning_module
+        if module.automatic_optimization:
+            return {}
+        used = set()
+        for optimizer in self.manual.stepped_optimizers:
+            used |= {id(p) for group in optimizer.param_groups for p in group["params"]}
+        return {
+            name: parameter.grad
+            for name, parameter in module.named_parameters()
+            if parameter.grad is not None and id(parameter) not in used
+        }
 
     def _lightning_entries(self, untrained: set[str]) -> dict[str, Any]:
-        """The weights are copied. The optimizers' tensors are not, since only a step changes them."""
-        trainer, datamodule = self.live.trainer, self.session.datamodule
+        """Copies them, but for the optimizers' tensors, which only a step changes."""
+        trainer = self.trainer
         entries: dict[str, Any] = {
-            "state_dict": {
-                name: value if name in untrained else _on_host(value)
-                for name, value in self.module.state_dict().items()
-            },
-            "optimizer_states": [
-                trainer.strategy.optimizer_state(each) for each in trainer.optimizers
-            ],
-            "lr_schedulers": [
-                config.scheduler.state_dict() for config in trainer.lr_scheduler_configs
-            ],
-            "callbacks": {
-                each.state_key: state
-                for each in self.session.users_callbacks()
-                if (state := each.state_dict())
-            },
+            "optimizer_states": [trainer.strategy.optimizer_state(o) for o in trainer.optimizers],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "callbacks": {},
         }
-        if datamodule and (state := datamodule.state_dict()):
-            entries[type(datamodule).__qualname__] = state
-        plain = {
-            key: value
-            for key, value in entries.items()
-            if key == "state_dict" or snapshot.is_plain_data(value)
-        }
-        return dict(snapshot.rebuilt(plain, lambda tensor: tensor))
+        for callback in self.user_hooks.callbacks():
+            if state := callback.state_dict():
+                entries["callbacks"][callback.state_key] = state
+        datamodule = trainer.datamodule  # type: ignore[attr-defined]
+        if datamodule is not None:
+            state = datamodule.state_dict()
+            if state:
+                entries[type(datamodule).__qualname__] = state
+        entries = {key: value for key, value in entries.items() if snapshot.is_plain_data(value)}
 
-    def collect(self, capture: Capture) -> dict[str, Any]:
-        """The `live` entry of a checkpoint, which is whole on rank 0. Every rank calls it."""
-        group, config = self.session.group, self.session.config
-        now = self.live.attributes.scan()
-        if capture.frozen:
-            entries = self.live.attributes.as_they_were(capture.frozen, now, with_changed=True)
+        entries["state_dict"] = dict(trainer.lightning_module.state_dict())
+        for name in entries["state_dict"].keys() - untrained:
+            entries["state_dict"][name] = _copy_to_host(entries["state_dict"][name])
+        return dict(_copy_sharing_tensors(entries))
+
+    def collect(self, capture: Capture) -> LiveEntry:
+        """Returns the `live` entry of a checkpoint. Every rank calls it; rank 0's is whole."""
+        attributes = self.live_state.attributes
+        now = attributes.scan()
+        if capture.copies:
+            entries = attributes.as_they_were(capture.copies.attributes, now, with_changed=True)
         else:
-            entries = self.live.attributes.changes(now)
-        # Most attributes are alike on all ranks, and some are as large as the model. Only what differs is sent.
-        marks = group.broadcast({name: entry.get("mark") for name, entry in entries.items()})
+            entries = attributes.changes(now)
+        own = capture.own | self._attributes_unlike_rank_0(entries)
+        own |= self._states_unlike_rank_0(capture.shared)
+        return capture.shared | {
+            "folder": self.live_state.folder_names(),
+            "attributes": secrets.mask(entries),
+            "moments": secrets.mask(self.live_state.moments.state_dict(now)),
+            "by_rank": self.group.gather(own),
+            "config": {key: self.config.raw.get(key) for key in ("callbacks", "data")},
+        }
+
+    def _attributes_unlike_rank_0(self, entries: Entries) -> RankEntry:
+        """Returns only what differs: most are alike, and some are as large as the model."""
+        digests = self.group.broadcast({name: entry.get("mark") for name, entry in entries.items()})
         differing = {
             name: entry
             for name, entry in entries.items()
-            if entry.get("mark") != marks.get(name, "")
+            if name not in digests or entry.get("mark") != digests[name]
         }
-        own = capture.own | {
-            **self._unlike_rank_0(capture.shared, "inner_optimizers", "gradients"),
-            "attributes": secrets.mask(_on_host(differing)),
-            "unchanged": [name for name in marks if name not in entries],
-        }
-        shared = {key: value for key, value in capture.shared.items() if key != "untrained"}
-        return shared | {
-            "folder": self.live.folder_names(),
-            "attributes": secrets.mask(entries),
-            "moments": secrets.mask(self.live.moments.state_dict(now)),
-            "by_rank": group.gather(own),
-            "config": {key: config.raw.get(key) for key in ("callbacks", "data")},
-        }
+        return RankEntry(
+            attributes=secrets.mask(_copy_to_host(differing)),
+            unchanged=[name for name in digests if name not in entries],
+        )
 
-    def _unlike_rank_0(self, state: dict[str, Any], *keys: str) -> dict[str, Any]:
-        """Those entries of the state in which this rank differs from rank 0, as a sharded optimizer's does."""
-        group = self.session.group
-        if group.world_size == 1:
-            return {}
-        marks = {key: [checksum(tensor) for tensor in snapshot.tensors(state[key])] for key in keys}
-        first = group.broadcast(marks)
-        return {key: _on_host(state[key]) for key in keys if marks[key] != first[key]}
+    def _states_unlike_rank_0(self, shared: LiveEntry) -> RankEntry:
+        """Returns the shared entries in which this rank differs, as a sharded optimizer's does."""
+        differing = RankEntry()
+        if self.group.world_size == 1:
+            return differing
+        checksums = {
+            key: [checksum(tensor) for tensor in snapshot.tensors(shared[key])]
+            for key in _MAY_DIFFER_BY_RANK
+        }
+        of_rank_0 = self.group.broadcast(checksums)
+        for key in _MAY_DIFFER_BY_RANK:
+            if checksums[key] != of_rank_0[key]:
+                differing[key] = _copy_to_host(shared[key])
+        return differing
 
-    def overwritten(self, capture: Capture, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Lightning's entries of the capture, as far as the finished checkpoint holds something else in their place."""
-        found = {
+    def overwritten(self, capture: Capture, checkpoint: dict[str, Any]) -> Overwritten:
+        """Returns the capture's Lightning entries, where the finished checkpoint has others."""
+        assert capture.copies is not None
+        captured = capture.copies.lightning
+        entries = {
             key: value
-            for key, value in capture.lightning.items()
+            for key, value in captured.items()
             if key != "state_dict" and not weights.are_equal(value, checkpoint.get(key))
         }
-        saved, now, untrained = (
-            checkpoint.get("state_dict", {}),
-            self.module.state_dict(),
-            capture.shared["untrained"],
-        )
-        live, dropped = {}, []
-        for name, value in capture.lightning["state_dict"].items():
-            if (
-                name not in saved and name in untrained
-            ):  # left out to save space, as a frozen base often is
-                dropped.append(name)
-            elif not weights.are_equal(value, saved.get(name)):
-                # Rather the module's tensor than its copy: the checkpoint may hold that one under another key.
-                live[name] = now[name] if weights.are_equal(value, now.get(name)) else value
-        foreign = [name for name in saved if name not in capture.lightning["state_dict"]]
-        return {"entries": found, "weights": live, "dropped": dropped, "foreign": foreign}
+        saved = checkpoint.get("state_dict", {})
+        now = self.trainer.lightning_module.state_dict()
+        live_weights = {}
+        dropped = []
+        for name, value in captured["state_dict"].items():
+            if name not in saved and name in capture.copies.untrained:
+                dropped.append(name)  # left out to save space, as a frozen base often is
+            elif weights.are_equal(value, saved.get(name)):
+                continue
+            elif weights.are_equal(value, now.get(name)):
+                live_weights[name] = now[name]  # the checkpoint may hold this very tensor already
+            else:
+                live_weights[name] = value
+        foreign = [name for name in saved if name not in captured["state_dict"]]
+        return Overwritten(entries=entries, weights=live_weights, dropped=dropped, foreign=foreign)
 
     def undo(self, capture: Capture) -> None:
-        """Goes back to a copy if the weights or the optimizers' settings have changed since, as in a save hook."""
-        before, trainer = capture.lightning, self.live.trainer
-        groups = [state.get("param_groups", []) for state in before.get("optimizer_states", [])]
-        pairs = [
-            (group, {key: value for key, value in saved.items() if key != "params"})
-            for optimizer, saved_groups in zip(trainer.optimizers, groups, strict=False)
-            for group, saved in zip(optimizer.param_groups, saved_groups, strict=False)
-        ]
-        now = self.module.state_dict()
-        changed = {
+        """Goes back to the capture, if a save hook has changed weights or optimizer settings."""
+        assert capture.copies is not None
+        module = self.trainer.lightning_module
+        now = module.state_dict()
+        changed_weights = {
             name: value
-            for name, value in before["state_dict"].items()
+            for name, value in capture.copies.lightning["state_dict"].items()
             if values.is_dense(value) and name in now and not weights.are_equal(value, now[name])
         }
-        if not changed and all(
-            weights.are_equal(group.get(key), saved[key]) for group, saved in pairs for key in saved
-        ):
+        changed_settings = self._changed_settings(capture.copies.lightning)
+        if not changed_weights and not changed_settings:
             return
-        assert capture.frozen is not None
-        self.module.load_state_dict(changed, strict=False)
-        for group, saved in pairs:
-            group.update(saved)
-        attributes = self.live.attributes
-        attributes.put(
-            attributes.as_they_were(capture.frozen, attributes.scan(), with_changed=False)
-        )
+        module.load_state_dict(changed_weights, strict=False)
+        for group, key, value in changed_settings:
+            group[key] = value
+        attributes = self.live_state.attributes
+        frozen = capture.copies.attributes
+        attributes.put(attributes.as_they_were(frozen, attributes.scan(), with_changed=False))
 
-    def _pending_gradients(self) -> dict[str, torch.Tensor]:
-        """What a module with manual optimization is accumulating for an optimizer that has not stepped yet."""
-        if self.module.automatic_optimization:
-            return {}
-        stepped = self.session.strategy.stepped
-        used = {
-            id(each)
-            for optimizer in stepped
-            for group in optimizer.param_groups
-            for each in group["params"]
-        }
-        named = self.module.named_parameters()
-        return {
-            name: each.grad
-            for name, each in named
-            if each.grad is not None and id(each) not in used
-        }
+    def _changed_settings(self, captured: dict[str, Any]) -> list[tuple[dict[str, Any], str, Any]]:
+        """Returns each optimizer setting that has changed: its group, its key and its old value."""
+        changed = []
+        states = captured.get("optimizer_states", [])
+        for optimizer, state in zip(self.trainer.optimizers, states, strict=False):
+            old_groups = state.get("param_groups", [])
+            for group, old_group in zip(optimizer.param_groups, old_groups, strict=False):
+                for key, value in old_group.items():
+                    if key != "params" and not weights.are_equal(group.get(key), value):
+                        changed.append((group, key, value))
+        return changed

@@ -1,7 +1,8 @@
 """Builds loaders, and draws a sampler's order, as of the moment at which the run did so.
 
-A loader may depend on the epoch, the step, an attribute or the weights at the time when it was built. A resume has
-the state of a later time, so it puts that of the moment in place while it builds the loader again.
+A loader may depend on the epoch, the step, an attribute or the weights at the time when it was
+built. A resume has the state of a later time, so it puts that of the moment in place while it
+builds the loader again.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,16 +14,20 @@ import pytorch_lightning as pl
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trainer_app.training import private
+from trainer_app.compat.lightning_loop import counters_at
 from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.checkpoint.live.attributes import Attributes, Entries, Frozen
 from trainer_app.training.checkpoint.live.slots import Slot, Slots
-from trainer_app.training.loaders import Builder
-from trainer_app.training.session import Session
+from trainer_app.training.loaders.observer import BuildObserver
+from trainer_app.training.project import Project
+from trainer_app.training.seeding import Seeder
 
-# A moment as a checkpoint holds it: `epoch`, `step`, the `attributes` that have changed since, and `weights` if used.
-Saved = dict[str, Any]
-_LARGEST = 16 * 2**20  # bytes
+# A moment as a checkpoint holds it: its `epoch` and `step`, the `attributes` that have changed
+# since, and the `weights` if the code used them.
+SavedMoment = dict[str, Any]
+Roots = dict[str, Any] | None  # the objects that the code may depend on; None for all
+
+_LARGEST_COPY = 16 * 2**20  # bytes
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class _Moment:
     step: int
     attributes: Frozen
     weights: dict[str, Any] | None
-    roots: dict[str, Any] | None
+    roots: Roots
 
 
 class _WeightsUsed(TorchFunctionMode):
@@ -41,119 +46,143 @@ class _WeightsUsed(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and any(
-            isinstance(each, torch.nn.Parameter) for each in args
-        ):
+        takes_parameter = any(isinstance(argument, torch.nn.Parameter) for argument in args)
+        if takes_parameter and isinstance(result, torch.Tensor):
             self.used = True
         return result
 
 
 def _may_shape_a_loader(slot: Slot, has_changed: bool) -> bool:
-    """Whether a large value is worth a copy: a table of the data's or of the module's own, but no copy of a model."""
-    is_the_modules = (
-        slot.owner is not None and slot.owner.path == "model" and len(slot.tensors) <= 1
-    )
-    return slot.size <= _LARGEST and (
-        is_the_modules or (slot.owner is not None and slot.owner.is_data)
-    )
+    """Returns whether a large value is worth a copy: a table is, and a second model is not."""
+    if slot.owner is None or slot.size > _LARGEST_COPY:
+        return False
+    is_table_of_module = slot.owner.path == "model" and len(slot.tensors) <= 1
+    return is_table_of_module or slot.owner.is_data
 
 
-def _copy_of_weights(module: pl.LightningModule) -> dict[str, Any]:
-    weights: dict[str, Any] = snapshot.rebuilt(
-        module.state_dict(), lambda tensor: tensor.to("cpu", copy=True)
-    )
-    return weights
+def _copy_of_weights(module: pl.LightningModule) -> Any:
+    return snapshot.rebuilt(module.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
 
 
 class Moments:
-    """Records moments by name, such as "train" for the training loader in use, and plays saved ones back."""
+    """Records moments by name, such as "train" for the training loader, and replays saved ones."""
 
     def __init__(self, module: pl.LightningModule, attributes: Attributes) -> None:
-        self._module, self._attributes = module, attributes
+        self._module = module
+        self._attributes = attributes
         self._recorded: dict[str, _Moment] = {}
-        self.to_replay: dict[str, Saved] = {}  # each is used by the next `at` of its name
+        self._to_replay: dict[str, SavedMoment] = {}
+
+    def replay(self, moments: dict[str, SavedMoment]) -> None:
+        """Has the next `run` of each of these names happen as of the saved moment."""
+        self._to_replay = dict(moments)
 
     def forget(self, *names: str) -> None:
+        """Drops the recorded moments of those names."""
         for name in names:
             self._recorded.pop(name, None)
 
-    def copy(self, name: str, to: str) -> None:
-        """Keeps a moment under a second name, unless that has one."""
-        self._recorded.setdefault(to, self._recorded[name])
+    def keep_first(self, name: str) -> None:
+        """Also keeps the moment as "first NAME", unless there is one already."""
+        self._recorded.setdefault(f"first {name}", self._recorded[name])
 
     def epoch_of(self, name: str) -> int | None:
-        return self._recorded[name].epoch if name in self._recorded else None
+        """Returns the epoch of a recorded moment, if there is one."""
+        if name not in self._recorded:
+            return None
+        return self._recorded[name].epoch
 
-    def at(self, name: str, make: Callable[[], Any], roots: dict[str, Any] | None = None) -> Any:
-        """Calls `make` and records the moment. `roots` narrows down the attributes that it may depend on."""
+    def run(self, name: str, function: Callable[[], Any], roots: Roots = None) -> Any:
+        """Calls the user's function, and records the moment."""
         trainer = self._module.trainer
         with ExitStack() as stack:
-            if saved := self.to_replay.pop(name, None):
-                stack.enter_context(self._as_of(saved, roots))
+            if name in self._to_replay:
+                stack.enter_context(self._as_of(self._to_replay.pop(name), roots))
             frozen = self._attributes.freeze(self._attributes.scan(roots), _may_shape_a_loader)
-            with _WeightsUsed() as watch:
-                made = make()
-            weights = _copy_of_weights(self._module) if watch.used else None
+            with _WeightsUsed() as watcher:
+                result = function()
+            weights = None
+            if watcher.used:
+                weights = _copy_of_weights(self._module)
             self._recorded[name] = _Moment(
                 trainer.current_epoch, trainer.global_step, frozen, weights, roots
             )
-        return made
+        return result
 
     @contextmanager
-    def _as_of(self, saved: Saved, roots: dict[str, Any] | None) -> Iterator[None]:
-        module, attributes = self._module, self._attributes
+    def _as_of(self, saved: SavedMoment, roots: Roots) -> Iterator[None]:
+        """Puts the attributes, the weights and the counters of the moment in place for a while."""
+        module = self._module
+        attributes = self._attributes
         then: Entries = saved["attributes"]
-        present = {name: slot for name, slot in attributes.scan(roots).items() if name in then}
-        later = attributes.freeze(present, lambda *_: True).entries
-        later_weights = saved["weights"] and _copy_of_weights(module)
-        attributes.put(then, roots)
-        if later_weights:
-            module.load_state_dict(saved["weights"], strict=False)
-        with private.counters_at(module.trainer, saved["epoch"], saved["step"]):
-            yield
-        attributes.put(later, roots)
-        if later_weights:
-            module.load_state_dict(later_weights)
+        affected = {name: slot for name, slot in attributes.scan(roots).items() if name in then}
+        present_attributes = attributes.freeze(affected, lambda slot, has_changed: True).entries
+        present_weights = None
+        if saved["weights"]:
+            present_weights = _copy_of_weights(module)
 
-    def state_dict(self, now: Slots) -> dict[str, Saved]:
+        attributes.put(then, roots)
+        if present_weights:
+            module.load_state_dict(saved["weights"], strict=False)
+        with counters_at(module.trainer, saved["epoch"], saved["step"]):
+            yield
+        attributes.put(present_attributes, roots)
+        if present_weights:
+            module.load_state_dict(present_weights)
+
+    def state_dict(self, now: Slots) -> dict[str, SavedMoment]:
+        """Returns the moments, each with only those attributes that differ from `now`."""
         saved = {}
         for name, moment in self._recorded.items():
-            present = now if moment.roots is None else self._attributes.scan(moment.roots)
+            present = now
+            if moment.roots is not None:
+                present = self._attributes.scan(moment.roots)
+            entries = self._attributes.as_they_were(moment.attributes, present, with_changed=False)
             saved[name] = {
                 "epoch": moment.epoch,
                 "step": moment.step,
-                "attributes": self._attributes.as_they_were(
-                    moment.attributes, present, with_changed=False
-                ),
+                "attributes": entries,
                 "weights": moment.weights,
             }
         return saved
 
 
-class LoaderBuilder(Builder):
-    """Records a moment for each loader, under its split, and for the sampler's last draw, as "train order"."""
+class MomentRecorder(BuildObserver):
+    """Records a moment for each loader under its split, and for the sampler as "train order"."""
 
-    def __init__(self, session: Session, attributes: Attributes, moments: Moments) -> None:
-        self._session, self._attributes, self._moments = session, attributes, moments
+    def __init__(
+        self, project: Project, attributes: Attributes, moments: Moments, seeder: Seeder
+    ) -> None:
+        self._project = project
+        self._attributes = attributes
+        self._moments = moments
+        self._seeder = seeder
+        self.data_in_use: dict[str, Any] = {}  # data sets and samplers, which may have state too
 
     def building(self) -> AbstractContextManager[None]:
         return self._attributes.watching_a_build()
 
-    def loader(self, split: str, make: Callable[[], Any]) -> Any:
-        trainer = self._session.module.trainer
+    def make_loader(self, split: str, make: Callable[[], Any]) -> Any:
+        trainer = self._project.module.trainer
 
-        def seeded() -> Any:
-            if trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch:  # type: ignore[attr-defined]
-                self._session.strategy.seed("loader", split, trainer.current_epoch)
+        def make_seeded() -> Any:
+            reloads = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+            if reloads and trainer.current_epoch > 0:
+                self._seeder.seed("loader", split, trainer.current_epoch)
             return make()
 
-        # The loaders that we make from the data.*_dataset keys depend on nothing.
-        made = self._moments.at(split, seeded, None if self._session.loaders.own else {})
-        self._moments.copy(split, to=f"first {split}")
-        return made
+        roots: Roots = None
+        if not self._project.has_own_loaders:
+            roots = {}  # the loaders that we make from the data.*_dataset keys depend on nothing
+        loader = self._moments.run(split, make_seeded, roots)
+        self._moments.keep_first(split)
+        return loader
 
-    def draw(self, sampler: Any, make: Callable[[], Any]) -> Any:
-        return self._moments.at("train order", make, {"train_sampler": sampler})
+    def draw_order(self, sampler: Any, draw: Callable[[], Any]) -> Any:
+        return self._moments.run("train order", draw, {"train_sampler": sampler})
 
-    def forget(self) -> None:
+    def note_in_use(self, name: str, data_object: Any) -> None:
+        self.data_in_use[name] = data_object
+
+    def forget_loaders(self) -> None:
         self._moments.forget("train", "val", "train order")

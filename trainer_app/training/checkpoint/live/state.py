@@ -9,144 +9,168 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
+from trainer_app.compat.torch import ignored_by_ddp
+from trainer_app.distributed.device import Device
 from trainer_app.training.checkpoint.checksum import checksum
-from trainer_app.training.checkpoint.live import optimizers, values
+from trainer_app.training.checkpoint.live import metrics, optimizers, values
 from trainer_app.training.checkpoint.live.attributes import Attributes
-from trainer_app.training.checkpoint.live.moments import LoaderBuilder, Moments
-from trainer_app.training.private import ignored_by_ddp
-from trainer_app.training.session import Session
+from trainer_app.training.checkpoint.live.moments import MomentRecorder, Moments
+from trainer_app.training.checkpoint.state import LiveEntry
+from trainer_app.training.project import Project
+from trainer_app.training.seeding import Seeder
+from trainer_app.training.user_hooks import UserHooks
 
 
 class LiveState:
-    def __init__(self, session: Session) -> None:
-        self.session, self.module = session, session.module
-        self.attributes = Attributes(
-            self._roots, self._weight_addresses, session.group.device.torch_device
-        )
-        self.moments = Moments(self.module, self.attributes)
-        session.loaders.builder = LoaderBuilder(session, self.attributes, self.moments)
+    """The state of the user's objects, as it is now and as it was when the run began."""
+
+    def __init__(
+        self, project: Project, user_hooks: UserHooks, seeder: Seeder, device: Device
+    ) -> None:
+        self._project = project
+        self._module = project.module
+        self._user_hooks = user_hooks
+        self._first_checksums: dict[str, int] | None = None
+        self.attributes = Attributes(self._roots, self._weight_addresses, device.torch_device)
+        self.moments = Moments(self._module, self.attributes)
+        self.loader_observer = MomentRecorder(project, self.attributes, self.moments, seeder)
         # For each object that an epoch's start hooks have made, the last epoch in which they did.
         self.made_in: dict[str, int] = {}
-        self.epoch_starts: dict[
-            int, dict[str, Any]
-        ] = {}  # the step, and the optimizers' groups, before those hooks
+        # For those epochs and the present one, the step and the optimizers' groups before them.
+        self.epoch_starts: dict[int, dict[str, Any]] = {}
         self.trained: set[str] = set()  # the parameters that are known to have changed in the run
-        self._first_checksums: dict[str, int] | None = None
 
     @property
-    def trainer(self) -> pl.Trainer:
-        return self.module.trainer
+    def _trainer(self) -> pl.Trainer:
+        return self._module.trainer
+
+    # Where the state is
 
     def _roots(self) -> dict[str, Any]:
-        """The objects from which all state can be reached, by the names that messages use."""
-        session, trainer = self.session, self.trainer
-        roots: dict[str, Any] = {"model": self.module}
-        keys = [key for key, node in session.config.callbacks.items() if node]
-        names = {id(callback): key for key, callback in zip(keys, session.callbacks, strict=False)}
-        seen = Counter[str]()
-        for callback in session.users_callbacks():
-            name = names.get(id(callback), type(callback).__name__)
-            seen[name] += 1
-            if seen[name] > 1:
-                name += f"#{seen[name]}"
+        """Returns the objects from which all state can be reached, by their names in messages."""
+        trainer = self._trainer
+        roots: dict[str, Any] = {"model": self._module}
+        for name, callback in self._callbacks_by_name().items():
             roots[f"callbacks.{name}"] = callback
-        roots |= {f"optimizers.{number}": each for number, each in enumerate(trainer.optimizers)}
-        roots |= {
-            f"schedulers.{number}": each.scheduler
-            for number, each in enumerate(trainer.lr_scheduler_configs)
-        }
+        for number, optimizer in enumerate(trainer.optimizers):
+            roots[f"optimizers.{number}"] = optimizer
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            roots[f"schedulers.{number}"] = config.scheduler
         roots["trainer"] = trainer
-        if session.loaders.own and session.datamodule:
-            roots["data.module"] = session.datamodule
-        return roots | session.loaders.in_use
+        if self._project.has_own_loaders and self._project.datamodule:
+            roots["data.module"] = self._project.datamodule
+        return roots | self.loader_observer.data_in_use
+
+    def _callbacks_by_name(self) -> dict[str, pl.Callback]:
+        """Names a callback by its key in the config, and one of the module's own by its class."""
+        keys = {id(callback): key for key, callback in self._project.callbacks.items()}
+        times_seen = Counter[str]()
+        named = {}
+        for callback in self._user_hooks.callbacks():
+            name = keys.get(id(callback), type(callback).__name__)
+            times_seen[name] += 1
+            if times_seen[name] > 1:
+                name += f"#{times_seen[name]}"
+            named[name] = callback
+        return named
 
     def _weight_addresses(self) -> set[int]:
-        """Where the tensors are that need no saving as attributes: those of the state dict, and frozen parameters."""
-        tensors = self.module.state_dict()
-        tensors.update(
-            (name, each) for name, each in self.module.named_parameters() if not each.requires_grad
-        )
-        ignored = ignored_by_ddp(
-            self.module
-        )  # each rank has its own of those, and the state dict has rank 0's
+        """Returns the addresses of the tensors that need not be saved again as attributes.
+
+        Those are the state dict's, and frozen parameters. But each rank has its own version of
+        what DDP ignores, and the state dict holds only rank 0's.
+        """
+        tensors = self._module.state_dict()
+        for name, parameter in self._module.named_parameters():
+            if not parameter.requires_grad:
+                tensors[name] = parameter
+        ignored = ignored_by_ddp(self._module)
         self.attributes.touched.update(f"model.{name}" for name in ignored)
-        kept = [
-            tensor
+        addresses = {
+            values.address(tensor)
             for name, tensor in tensors.items()
             if name not in ignored and values.is_dense(tensor)
-        ]
-        return {values.address(tensor) for tensor in kept} - {0}
+        }
+        return addresses - {0}
+
+    def torchmetrics(self) -> dict[str, Metric]:
+        """Returns the torchmetrics of the module and the callbacks, by their paths."""
+        return metrics.find(self._module, self.attributes.owners())
 
     def inner_optimizers(self) -> dict[str, Optimizer]:
-        """The optimizers that Lightning does not save: one inside a wrapper, or a callback's own."""
-        found = {
-            each.path: each.item
-            for each in self.attributes.owners()
-            if isinstance(each.item, Optimizer)
+        """Returns the optimizers that Lightning does not save: a wrapper's, or a callback's."""
+        return {
+            owner.path: owner.item
+            for owner in self.attributes.owners()
+            if isinstance(owner.item, Optimizer) and owner.item not in self._trainer.optimizers
         }
-        return {path: each for path, each in found.items() if each not in self.trainer.optimizers}
 
     def own_optimizer_states(self) -> dict[str, dict[str, Any]]:
-        """The optimizers' states of the parameters that DDP ignores."""
-        ignored = ignored_by_ddp(self.module)
+        """Returns the optimizers' states of the parameters that DDP ignores."""
+        ignored = ignored_by_ddp(self._module)
         return {
             name: optimizer.state[parameter]
-            for name, parameter in self.module.named_parameters()
-            for optimizer in self.trainer.optimizers
+            for name, parameter in self._module.named_parameters()
+            for optimizer in self._trainer.optimizers
             if name in ignored and parameter in optimizer.state
         }
 
+    def optimizer_groups(self) -> list[optimizers.Groups]:
+        """Returns the names of the parameters in each group of each optimizer."""
+        return [optimizers.group_names(each, self._module) for each in self._trainer.optimizers]
+
+    def folder_names(self) -> list[str]:
+        """Returns the run folder as the user's code may have stored it: absolute, and as given."""
+        folder = self._trainer.default_root_dir
+        return [os.path.abspath(folder), folder]
+
+    # How it changes
+
     def note_first_values(self) -> None:
-        """Call it before the start hooks. Weights are noted only where a hook may drop or replace them."""
+        """Notes the attributes before the start hooks, and the weights if a hook may swap them."""
         self.attributes.note_first_values()
-        if self.session.hooked("on_save_checkpoint") or self.session.hooked("on_train_end"):
-            self._first_checksums = {
-                name: checksum(each) for name, each in self._parameters().items()
-            }
-
-    def _parameters(self) -> dict[str, torch.Tensor]:
-        named = self.module.named_parameters(remove_duplicate=False)
-        return {name: each for name, each in named if values.is_dense(each)}
-
-    def groups(self) -> list[optimizers.Groups]:
-        return [
-            optimizers.group_names(optimizer, self.module) for optimizer in self.trainer.optimizers
-        ]
+        if self._user_hooks.has("on_save_checkpoint") or self._user_hooks.has("on_train_end"):
+            parameters = self._dense_parameters()
+            self._first_checksums = {name: checksum(p) for name, p in parameters.items()}
 
     @contextmanager
     def watching_epoch_start(self) -> Iterator[None]:
-        """Around `on_train_epoch_start`: notes what it changes, and what it takes to run it again."""
-        if not self.session.hooked("on_train_epoch_start"):
+        """Notes what `on_train_epoch_start` changes, and what it takes to run it again."""
+        if not self._user_hooks.has("on_train_epoch_start"):
             yield
             return
-        epoch = self.trainer.current_epoch
-        before = {"step": self.trainer.global_step, "groups": self.groups()}
+        epoch = self._trainer.current_epoch
+        start = {"step": self._trainer.global_step, "groups": self.optimizer_groups()}
         with self.attributes.watching_hooks() as made:
             yield
         self.made_in |= dict.fromkeys(made, epoch)
-        needed = set(self.made_in.values())
-        self.epoch_starts = {
-            number: start for number, start in self.epoch_starts.items() if number in needed
-        }
-        self.epoch_starts[epoch] = before
+        for earlier in self.epoch_starts.keys() - self.made_in.values():
+            del self.epoch_starts[earlier]
+        self.epoch_starts[epoch] = start
+
+    def continue_from(self, live: LiveEntry) -> None:
+        """Takes over what the saved run had found out about its state."""
+        self.made_in |= live.get("made_in", {})
+        self.epoch_starts |= live.get("epoch_starts", {})
+        self.trained.update(live.get("trained", []))
 
     def untrained(self) -> set[str]:
-        """The names of the parameters that are as the module was built or loaded."""
-        parameters, first = self._parameters(), self._first_checksums
+        """Returns the names of the parameters that are still as the module was built or loaded."""
+        parameters = self._dense_parameters()
         for name, parameter in parameters.items():
-            if name in self.trained:
-                continue
-            may_have_changed = (
-                parameter.requires_grad if first is None else checksum(parameter) != first.get(name)
-            )
-            if may_have_changed or any(
-                parameter in optimizer.state for optimizer in self.trainer.optimizers
-            ):
+            if name not in self.trained and self._may_have_changed(name, parameter):
                 self.trained.add(name)
         return parameters.keys() - self.trained
 
-    def folder_names(self) -> list[str]:
-        """The run's folder as the user's code may have stored it: absolute, and as it was given."""
-        folder = self.trainer.default_root_dir
-        return [os.path.abspath(folder), folder]
+    def _may_have_changed(self, name: str, parameter: torch.Tensor) -> bool:
+        if any(parameter in optimizer.state for optimizer in self._trainer.optimizers):
+            return True
+        if self._first_checksums is None:
+            return parameter.requires_grad
+        return checksum(parameter) != self._first_checksums.get(name)
+
+    def _dense_parameters(self) -> dict[str, torch.Tensor]:
+        parameters = self._module.named_parameters(remove_duplicate=False)
+        return {name: parameter for name, parameter in parameters if values.is_dense(parameter)}

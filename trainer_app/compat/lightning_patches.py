@@ -1,0 +1,59 @@
+"""Patches of Lightning's classes, and its private ways of loading a checkpoint."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.trainer.call import _call_lightning_module_hook
+
+from trainer_app.compat.patching import replaced
+
+
+def log_replaced(log: Callable[..., None]) -> AbstractContextManager[None]:
+    """Sends every `self.log(...)` to `log`.
+
+    The class is patched, so that nested modules, copies, callbacks and overrides of `log` all
+    arrive there.
+    """
+
+    def method(module: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
+        log(*args, **kwargs)
+
+    return replaced(pl.LightningModule, "log", torch.compiler.disable(method))
+
+
+def signals_left_alone(trainer: pl.Trainer) -> AbstractContextManager[None]:
+    """Keeps Lightning from installing its SIGTERM handler, which runs a collective."""
+    return replaced(trainer._signal_connector, "register_signal_handlers", lambda: None)
+
+
+def hook_names_set_quickly() -> AbstractContextManager[None]:
+    """Lets Lightning note the running hook's name on the module without `nn.Module`'s checks.
+
+    It does that twice for each hook. This patch only saves time: docs/speed.md has the figure.
+    """
+
+    def set_attribute(module: pl.LightningModule, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            module.__dict__[name] = value
+        else:
+            super(pl.LightningModule, module).__setattr__(name, value)
+
+    return replaced(pl.LightningModule, "__setattr__", set_attribute)
+
+
+def load_checkpoint_again(
+    trainer: pl.Trainer, checkpoint: dict[str, Any], load_weights: Callable[[], None]
+) -> None:
+    """Restores the module, the data module and the callbacks, in Lightning's order.
+
+    Their load hooks run. `load_weights` is called where Lightning would load the state dict.
+    """
+    _call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+    load_weights()
+    connector = trainer._checkpoint_connector
+    with replaced(connector, "_loaded_checkpoint", checkpoint):
+        connector.restore_datamodule()
+        connector.restore_callbacks()

@@ -1,0 +1,158 @@
+"""A checkpoint that a run is about to go on from: one of ours, or one of stock Lightning."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import pytorch_lightning as pl
+
+from trainer_app.config.schema import Config
+from trainer_app.data.steps import Position
+from trainer_app.distributed.group import Group
+from trainer_app.errors import Refused
+from trainer_app.protocol.messages import TrainResult, TrainTask
+from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.checkpoint.live import weights
+from trainer_app.training.checkpoint.read import read_checkpoint
+from trainer_app.training.checkpoint.state import KEY, LiveEntry, RunState
+from trainer_app.training.strategy import PreloadedCheckpoint
+
+_HOLD_TENSORS = ("state_dict", "optimizer_states", KEY)
+
+
+class SavedRun:
+    """Reads the task's checkpoint, and says where the run stands. `restore.py` loads it."""
+
+    def __init__(self, task: TrainTask, config: Config, group: Group) -> None:
+        assert task.checkpoint is not None
+        self.path = task.checkpoint
+        self.same_run = task.same_run  # without, the run branches off and anything may change
+        self._config = config
+
+        trust = task.trusted or config.trust_checkpoint
+        checkpoint = read_checkpoint(self.path, trust, group, for_training=True)
+        # Lightning would restore its counters from this. The position sets them instead.
+        fit_loop = checkpoint.pop("loops", {}).get("fit_loop", {})
+        self.state = RunState.of(checkpoint)  # None for a checkpoint of stock Lightning
+        self.live = LiveEntry()  # empty too in the first release's, and for another model
+        self.is_other_model = False
+        if self.state is None:
+            self.position = _position_in_stock_checkpoint(checkpoint, fit_loop)
+        else:
+            self.position = self.state.position
+            self.is_other_model = not self.same_run and self.state.model != config.raw["model"]
+            checkpoint |= self.state.live.get("overwritten", {}).get("entries", {})
+            if not self.is_other_model:
+                self.live = self.state.live
+        self._checkpoint = checkpoint
+        # Such a checkpoint holds the state from before the last validation and the end hooks.
+        self.must_repeat_end = self._had_ended() and bool(self.live)
+
+    @property
+    def last_epoch(self) -> int:
+        """The epoch of the last step that was taken."""
+        if self.position.index > 0:
+            return self.position.epoch
+        return max(0, self.position.epoch - 1)
+
+    @property
+    def validated_step(self) -> int | None:
+        """The step that was last validated. It matters only where the run's end is repeated."""
+        if self.state and self.must_repeat_end:
+            return self.state.validated
+        return None
+
+    @property
+    def has_same_length(self) -> bool:
+        """Whether the limits on steps and epochs are those that the checkpoint was saved under."""
+        return self.state is not None and self.state.length == list(self._config.length)
+
+    @property
+    def has_same_data(self) -> bool:
+        """Whether the config's `data` is that of the saved run."""
+        return self.same_run or self.live.get("config", {}).get("data") == self._config.raw["data"]
+
+    def _had_ended(self) -> bool:
+        return (
+            self.state is not None and self.same_run and self.state.ended and self.has_same_length
+        )
+
+    def has_nothing_left(self, is_at_limit: bool) -> bool:
+        """Returns whether neither a step nor an end hook is left to run."""
+        return not self.must_repeat_end and (is_at_limit or self._had_ended())
+
+    def result(self) -> TrainResult:
+        """Returns the result of a run that has nothing left. Refuses to branch off from one."""
+        position = self.position
+        if not self.same_run:
+            raise Refused(
+                f"ckpt_path={self.path} is at step {position.step} in epoch {position.epoch}, "
+                "which is this run's whole length.\n"
+                "Raise trainer.max_steps or trainer.max_epochs, "
+                "or start from its weights with init_from."
+            )
+        metrics = {}
+        if self.state:
+            metrics = self.state.logs.get("latest", {})
+        return TrainResult(position.step, position.samples, metrics)
+
+    def for_first_load(self, module: pl.LightningModule) -> PreloadedCheckpoint:
+        """Returns what Lightning loads before the start hooks.
+
+        Of our own checkpoints that is only what those hooks may need to see. They may yet add
+        weights and parameter groups, so all of it is loaded after them, from `for_second_load`.
+        """
+        checkpoint = self._checkpoint
+        if self.state is None:
+            self._checkpoint = {}
+            return PreloadedCheckpoint(checkpoint)
+        self._checkpoint = _copy_sharing_tensors(checkpoint)  # hooks may alter what they are given
+        if not self.live:
+            return PreloadedCheckpoint(checkpoint, skips_optimizers=True)
+
+        def load_weights(loaded: Mapping[str, Any]) -> None:
+            weights.load_what_fits(module, self.live_weights(loaded))
+
+        return PreloadedCheckpoint(checkpoint, load_weights, skips_optimizers=True)
+
+    def for_second_load(self) -> dict[str, Any]:
+        """Hands over the checkpoint, as no hook has seen it."""
+        checkpoint = self._checkpoint
+        self._checkpoint = {}
+        return checkpoint
+
+    def live_weights(self, checkpoint: Mapping[str, Any]) -> weights.Weights:
+        """Returns the state dict, with the live weights wherever a save hook had put others."""
+        overwritten = self.live.get("overwritten", {})
+        state_dict: weights.Weights = copy.copy(checkpoint.get("state_dict", {}))
+        for name in overwritten.get("foreign", []):
+            state_dict.pop(name, None)
+        state_dict.update(overwritten.get("weights", {}))
+        return state_dict
+
+    def release(self) -> None:
+        """Lets go of the live state once it is restored. It may hold copies of the weights."""
+        self.live = LiveEntry()
+        if self.state:
+            self.state.live = LiveEntry()
+
+
+def _copy_sharing_tensors(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Returns a deep copy, except that the large tensors are not copied."""
+    copied = {}
+    for key, value in checkpoint.items():
+        if key in _HOLD_TENSORS:
+            copied[key] = snapshot.rebuilt(value, lambda tensor: tensor)
+        else:
+            copied[key] = copy.deepcopy(value)
+    return copied
+
+
+def _position_in_stock_checkpoint(checkpoint: dict[str, Any], fit_loop: dict[str, Any]) -> Position:
+    """Returns the checkpoint's step, at the start of the next epoch or of an unfinished one."""
+    epoch_progress = fit_loop.get("epoch_progress", {}).get("current", {})
+    epochs_begun = epoch_progress.get("started", checkpoint.get("epoch", 0) + 1)
+    batch_progress = fit_loop.get("epoch_loop.batch_progress", {})
+    if batch_progress.get("is_last_batch", False):
+        return Position(step=checkpoint["global_step"], epoch=epochs_begun)
+    return Position(step=checkpoint["global_step"], epoch=max(0, epochs_begun - 1))

@@ -1,0 +1,27 @@
+"""A hook around the user's code that builds a loader or draws an order of samples."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+
+class BuildObserver:
+    """Only makes the calls. Training uses a subclass, which can repeat them after a resume."""
+
+    def building(self) -> AbstractContextManager[None]:
+        """Returns a context for all the work on a split's loaders."""
+        return nullcontext()
+
+    def make_loader(self, split: str, make: Callable[[], Any]) -> Any:
+        """Calls `make`, which is the user's `train_dataloader` or its like."""
+        return make()
+
+    def draw_order(self, sampler: Any, draw: Callable[[], Any]) -> Any:
+        """Calls `draw`, which goes through the user's training sampler."""
+        return draw()
+
+    def note_in_use(self, name: str, data_object: Any) -> None:
+        """Is told of a data set or a sampler of the loaders that were built last."""
+
+    def forget_loaders(self) -> None:
+        """Is told that the loaders are about to be built again."""

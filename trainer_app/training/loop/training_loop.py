@@ -1,0 +1,193 @@
+"""The training loop. After each step it does these things, always in this order:
+
+1. The ranks agree on whether there is a reason to save or to stop.
+2. The step's logged values are reduced over the ranks, if a row is due.
+3. The model is validated, if that is due, and plateau schedulers step.
+4. After an epoch's last step, the epoch's end hooks run.
+5. The row is written to the logs.
+6. A checkpoint is saved, if one is due.
+7. The run stops, if there is a reason to.
+
+So a checkpoint always lies between two steps, with everything of the first one complete.
+
+A run *ends* when it reaches its length or sets `trainer.should_stop`: it is validated and saved a
+last time, and `on_train_end` runs. A run is *interrupted* by a signal or a time limit: it is
+saved as it is, and the same command continues it.
+"""
+
+from dataclasses import dataclass, field
+
+import pytorch_lightning as pl
+
+from trainer_app.compat.lightning_loop import FitHooks
+from trainer_app.data.steps import Position
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.rank import Rank
+from trainer_app.training.checkpoint.live.state import LiveState
+from trainer_app.training.loaders.fit import FitLoaders
+from trainer_app.training.loop.agreement import Reasons
+from trainer_app.training.loop.end_hooks import EndHookWatcher
+from trainer_app.training.loop.reporting import Reporting
+from trainer_app.training.loop.saving import Saving
+from trainer_app.training.loop.schedule import Schedule
+from trainer_app.training.loop.stopping import Stopping
+from trainer_app.training.loop.validation import Validation
+from trainer_app.training.metrics.collector import MetricCollector
+from trainer_app.training.seeding import Seeder
+from trainer_app.training.step.executor import FinishedStep, StepExecutor
+
+
+@dataclass
+class TrainingLoop:
+    """Runs epochs of steps, from the position that the run has come to."""
+
+    rank: Rank
+    trainer: pl.Trainer
+    position: Position  # how far the run has come
+    hooks: FitHooks  # calls the user's hooks
+    loaders: FitLoaders  # gives each epoch's steps
+    executor: StepExecutor  # takes a step
+    schedule: Schedule  # says what is due after it
+    stopping: Stopping  # lets the ranks agree, and interrupts the run
+    reporting: Reporting  # writes rows, and shows progress
+    validation: Validation
+    saving: Saving
+    end_hooks: EndHookWatcher  # notices an on_train_end that changes the weights
+    metrics: MetricCollector  # receives self.log
+    live_state: LiveState  # follows what hooks change, for checkpoints
+    seeder: Seeder
+    # The epoch of the last step. The position moves on to the next with an epoch's last step.
+    _epoch: int = field(default=0, init=False)
+    _has_ended: bool = field(default=False, init=False)
+
+    def run(self) -> None:
+        """Trains to the run's end. Raises `Ended` if the run is interrupted."""
+        while not self.hooks.training_is_done():
+            self._begin_epoch()
+            with self.hooks.profile("run_training_epoch"):
+                self._run_epoch()
+        self._run_end_hooks()
+
+    def _run_epoch(self) -> None:
+        steps = self.loaders.steps().epoch(self.position)
+        while self.hooks.may_take_a_step():
+            step = self.executor.run_next(steps)
+            if step is None:  # the data has run out, or the module has skipped the rest
+                self.position.next_epoch()
+                self._end_epoch()
+                return
+            reasons = self._log_and_validate(step)
+            if step.is_last:
+                self._end_epoch()
+                return
+            self._save_and_stop(reasons)
+        self._end_inside_epoch()
+
+    def _log_and_validate(self, step: FinishedStep) -> Reasons:
+        """Does points 1 to 3 of the list above. Returns the reasons that the ranks agreed on."""
+        is_logged = self.schedule.logging_is_due()
+        validation_is_due = self.schedule.validation_is_due(
+            step, self._epoch, self.trainer.check_val_every_n_epoch, self.loaders.steps().per_epoch
+        )
+        self.executor.monitor.end_step(step.samples, wait_for_device=is_logged)
+        reasons = self.stopping.agree_after_step(wait_for_device=is_logged or validation_is_due)
+
+        stops_early = self.hooks.stops_early()
+        if is_logged or stops_early:
+            self.reporting.add_step_to_row()
+        elif validation_is_due or step.is_last:
+            self.metrics.reduce_step()  # the hooks that follow may read the values
+
+        if not validation_is_due and (stops_early or self.schedule.is_at_limit()):
+            validation_is_due = self.validation.scheduler_lacks_score(step.is_last)
+        has_validated = validation_is_due and self.validation.run_once()
+        self.hooks.step_plateau_schedulers()
+        if has_validated and not step.is_last:  # it took a while, and may have set should_stop
+            return self.stopping.vote()
+        return reasons
+
+    def _save_and_stop(self, reasons: Reasons, is_epoch_end: bool = False) -> None:
+        """Does points 5 to 7 of the list above."""
+        self._has_ended = self.schedule.is_at_limit() or self.hooks.stops_early()
+        if self._has_ended:
+            self._validate_final_weights()
+        self.reporting.write_row(self._epoch)
+        self.reporting.show_progress(force=self._has_ended)
+
+        has_new_scores = self.validation.take_has_new_scores() or self._has_ended
+        if is_epoch_end and not self.trainer.enable_validation:
+            has_new_scores = True  # the epoch's training metrics are all that there is
+        self.saving.save_if_due(reasons, has_new_scores, self._has_ended)
+
+        if self._has_ended:
+            self.stopping.fail_if_folder_moved()
+        elif reasons.interrupts:
+            self.stopping.interrupt(reasons)
+
+    # The edges of an epoch
+
+    def _begin_epoch(self) -> None:
+        if self.schedule.reload_is_due(self.live_state.moments.epoch_of("train")):
+            self.loaders.reload(self.trainer)
+        self._epoch = self.position.epoch
+        self.seeder.seed("epoch", self._epoch)
+        if self.position.index > 0:
+            self.hooks.continue_epoch(self.position.index)
+        else:
+            with self.live_state.watching_epoch_start():
+                self.hooks.on_train_epoch_start()
+
+    def _end_epoch(self) -> None:
+        """Does points 4 to 7 of the list above, after an epoch's last step."""
+        self._run_epoch_end_hooks()
+        self._save_and_stop(self.stopping.vote(), is_epoch_end=True)
+
+    def _end_inside_epoch(self) -> None:
+        """Runs the end hooks of an epoch in which the run has ended, as Lightning does.
+
+        The run was saved before them, since a longer run would not have run them here.
+        """
+        if not self._has_ended:  # on_train_epoch_start has set should_stop
+            self._save_and_stop(self.stopping.vote())
+        self._run_epoch_end_hooks()
+        self.reporting.write_row(self._epoch)
+
+    def _run_epoch_end_hooks(self) -> None:
+        self.rank.mark(Phase.GATHERING, slow=True)
+        self.metrics.reduce_epoch()
+        self.hooks.on_train_epoch_end()
+        self.metrics.finish_epoch()  # reduces what those hooks have logged
+        self.hooks.complete_epoch()
+
+    # The end of the run
+
+    def _validate_final_weights(self) -> None:
+        """Scores the last step's weights, unless they have just been scored.
+
+        A longer run would not have validated here, nor run its end hooks. So the state from
+        before them is what the last checkpoint keeps, in case the run is lengthened later.
+        """
+        if self.validation.is_outdated() or self.end_hooks.may_change_weights:
+            self.saving.hold_state_before_the_end()
+        self.validation.run_once()
+
+    def _run_end_hooks(self) -> None:
+        """Runs `on_train_end`. If that puts other weights in place, they are the run's result."""
+        self.rank.mark(Phase.ENDING, slow=True)
+        self.seeder.seed("end", self.position.step)
+        self.end_hooks.note_weights()
+        self.hooks.call("on_train_end")
+        if self.end_hooks.weights_have_changed():
+            self.validation.run_again()
+            self.reporting.write_row(self._epoch)
+            self.saving.save_final_weights(self._has_ended)
+
+    def repeat_end(self, last_epoch: int) -> None:
+        """Completes a run that had taken its last step, and was cut off after its last save."""
+        self._epoch = last_epoch
+        self._has_ended = True
+        self._validate_final_weights()
+        self.reporting.write_row(self._epoch)
+        if self.position.index > 0:
+            self._end_inside_epoch()
+        self._run_end_hooks()

@@ -1,0 +1,88 @@
+"""What the step and the loop need from a kind of parallelism, and the kind that uses one device.
+
+To add a kind, such as sharding, subclass `Parallelism` and return it from `choose.parallelism_for`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import pytorch_lightning as pl
+import torch
+
+from trainer_app.errors import Refused
+
+T = TypeVar("T")
+
+
+class Parallelism:
+    """The model on a single device. A subclass overrides what several ranks do differently.
+
+    Gradients are clipped by Lightning's precision plugin, after the last backward pass. It reads
+    `.grad`, which must then hold the whole step's gradient.
+    """
+
+    def __init__(self, module: pl.LightningModule) -> None:
+        self.module = module
+
+    def wrap(self) -> None:
+        """Prepares the module for training. It is on its device, and has no optimizers yet."""
+        if not self.trainable_parameters():
+            raise Refused(
+                "the model has no parameter to train.\nCheck freeze and the model's requires_grad."
+            )
+
+    @property
+    def wrapper(self) -> torch.nn.Module | None:
+        """The module that `wrap` has put around the user's, if any: Lightning's `trainer.model`."""
+        return None
+
+    def unwrap(self) -> None:
+        """Lets go of the wrapper when training is over."""
+
+    def follow_frozen_parameters(self) -> None:
+        """Adapts to parameters that a hook has frozen or unfrozen. It runs in every step."""
+
+    def forward(self, function: Callable[[], T], sync_gradients: bool) -> T:
+        """Runs `function`, which calls `training_step`, as the model's forward pass.
+
+        With `sync_gradients`, the backward pass that follows leaves in `.grad` the mean over the
+        ranks of all that they have accumulated. Without, it only accumulates.
+        """
+        return function()
+
+    def loss_for_backward(self, loss: torch.Tensor | None, is_left_out: bool) -> torch.Tensor:
+        """Returns the loss, or a stand-in for that of a microbatch which is left out.
+
+        Such a loss is None, or a mean over nothing, whose gradient would be NaN.
+        """
+        if is_left_out:
+            return zero_loss(self.trainable_parameters())
+        assert loss is not None
+        return loss
+
+    def check_for_unused_parameters(self) -> None:
+        """Fails, after the first step, if parameters without a gradient would hang the next."""
+
+    def prepare_validation(self) -> None:
+        """Gives every rank the same model to validate.
+
+        Evaluation then calls the module directly, since ranks may have unequally many batches.
+        """
+
+    def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
+        """Describes how weights that should be the same on all ranks differ, or returns None."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the weights that go into a checkpoint."""
+        return self.module.state_dict()
+
+    def trainable_parameters(self) -> list[torch.nn.Parameter]:
+        """Returns the parameters that are not frozen."""
+        return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+
+
+def zero_loss(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Returns a loss of zero that reaches every parameter, since DDP waits for each gradient."""
+    zeros = [parameter.flatten()[:0].sum().real.float() for parameter in parameters]
+    return torch.stack(zeros).sum()

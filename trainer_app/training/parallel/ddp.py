@@ -1,0 +1,176 @@
+"""DDP: every rank holds the whole model, and gradients are averaged once per step."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer_app.compat.torch import ignored_by_ddp
+from trainer_app.config.schema import TrainerConfig
+from trainer_app.distributed.group import Group
+from trainer_app.errors import Failed
+from trainer_app.training.parallel import drift
+from trainer_app.training.parallel.base import Parallelism, zero_loss
+
+T = TypeVar("T")
+
+_UNUSED_FIX = "Set trainer.find_unused_parameters=true, or list them in freeze."
+
+
+class DataParallel(Parallelism):
+    """The module as one of DDP's replicas.
+
+    `on_gradients_ready` is called once this rank has all of its gradients and only waits for the
+    others, so that it is not taken for the rank that hangs.
+    """
+
+    def __init__(
+        self,
+        module: pl.LightningModule,
+        config: TrainerConfig,
+        group: Group,
+        on_gradients_ready: Callable[[], None],
+    ) -> None:
+        super().__init__(module)
+        self._config = config
+        self._group = group
+        self._on_gradients_ready = on_gradients_ready
+        self._ddp: DistributedDataParallel | None = None
+        self._requires_grad: list[tuple[torch.nn.Parameter, bool]] = []  # when DDP was built
+        self.has_sync_batchnorm = False
+
+    @property
+    def wrapper(self) -> DistributedDataParallel | None:
+        return self._ddp
+
+    def wrap(self) -> None:
+        super().wrap()
+        module = self.module
+        self._requires_grad = [(p, p.requires_grad) for p in module.parameters()]
+        self.has_sync_batchnorm = any(
+            isinstance(child, torch.nn.SyncBatchNorm) for child in module.modules()
+        )
+        is_manual = not module.automatic_optimization
+        self._ddp = DistributedDataParallel(
+            module,
+            device_ids=None,  # with them, DDP would move its arguments, and fail on finding none
+            find_unused_parameters=self._config.find_unused_parameters or is_manual,
+            bucket_cap_mb=self._config.bucket_cap_mb,
+            gradient_as_bucket_view=not is_manual,
+        )
+        if self._config.compress_gradients:
+            self._ddp.register_comm_hook(None, _compress)
+        # The first parameter's gradient is the last to be computed.
+        first_parameter = self.trainable_parameters()[0]
+        first_parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradients_ready())
+
+        has_sparse = any(getattr(child, "sparse", False) is True for child in module.modules())
+        if not self._ddp.find_unused_parameters and not has_sparse:
+            self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        """Runs an empty backward pass.
+
+        DDP regroups its buckets after its first one, which changes the order of its sums. The
+        first step after a resume would otherwise round differently from the same step in one go.
+        """
+        loss = self.forward(lambda: zero_loss(self.trainable_parameters()), sync_gradients=True)
+        loss.backward()
+        self.module.zero_grad()
+
+    def unwrap(self) -> None:
+        self._ddp = None
+
+    def follow_frozen_parameters(self) -> None:
+        """Builds DDP anew if need be: it reduces what was trainable when it was built."""
+        if any(parameter.requires_grad != then for parameter, then in self._requires_grad):
+            self.unwrap()
+            gc.collect()  # the old one's hooks go with it
+            self.wrap()
+
+    def forward(self, function: Callable[[], T], sync_gradients: bool) -> T:
+        assert self._ddp is not None
+        _redirect_next_forward(self.module, function)
+        try:
+            if sync_gradients:
+                return self._ddp()
+            with self._ddp.no_sync():
+                return self._ddp()
+        except RuntimeError as error:
+            if "Expected to have finished reduction" not in str(error):
+                raise
+            step = self.module.global_step
+            raise Failed(
+                f"some parameters got no gradient in step {step}.\n{_UNUSED_FIX}"
+            ) from None
+
+    def loss_for_backward(self, loss: torch.Tensor | None, is_left_out: bool) -> torch.Tensor:
+        """With SyncBatchNorm, whose backward pass is a collective, all ranks run it or none."""
+        if not self.has_sync_batchnorm:
+            return super().loss_for_backward(loss, is_left_out)
+        any_rank_runs_it = self._group.any(not is_left_out, "SyncBatchNorm's backward pass")
+        if not (is_left_out and any_rank_runs_it):
+            return super().loss_for_backward(loss, is_left_out)
+        if loss is None or not loss.isfinite():
+            raise Failed(
+                "with trainer.sync_batchnorm, a rank cannot skip a backward pass that the others "
+                "run.\nWhere a microbatch has nothing to learn from, return a finite loss of the "
+                "network's, and the weight 0."
+            )
+        return loss * 0
+
+    def check_for_unused_parameters(self) -> None:
+        assert self._ddp is not None
+        if self._ddp.find_unused_parameters:
+            return
+        ignored = ignored_by_ddp(self.module)
+        unused = [
+            name
+            for name, parameter in self.module.named_parameters()
+            if parameter.requires_grad and parameter.grad is None and name not in ignored
+        ]
+        if unused:
+            raise Failed(
+                f"{len(unused)} parameters got no gradient, such as {', '.join(unused[:5])}.\n"
+                f"{_UNUSED_FIX}"
+            )
+
+    def prepare_validation(self) -> None:
+        """Copies rank 0's buffers, such as BatchNorm's statistics, as DDP's forward pass would."""
+        if self._ddp is None:  # nothing is being trained, so all ranks have the checkpoint's
+            return
+        ignored = ignored_by_ddp(self.module)
+        for name, buffer in self.module.named_buffers():
+            if name not in ignored:
+                self._group.broadcast_tensor(buffer)
+
+    def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
+        return drift.find(self.module, optimizers, self._group, step)
+
+
+def _redirect_next_forward(module: torch.nn.Module, function: Callable[[], Any]) -> None:
+    """Makes the module's next `forward` call `function`, inside which it is the module's own again.
+
+    DDP only calls `forward`, and it is `training_step` that has to run under DDP.
+    """
+    attributes = vars(module)
+    instance_forward = attributes.get("forward")
+
+    def forward_once() -> Any:
+        if instance_forward is None:
+            del attributes["forward"]
+        else:
+            attributes["forward"] = instance_forward
+        return function()
+
+    attributes["forward"] = forward_once
+
+
+def _compress(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Reduces a bucket in bf16. Under its own name, torch allows that hook with NCCL alone."""
+    return bf16_compress_hook(group, bucket)

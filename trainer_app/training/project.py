@@ -1,0 +1,60 @@
+"""The user's objects: the module, the data module and the callbacks."""
+
+from dataclasses import dataclass
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from trainer_app.config.schema import Config
+from trainer_app.errors import Refused
+from trainer_app.training import instantiate
+
+
+@dataclass(frozen=True)
+class Project:
+    """What the config's `model`, `data` and `callbacks` describe, built on one rank."""
+
+    module: pl.LightningModule
+    datamodule: pl.LightningDataModule | None  # None where the module brings its own loaders
+    callbacks: dict[str, pl.Callback]  # by their keys in the config
+
+    @classmethod
+    def build(cls, config: Config) -> "Project":
+        """Instantiates all three."""
+        datamodule = instantiate.datamodule(config)
+        module = instantiate.model(config)
+        keys = [key for key, node in config.callbacks.items() if node]
+        callbacks = dict(zip(keys, instantiate.callbacks(config), strict=True))
+        return cls(module, datamodule, callbacks)
+
+    @property
+    def data_owner(self) -> pl.LightningModule | pl.LightningDataModule:
+        """The object that has `train_dataloader` and its like."""
+        return self.datamodule or self.module
+
+    @property
+    def has_own_loaders(self) -> bool:
+        """False where we make the loaders ourselves, from the data.*_dataset keys."""
+        return not isinstance(self.datamodule, instantiate.Datasets)
+
+    def require_method(self, config: Config, method: str, *alternatives: str) -> None:
+        """Refuses a module that has neither the method nor one of the alternatives."""
+        if not any(is_overridden(name, self.module) for name in (method, *alternatives)):
+            target = config.model["_target_"]
+            raise Refused(f"model._target_={target} has no {method}().\nAdd one.")
+
+    def has_data(self, split: str) -> bool:
+        """Returns whether there is a loader for the split."""
+        return is_overridden(f"{split}_dataloader", self.data_owner)
+
+    def require_data(self, config: Config, split: str) -> None:
+        """Refuses a project that has no loader for the split."""
+        if self.has_data(split):
+            return
+        if config.data.module:
+            raise Refused(
+                f"data.module has no {split}_dataloader().\nAdd one, or choose another split."
+            )
+        raise Refused(
+            f"data.{split}_dataset is not set.\nGive it: +data.{split}_dataset._target_=my.Dataset."
+        )

@@ -1,0 +1,24 @@
+"""Seeds the random generators by what is about to run, such as ("step", 12, 3).
+
+So the draws are the same after a resume, and a checkpoint needs no random state.
+"""
+
+from trainer_app.data import seeds
+from trainer_app.distributed.device import Device
+
+
+class Seeder:
+    """Seeds Python, NumPy and torch, on the host and on this rank's device."""
+
+    def __init__(self, run_seed: int, device: Device) -> None:
+        self._run_seed = run_seed
+        self._device = device
+
+    def seed(self, *names: object) -> None:
+        """Seeds with a number that depends on the run's seed and on these names alone."""
+        self.seed_with(seeds.derive(self._run_seed, *names))
+
+    def seed_with(self, number: int) -> None:
+        """Seeds with that very number."""
+        seeds.seed_host(number)
+        self._device.seed(number)

@@ -1,0 +1,63 @@
+"""Undoes what a padding batch does to a module.
+
+A rank with no samples left still runs a batch, of repeated samples, so that it takes part in the
+other ranks' collectives. That batch must leave no trace, as in BatchNorm's statistics.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torchmetrics import Metric
+
+
+class PaddingGuard:
+    """Saves a module's buffers, its metrics' states and its own lists, and puts them back."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._saved: _ModuleState | None = None
+
+    def save_state(self) -> None:
+        """Call it before a padding batch. Of several calls in a row, the first counts."""
+        if self._saved is None:
+            self._saved = _ModuleState(self._module)
+
+    def restore_state(self) -> None:
+        """Puts back what was saved, if anything was."""
+        if self._saved is not None:
+            self._saved.restore()
+            self._saved = None
+
+
+class _ModuleState:
+    def __init__(self, module: torch.nn.Module) -> None:
+        lists = [value for value in vars(module).values() if isinstance(value, list)]
+        metrics = [child for child in module.modules() if isinstance(child, Metric)]
+        self._list_lengths = [(items, len(items)) for items in lists]
+        self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        self._metric_states = [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
+
+    def restore(self) -> None:
+        # What was appended is emptied and not removed, so that torch.cat has something to join.
+        for items, length in self._list_lengths:
+            items[length:] = apply_to_collection(items[length:], torch.Tensor, _without_rows)
+        for buffer, content in self._buffers:
+            buffer.detach().copy_(content)
+        for metric, states in self._metric_states:
+            for name, state in states.items():
+                _restore_metric_state(metric, name, state)
+
+
+def _without_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.ndim == 0:
+        return tensor
+    return tensor[:0]
+
+
+def _restore_metric_state(metric: Metric, name: str, state: Any) -> None:
+    if isinstance(state, list) and not state:
+        # A tensor with no rows tells torchmetrics the type and the shape to gather.
+        state = [tensor[:0] for tensor in getattr(metric, name) if tensor.ndim > 0]
+    setattr(metric, name, state)
