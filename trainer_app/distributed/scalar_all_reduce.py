@@ -124,7 +124,8 @@ def _receive(connection: socket.socket, header: bytes, size: int) -> "array[floa
             ours = header.decode().strip()
             theirs = data[:_TAG_BYTES].decode(errors="replace").strip()
             raise Failed(
-                f"the ranks have fallen out of step: one is at '{ours}' and another at '{theirs}'.\n"
+                f"the ranks have fallen out of step: one is at '{ours}', "
+                f"and another at '{theirs}'.\n"
                 "Check that no hook skips a step, or calls a collective, on some ranks only."
             )
     return array("d", data[_TAG_BYTES:])

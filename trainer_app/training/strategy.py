@@ -108,8 +108,12 @@ class RankStrategy(DDPStrategy):
 
     @model.setter
     def model(self, module: torch.nn.Module | None) -> None:
-        """Lightning assigns only the bare module: when it connects it, and at the teardown."""
+        """Does nothing. Lightning only ever assigns the module, or what it has just read here."""
+
+    def teardown(self) -> None:
+        """Lets go of the wrapper, and moves the module back to the CPU."""
         self.parallelism.unwrap()
+        super().teardown()
 
     # Checkpoints
 

@@ -1,4 +1,4 @@
-"""Reduces what the ranks have logged, publishes it, and gathers it into the next row of the logs."""
+"""Reduces what the ranks have logged, publishes it, and gathers it into the logs' next row."""
 
 from typing import Any
 

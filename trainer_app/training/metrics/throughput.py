@@ -1,4 +1,4 @@
-"""Measures speed over the steps between two rows of the logs. Validation and saving are left out."""
+"""Measures speed over the steps between two logged rows, without validation and saving."""
 
 import statistics
 from dataclasses import dataclass

@@ -59,7 +59,7 @@ class Capture:
 
 @dataclass
 class Capturer:
-    """`capture` takes a rank's state, `collect` joins the ranks', and `overwritten` completes it."""
+    """Takes a rank's state, joins the ranks' states, and adds what save hooks have replaced."""
 
     config: Config
     group: Group
