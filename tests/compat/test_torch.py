@@ -1,0 +1,50 @@
+"""Fails when a private part of torch or torchmetrics moves."""
+
+import torch
+import torchmetrics
+
+from trainer_app.compat import torch as torch_compat
+from trainer_app.compat import torchmetrics as metric_compat
+
+
+def test_a_metrics_value_for_its_last_batch():
+    metric = torchmetrics.MeanMetric()
+    metric(torch.tensor(2.0))
+    metric(torch.tensor(4.0))
+    assert metric_compat.batch_value(metric) == 4
+
+
+def test_a_metrics_state_is_merged_as_a_sync_would():
+    ranks = [torchmetrics.MaxMetric(), torchmetrics.MaxMetric()]
+    for value, metric in enumerate(ranks):
+        metric.update(value + 1)
+    merged = torchmetrics.MaxMetric()
+    assert metric_compat.load_metric_state(merged, [metric_compat.metric_state(metric) for metric in ranks])
+    assert (merged.compute(), merged.update_count) == (2, 2)
+
+
+def test_scaling_many_tensors():
+    torch_compat.scale_all(tensors := [torch.ones(1), torch.ones(1).double()], 0.5)
+    assert tensors == [0.5, 0.5]
+
+
+def test_counting_a_modules_hooks():
+    module = torch.nn.Linear(1, 1)
+    for register in module.register_forward_hook, module.register_forward_pre_hook, module.register_full_backward_hook:
+        register(print)
+    assert torch_compat.hook_count(module) == 3
+
+
+def test_what_ddp_was_told_to_ignore():
+    module = torch.nn.Linear(1, 1)
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["bias"])
+    assert torch_compat.ignored_by_ddp(module) == {"bias"}
+
+
+def test_compiling_calls_back_until_that_is_undone():
+    calls = []
+    with torch_compat.calling_on_compile(lambda: calls.append("compiling")):
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert calls == ["compiling"]
+    torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))
+    assert calls == ["compiling"]
