@@ -178,10 +178,13 @@ class FitHooks:
 
     # A step
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int, is_last: bool) -> bool:
+    def set_is_last_batch(self, is_last: bool) -> None:
+        """Sets `trainer.is_last_batch`, which the batch transfer hooks may already read."""
+        self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = is_last
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> bool:
         """Begins a step. Returns False if the module returned -1, to skip the rest of the epoch."""
         progress = self._trainer.fit_loop.epoch_loop.batch_progress
-        progress.is_last_batch = is_last
         progress.increment_ready()
         if self.call("on_train_batch_start", batch, batch_idx) == -1:
             progress.is_last_batch = True

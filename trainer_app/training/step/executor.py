@@ -68,10 +68,11 @@ class StepExecutor:
             return None
         self._refuse_lightnings_accumulation()
         batch_idx = self.position.index
+        self.hooks.set_is_last_batch(step.is_last)
         self.metrics.begin_step()
         first_batch = self.feeder.begin_step(step)
 
-        if not self.hooks.on_train_batch_start(first_batch, batch_idx, step.is_last):
+        if not self.hooks.on_train_batch_start(first_batch, batch_idx):
             self.hooks.step_schedulers()  # as Lightning does for the batch that it skips
             self.metrics.end_batch()
             return None
