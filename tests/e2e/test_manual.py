@@ -1,5 +1,6 @@
 """Runs the manual's commands."""
 
+import ast
 import re
 import shlex
 import sys
@@ -8,32 +9,85 @@ import pytest
 
 from tests.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-IN_FULL = ["own-code.md", "batches.md", "resuming.md", "logging.md"]  # the others' need a cluster, a GPU or minutes
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+# The pages whose examples are run. The others' need a cluster, a GPU or minutes, or only show a key.
+IN_FULL = [
+    "getting-started.md",
+    "own-code.md",
+    "evaluating.md",
+    "module.md",
+    "batches.md",
+    "same-run.md",
+    "resuming.md",
+    "restored-state.md",
+    "other-weights.md",
+    "logging.md",
+]
 
 
 def blocks(page):
+    """Returns the language and the text of each fenced block."""
     return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
 
 
 def commands(text):
-    lines = text.replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("python -m trainer_app")]
+    """Returns the arguments of each `python -m trainer_app` in a block."""
+    lines = re.findall(r"(?m)(?:^|^exec |&& )python -m trainer_app(.*)", text.replace("\\\n", " "))
+    return [shlex.split(line, comments=True) for line in lines]
 
 
-@pytest.mark.parametrize("name", IN_FULL)
-def test_a_page_works_from_top_to_bottom(app, name):
-    ran = 0
+def save_files(app, name):
+    """Saves the page's experiment file, and each module whose first line gives its file name."""
     for language, text in blocks(ROOT / "docs" / name):
-        if text.startswith("# my.py"):
-            (app.cwd / "my.py").write_text(text)
+        module = re.match(r"# (\w+\.py)\n", text)
+        if module:
+            (app.cwd / module[1]).write_text(text)
         elif language == "yaml":
             (app.cwd / "conf" / "experiment").mkdir(parents=True)
             (app.cwd / "conf" / "experiment" / "mine.yaml").write_text(text)
-        elif language == "python":
-            assert app.shell(sys.executable, "-c", text + "print(len(outputs))").wait().out == "1800\n"
-        ran += len([app.run(*command) for command in commands(text)])
-    assert ran
+
+
+def follow(app, name):
+    """Saves the page's files, runs its commands in order, and returns the output of each."""
+    assert name in IN_FULL
+    save_files(app, name)
+    outputs = [app.run(*command).out for _, text in blocks(ROOT / "docs" / name) for command in commands(text)]
+    assert outputs
+    return outputs
+
+
+def test_getting_started(app):
+    first, own_model, two_devices, continued = follow(app, "getting-started.md")
+    plans = [text for language, text in blocks(ROOT / "docs" / "getting-started.md") if not language]
+    for plan, output in zip(plans, [first, two_devices], strict=True):
+        for line in plan.splitlines():
+            if not line.startswith("data"):  # its samples depend on Python's version, and its workers on the machine
+                assert line in output
+    assert "finished at step 8" in own_model
+    assert "continuing from step 20 of 30" in continued
+    one_device_loss = app["runs/hello"].curve("train/loss")[20]
+    assert app["runs/two"].curve("train/loss")[20] == pytest.approx(one_device_loss, rel=1e-3)
+
+
+def test_own_code_is_trained_evaluated_and_predicted_with(app):
+    save_files(app, "getting-started.md")
+    follow(app, "own-code.md")
+    follow(app, "evaluating.md")
+    (reader,) = [text for language, text in blocks(ROOT / "docs" / "evaluating.md") if language == "python"]
+    assert app.shell(sys.executable, "-c", reader + "print(len(outputs))").wait().out == "1800\n"
+
+
+def test_the_example_callback_keeps_its_count_across_a_resume(app):
+    assert "counted 3 steps" in follow(app, "restored-state.md")[-1]
+
+
+@pytest.mark.parametrize(
+    "name", ["module.md", "batches.md", "same-run.md", "resuming.md", "other-weights.md", "logging.md"]
+)
+def test_a_page_works_from_top_to_bottom(app, name):
+    save_files(app, "getting-started.md")
+    follow(app, name)
 
 
 OTHERS = [
@@ -47,17 +101,46 @@ OTHERS = [
 
 @pytest.mark.parametrize("command", OTHERS)
 def test_every_other_command_has_a_plan(app, command):
-    assert "layout" in app.run(*command, "command=plan", "format=text").out
+    if "--cfg" in command:
+        command = command[: command.index("--cfg")]
+    assert "layout" in app.run(*command, "command=plan", "format=text", env={"HF_TOKEN": "a-made-up-token"}).out
+
+
+def test_the_readme_has_two_commands_that_need_nothing_before_them():
+    train, test = [text for language, text in blocks(README) if language]
+    environment = "python3 -m venv .venv && . .venv/bin/activate"
+    job = "python -m trainer_app trainer.devices=4 trainer.num_nodes=2"
+    assert train == f"{environment} && pip install -e . && {job}\n"
+    assert test == f'{environment} && pip install -e ".[test]" && python -m pytest -n 2\n'
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in README.read_text()] == []
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives to the page's headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        assert [link for link in links if not (page.parent / link).exists()] == [], page
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
+
+
+def strings(path):
+    """Returns a module's string literals, in which the parts of a message that spans lines are joined."""
+    constants = [node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)]
+    return [value for value in constants if isinstance(value, str)]
 
 
 def test_troubleshooting_quotes_real_messages():
-    source = "".join(path.read_text() for path in (ROOT / "trainer_app").rglob("*.py"))
+    source = "\n".join(text for path in (ROOT / "trainer_app").rglob("*.py") for text in strings(path))
     cells = re.findall(r"(?m)^\| (`.*?`) \|", (ROOT / "docs" / "troubleshooting.md").read_text())
     quoted = [words for cell in cells for words in re.findall("`(.*?)`", cell)]
     assert quoted
