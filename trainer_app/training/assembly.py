@@ -29,12 +29,12 @@ from trainer_app.training.evaluation_tracker import EvaluationTracker
 from trainer_app.training.loaders.factory import LoaderFactory
 from trainer_app.training.loaders.fit import FitLoaders
 from trainer_app.training.loop.agreement import StepAgreement
-from trainer_app.training.loop.end_hooks import EndHookWatcher
-from trainer_app.training.loop.reasons import OwnReasons
+from trainer_app.training.loop.own_reasons import OwnReasons
 from trainer_app.training.loop.reporting import Reporting
 from trainer_app.training.loop.saving import Saving
 from trainer_app.training.loop.schedule import Schedule, Timers
 from trainer_app.training.loop.stopping import Stopping
+from trainer_app.training.loop.train_end import TrainEndWatcher
 from trainer_app.training.loop.training_loop import TrainingLoop
 from trainer_app.training.loop.validation import Validation
 from trainer_app.training.metrics.loggers import Loggers
@@ -312,8 +312,9 @@ class Training:
             reporting=reporting,
             validation=validation,
             saving=saving,
-            end_hooks=EndHookWatcher(self._module, self._group, self.user_hooks),
+            train_end=TrainEndWatcher(self._module, self._group, self.user_hooks),
             metrics=metrics,
+            monitor=self._monitor,
             live_state=self.live_state,
             seeder=self.session.seeder,
         )

@@ -29,7 +29,7 @@ def run_steps(early=None, late=None, seconds=0.001, always_votes=False, meets=Tr
                 assert agreement.sum_weights([group.rank, 1]) == [3, 3]
             if group.rank == 1:
                 own = (late or {}).get(step, own)
-            agreed.append(agreement.after_step(own.should_stop, wait_for_device=step in logged))
+            agreed.append(agreement.after_step(own.should_stop, force_vote=step in logged))
             if own.should_stop:  # the loop overwrites trainer.should_stop with what was agreed
                 own = Reasons(should_stop=agreed[-1].should_stop)
         return agreed, group.tags.count(VOTE) - 1

@@ -20,7 +20,7 @@ def steps_where(is_due, **settings):
     for number in range(1, 3 * PER_EPOCH + 1):
         epoch, batch_idx = divmod(number - 1, PER_EPOCH)
         position = Position(number, *divmod(number, PER_EPOCH))
-        step = FinishedStep(1, batch_idx, is_last=batch_idx == PER_EPOCH - 1)
+        step = FinishedStep(1, batch_idx, ends_epoch=batch_idx == PER_EPOCH - 1)
         if is_due(Schedule(config(**settings), position), step, epoch):
             found.append(number)
     return found

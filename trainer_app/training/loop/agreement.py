@@ -4,9 +4,10 @@ Any one rank may have a reason: it got a signal, or its clock says that a save i
 the ranks exchange their reasons, and all act on every one of them.
 
 A vote makes all ranks wait for the slowest, which would cost a short step dearly. But the ranks
-meet once in every step anyway, to add up their losses' weights. So each rank says in that meeting
-whether it wants a vote, and there is one after the step only if some rank does. A reason that
-comes up after the meeting waits for the next step.
+meet once in every step anyway, when `step.loss_scaling.LossScaler` calls `sum_weights` to add up
+how much their losses count. So each rank says in that meeting whether it wants a vote, and there
+is one after the step only if some rank does. A reason that comes up after the meeting waits for
+the next step.
 """
 
 import time
@@ -41,8 +42,9 @@ NO_REASON = Reasons()
 class StepAgreement:
     """The ranks' one meeting in a step, and the votes between steps.
 
-    `own_reasons(wait_for_device)` returns this rank's reasons now. `always_votes()` says whether
-    a reason that comes up after the meeting must be acted on after that very step.
+    `own_reasons` is `OwnReasons.read`, which returns this rank's reasons now. `always_votes()` is
+    true where the user has a hook that runs after the meeting. Such a hook may set
+    `trainer.should_stop`, which Lightning promises to act on after that very step.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class StepAgreement:
         self._stop_is_postponed = False
 
     def sum_weights(self, weights: Sequence[float]) -> Sequence[float]:
-        """Holds the step's meeting: adds up the weights, and learns whether a rank wants a vote."""
+        """Holds the step's meeting: adds up the losses' weights, and learns if a vote is wanted."""
         if self._group.world_size == 1:
             return weights  # and a vote is free
         now = self._clock()
@@ -73,16 +75,17 @@ class StepAgreement:
         self._vote_is_wanted = ranks_that_want > 0
         return sums
 
-    def after_step(self, should_stop: bool, wait_for_device: bool) -> Reasons:
+    def after_step(self, should_stop: bool, force_vote: bool) -> Reasons:
         """Returns the reasons that all ranks act on after this step.
 
         Without a vote there are none. If this rank `should_stop`, it then asks for the next vote.
-        With `wait_for_device` there is always a vote, which also reads the losses on a GPU.
+        `force_vote` must be the same on all ranks. It is for steps after which the host waits for
+        its device anyway, so that vote also reads the losses that are still on a GPU.
         """
         vote_is_wanted = self._vote_is_wanted
         self._vote_is_wanted = True
-        if vote_is_wanted or wait_for_device:
-            return self.vote(wait_for_device)
+        if vote_is_wanted or force_vote:
+            return self.vote(wait_for_device=force_vote)
         self._stop_is_postponed |= should_stop
         return NO_REASON
 

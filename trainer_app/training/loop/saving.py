@@ -1,4 +1,4 @@
-"""Decides whether to save after a step, and makes sure that a bad state is never saved."""
+"""Decides whether to save after a step, and checks the losses and the replicas before it does."""
 
 from dataclasses import dataclass, field
 
@@ -63,7 +63,10 @@ class Saving:
         self.checkpointer.hold_state(self.validation.validated_step)
 
     def save_final_weights(self, has_ended: bool) -> None:
-        """Saves once more, after `on_train_end` has changed the weights."""
+        """Saves once more, after `on_train_end` has changed the weights.
+
+        The replicas are not compared: such a hook often acts on rank 0 alone, whose weights count.
+        """
         is_best = self.best.update(self.trainer.callback_metrics, self.position.step)
         self._save(is_best, has_ended, wait=True)
 

@@ -40,7 +40,7 @@ class Schedule:
         if not every_n_epochs or (epoch + 1) % every_n_epochs != 0:
             return False
         if not interval or not per_epoch:
-            return step.is_last
+            return step.ends_epoch
         every_n_steps = max(1, int(per_epoch * interval))
         return (step.batch_idx + 1) % every_n_steps == 0
 

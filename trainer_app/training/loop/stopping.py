@@ -15,7 +15,7 @@ from trainer_app.protocol.rank import Rank
 from trainer_app.runs.folder import RunFolder
 from trainer_app.training.checkpoint.save import Checkpointer
 from trainer_app.training.loop.agreement import Reasons, StepAgreement
-from trainer_app.training.loop.reasons import OwnReasons
+from trainer_app.training.loop.own_reasons import OwnReasons
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.step import nonfinite
 
@@ -35,20 +35,22 @@ class Stopping:
     metrics: MetricCollector
     checkpointer: Checkpointer
 
-    def agree_after_step(self, wait_for_device: bool) -> Reasons:
-        """Returns the agreed reasons. It costs nothing unless a rank has asked for a vote."""
+    def agree_after_step(self, force_vote: bool) -> Reasons:
+        """Does what `vote` does if some rank has asked for one, and otherwise finds no reason."""
         self.rank.mark(Phase.AGREEING)
-        return self._apply(self.agreement.after_step(self.trainer.should_stop, wait_for_device))
+        return self._apply(self.agreement.after_step(self.trainer.should_stop, force_vote))
 
     def vote(self) -> Reasons:
-        """Returns the reasons that any rank has now."""
+        """Returns the reasons of all ranks. Fails on a bad loss, and sets `trainer.should_stop`."""
         self.rank.mark(Phase.AGREEING)
         return self._apply(self.agreement.vote())
 
     def _apply(self, reasons: Reasons) -> Reasons:
         if reasons.bad_loss:
             self._fail_on_bad_loss()
-        self.trainer.should_stop = reasons.should_stop  # the same on every rank from here on
+        # Lightning acts on this flag, so it must be the same on every rank. Without a vote, this
+        # clears one rank's request. It is not lost: the agreement brings it up at the next vote.
+        self.trainer.should_stop = reasons.should_stop
         return reasons
 
     def check_latest_losses(self) -> None:
@@ -63,7 +65,7 @@ class Stopping:
         raise Failed(nonfinite.describe(by_rank, self.checkpointer.what_is_kept()))
 
     def interrupt(self, reasons: Reasons) -> NoReturn:
-        """Leaves `trainer.fit` without running the end hooks. Call it after a save."""
+        """Leaves `trainer.fit` without calling `on_train_end`. Call it after a save."""
         if reasons.cannot_write:
             self._fail_if(self.own_reasons.write_problem())
         result = TrainResult(
@@ -75,9 +77,9 @@ class Stopping:
         raise Ended(Outcome("stopped", signal=reasons.signal, result=result))
 
     def fail_if_folder_moved(self) -> None:
-        """Keeps the end hooks, which often write by the folder's name, out of another folder.
+        """Keeps `on_train_end`, which often writes by the folder's name, out of another folder.
 
-        A log that cannot be written is no reason to skip them, and is reported afterwards.
+        A log that cannot be written is no reason to skip it, and is reported afterwards.
         """
         self._fail_if(self.folder.displacement())
 

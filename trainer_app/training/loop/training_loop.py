@@ -1,18 +1,17 @@
-"""The training loop. After each step it does these things, always in this order:
+"""The training loop. After each step it does these things, in this order:
 
 1. The ranks agree on whether there is a reason to save or to stop.
 2. The step's logged values are reduced over the ranks, if a row is due.
 3. The model is validated, if that is due, and plateau schedulers step.
-4. After an epoch's last step, the epoch's end hooks run.
-5. The row is written to the logs.
-6. A checkpoint is saved, if one is due.
-7. The run stops, if there is a reason to.
+4. After an epoch's last step, `on_train_epoch_end` runs.
+5. After 3 or 4 the ranks vote again, since those take time and may set `trainer.should_stop`.
+6. If the run ends here, its final weights are validated, unless they just have been.
+7. The row is written to the logs.
+8. A checkpoint is saved, if one is due.
+9. The run is interrupted, if there is a reason to.
 
-So a checkpoint always lies between two steps, with everything of the first one complete.
-
-A run *ends* when it reaches its length or sets `trainer.should_stop`: it is validated and saved a
-last time, and `on_train_end` runs. A run is *interrupted* by a signal or a time limit: it is
-saved as it is, and the same command continues it.
+So a checkpoint always lies between two steps, with everything of the first one complete. Where a
+run ends inside an epoch, `on_train_epoch_end` comes after the last save: see `_end_inside_epoch`.
 """
 
 from dataclasses import dataclass, field
@@ -26,15 +25,16 @@ from trainer_app.protocol.rank import Rank
 from trainer_app.training.checkpoint.live.state import LiveState
 from trainer_app.training.loaders.fit import FitLoaders
 from trainer_app.training.loop.agreement import Reasons
-from trainer_app.training.loop.end_hooks import EndHookWatcher
 from trainer_app.training.loop.reporting import Reporting
 from trainer_app.training.loop.saving import Saving
 from trainer_app.training.loop.schedule import Schedule
 from trainer_app.training.loop.stopping import Stopping
+from trainer_app.training.loop.train_end import TrainEndWatcher
 from trainer_app.training.loop.validation import Validation
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.seeding import Seeder
 from trainer_app.training.step.executor import FinishedStep, StepExecutor
+from trainer_app.training.step.monitor import StepMonitor
 
 
 @dataclass
@@ -43,7 +43,7 @@ class TrainingLoop:
 
     rank: Rank
     trainer: pl.Trainer
-    position: Position  # how far the run has come
+    position: Position  # advanced by each step; the loop moves it only past a skipped epoch
     hooks: FitHooks  # calls the user's hooks
     loaders: FitLoaders  # gives each epoch's steps
     executor: StepExecutor  # takes a step
@@ -52,13 +52,14 @@ class TrainingLoop:
     reporting: Reporting  # writes rows, and shows progress
     validation: Validation
     saving: Saving
-    end_hooks: EndHookWatcher  # notices an on_train_end that changes the weights
+    train_end: TrainEndWatcher  # notices an on_train_end that changes the weights
     metrics: MetricCollector  # receives self.log
+    monitor: StepMonitor  # times the step
     live_state: LiveState  # follows what hooks change, for checkpoints
     seeder: Seeder
     # The epoch of the last step. The position moves on to the next with an epoch's last step.
     _epoch: int = field(default=0, init=False)
-    _has_ended: bool = field(default=False, init=False)
+    _has_ended: bool = field(default=False, init=False)  # the run has taken its last step
 
     def run(self) -> None:
         """Trains to the run's end. Raises `Ended` if the run is interrupted."""
@@ -66,7 +67,7 @@ class TrainingLoop:
             self._begin_epoch()
             with self.hooks.profile("run_training_epoch"):
                 self._run_epoch()
-        self._run_end_hooks()
+        self._call_on_train_end()
 
     def _run_epoch(self) -> None:
         steps = self.loaders.steps().epoch(self.position)
@@ -76,38 +77,38 @@ class TrainingLoop:
                 self.position.next_epoch()
                 self._end_epoch()
                 return
-            reasons = self._log_and_validate(step)
-            if step.is_last:
+            reasons = self._agree_and_validate(step)
+            if step.ends_epoch:
                 self._end_epoch()
                 return
-            self._save_and_stop(reasons)
+            self._write_save_and_stop(reasons)
         self._end_inside_epoch()
 
-    def _log_and_validate(self, step: FinishedStep) -> Reasons:
-        """Does points 1 to 3 of the list above. Returns the reasons that the ranks agreed on."""
+    def _agree_and_validate(self, step: FinishedStep) -> Reasons:
+        """Does points 1 to 3 and 5 of the list above. Returns the reasons that were agreed on."""
         is_logged = self.schedule.logging_is_due()
         validation_is_due = self.schedule.validation_is_due(
             step, self._epoch, self.trainer.check_val_every_n_epoch, self.loaders.steps().per_epoch
         )
-        self.executor.monitor.end_step(step.samples, wait_for_device=is_logged)
-        reasons = self.stopping.agree_after_step(wait_for_device=is_logged or validation_is_due)
+        self.monitor.end_step(step.samples, wait_for_device=is_logged)
+        reasons = self.stopping.agree_after_step(force_vote=is_logged or validation_is_due)
 
         stops_early = self.hooks.stops_early()
         if is_logged or stops_early:
             self.reporting.add_step_to_row()
-        elif validation_is_due or step.is_last:
+        elif validation_is_due or step.ends_epoch:
             self.metrics.reduce_step()  # the hooks that follow may read the values
 
         if not validation_is_due and (stops_early or self.schedule.is_at_limit()):
-            validation_is_due = self.validation.scheduler_lacks_score(step.is_last)
+            validation_is_due = self.validation.scheduler_lacks_score(step.ends_epoch)
         has_validated = validation_is_due and self.validation.run_once()
         self.hooks.step_plateau_schedulers()
-        if has_validated and not step.is_last:  # it took a while, and may have set should_stop
+        if has_validated and not step.ends_epoch:  # else the epoch's end has the vote
             return self.stopping.vote()
         return reasons
 
-    def _save_and_stop(self, reasons: Reasons, is_epoch_end: bool = False) -> None:
-        """Does points 5 to 7 of the list above."""
+    def _write_save_and_stop(self, reasons: Reasons, is_epoch_end: bool = False) -> None:
+        """Does points 6 to 9 of the list above."""
         self._has_ended = self.schedule.is_at_limit() or self.hooks.stops_early()
         if self._has_ended:
             self._validate_final_weights()
@@ -127,7 +128,8 @@ class TrainingLoop:
     # The edges of an epoch
 
     def _begin_epoch(self) -> None:
-        if self.schedule.reload_is_due(self.live_state.moments.epoch_of("train")):
+        loaders_built_in_epoch = self.live_state.moments.epoch_of("train")
+        if self.schedule.reload_is_due(loaders_built_in_epoch):
             self.loaders.reload(self.trainer)
         self._epoch = self.position.epoch
         self.seeder.seed("epoch", self._epoch)
@@ -138,21 +140,21 @@ class TrainingLoop:
                 self.hooks.on_train_epoch_start()
 
     def _end_epoch(self) -> None:
-        """Does points 4 to 7 of the list above, after an epoch's last step."""
-        self._run_epoch_end_hooks()
-        self._save_and_stop(self.stopping.vote(), is_epoch_end=True)
+        """Does points 4 to 9 of the list above, after an epoch's last step."""
+        self._call_on_train_epoch_end()
+        self._write_save_and_stop(self.stopping.vote(), is_epoch_end=True)
 
     def _end_inside_epoch(self) -> None:
-        """Runs the end hooks of an epoch in which the run has ended, as Lightning does.
+        """Calls `on_train_epoch_end` for an epoch in which the run has ended, as Lightning does.
 
-        The run was saved before them, since a longer run would not have run them here.
+        The run is saved first, since a lengthened run must go on as if it had not been called.
         """
         if not self._has_ended:  # on_train_epoch_start has set should_stop
-            self._save_and_stop(self.stopping.vote())
-        self._run_epoch_end_hooks()
+            self._write_save_and_stop(self.stopping.vote())
+        self._call_on_train_epoch_end()
         self.reporting.write_row(self._epoch)
 
-    def _run_epoch_end_hooks(self) -> None:
+    def _call_on_train_epoch_end(self) -> None:
         self.rank.mark(Phase.GATHERING, slow=True)
         self.metrics.reduce_epoch()
         self.hooks.on_train_epoch_end()
@@ -164,30 +166,33 @@ class TrainingLoop:
     def _validate_final_weights(self) -> None:
         """Scores the last step's weights, unless they have just been scored.
 
-        A longer run would not have validated here, nor run its end hooks. So the state from
-        before them is what the last checkpoint keeps, in case the run is lengthened later.
+        This validation and `on_train_end` may change the state, as of early stopping. A lengthened
+        run must go on without those changes, so the last checkpoint keeps the state before them.
         """
-        if self.validation.is_outdated() or self.end_hooks.may_change_weights:
+        if self.validation.is_outdated() or self.train_end.may_change_weights:
             self.saving.hold_state_before_the_end()
         self.validation.run_once()
 
-    def _run_end_hooks(self) -> None:
+    def _call_on_train_end(self) -> None:
         """Runs `on_train_end`. If that puts other weights in place, they are the run's result."""
         self.rank.mark(Phase.ENDING, slow=True)
         self.seeder.seed("end", self.position.step)
-        self.end_hooks.note_weights()
+        self.train_end.note_weights()
         self.hooks.call("on_train_end")
-        if self.end_hooks.weights_have_changed():
+        if self.train_end.weights_have_changed():
             self.validation.run_again()
             self.reporting.write_row(self._epoch)
             self.saving.save_final_weights(self._has_ended)
 
     def repeat_end(self, last_epoch: int) -> None:
-        """Completes a run that had taken its last step, and was cut off after its last save."""
+        """Completes a run that had taken its last step, and was cut off after its last save.
+
+        `fit.py` calls it in place of `run`.
+        """
         self._epoch = last_epoch
         self._has_ended = True
         self._validate_final_weights()
         self.reporting.write_row(self._epoch)
         if self.position.index > 0:
             self._end_inside_epoch()
-        self._run_end_hooks()
+        self._call_on_train_end()

@@ -1,6 +1,12 @@
 """What the step and the loop need from a kind of parallelism, and the kind that uses one device.
 
 To add a kind, such as sharding, subclass `Parallelism` and return it from `choose.parallelism_for`.
+The step makes three assumptions that a kind must meet, or change:
+
+- Gradients are averaged over all ranks, and only in a step's last backward pass. Before that,
+  `LossScaler` may scale them differently on each rank, through `.grad`.
+- A rank may skip `training_step` for a microbatch whose samples were all dropped.
+- Lightning's precision plugin clips `.grad` after the last backward pass.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,11 +21,7 @@ T = TypeVar("T")
 
 
 class Parallelism:
-    """The model on a single device. A subclass overrides what several ranks do differently.
-
-    Gradients are clipped by Lightning's precision plugin, after the last backward pass. It reads
-    `.grad`, which must then hold the whole step's gradient.
-    """
+    """The model on a single device. A subclass overrides what several ranks do differently."""
 
     def __init__(self, module: pl.LightningModule) -> None:
         self.module = module

@@ -9,4 +9,7 @@ Terms that are used here:
 - A microbatch is *left out* if its weight is 0, as when `training_step` returns None.
 - A *padding* microbatch is run by a rank that has fewer microbatches than the others, because
   DDP needs all ranks to run equally many. It counts for nothing.
+
+All that depends on how the model is spread over the ranks is asked of a `Parallelism`. A new kind,
+such as sharding, is a subclass of it: `parallel/base.py` says what that must do.
 """

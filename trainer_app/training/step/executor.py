@@ -35,7 +35,7 @@ class FinishedStep:
 
     samples: int  # over all ranks
     batch_idx: int  # its place in the epoch, from 0
-    is_last: bool  # of the epoch
+    ends_epoch: bool
 
 
 @dataclass
@@ -49,7 +49,7 @@ class StepExecutor:
     user_hooks: UserHooks  # knows which hooks the user has
     feeder: MicrobatchFeeder  # loads and seeds each microbatch
     forward_pass: ForwardPass  # calls training_step
-    parallelism: Parallelism  # one device, or DDP
+    parallelism: Parallelism  # one device, or DDP; a new kind subclasses it
     loss_scaler: LossScaler  # scales each loss by its share of the step
     manual: ManualOptimization  # for a module that calls backward and step itself
     nonfinite: NonFiniteLosses  # notices NaN and infinite losses
@@ -135,13 +135,13 @@ class StepExecutor:
         self.loss_scaler.begin_step(step.samples, self._cannot_correct_gradients_later())
 
         for micro_index in range(step.microbatch_count):
-            is_last = micro_index == step.microbatch_count - 1
+            is_last_microbatch = micro_index == step.microbatch_count - 1
             microbatch = self.feeder.fetch(micro_index)
             if microbatch.is_padding:
                 padding.save_state()
 
             self.monitor.enter(Phase.FORWARD)
-            result = self.forward_pass.run(microbatch, batch_idx, sync_gradients=is_last)
+            result = self.forward_pass.run(microbatch, batch_idx, sync_gradients=is_last_microbatch)
             if micro_index == 0:
                 first_output = result.detached_output()
                 self.hooks.zero_grad(batch_idx)  # Lightning, too, does it after the forward pass
@@ -150,9 +150,11 @@ class StepExecutor:
             if result.weight > 0:
                 self.nonfinite.watch(result.loss, microbatch.indices)
                 self.weighted_losses.append((result.loss.detach(), result.weight))
-            if is_last:
+            if is_last_microbatch:
                 self.monitor.own_work_is_done()
-            loss = self.loss_scaler.scale(result.loss, result.weight, result.is_count, is_last)
+            loss = self.loss_scaler.scale(
+                result.loss, result.weight, result.is_count, is_last_microbatch
+            )
             # The last backward pass also averages the gradients over the ranks.
             self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
 

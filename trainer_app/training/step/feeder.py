@@ -54,7 +54,9 @@ class MicrobatchFeeder:
     def fetch(self, micro_index: int) -> Microbatch:
         """Returns a microbatch on the device. Random draws and `self.log` now belong to it."""
         if micro_index == 0:
-            if self._current_index != 0:  # the optimizer is going through the step again
+            # Where the optimizer goes through a step again, its microbatches are seeded again.
+            # A step's only microbatch is not, and draws on from the update's seed.
+            if self._current_index != 0:
                 self._select(0)
             return self._first_on_device
         self._monitor.begin_loading()

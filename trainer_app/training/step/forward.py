@@ -25,7 +25,7 @@ class ForwardResult:
 
     @property
     def loss(self) -> torch.Tensor:
-        """The loss to call `backward` on. It is a stand-in if the microbatch is left out."""
+        """The loss to call `backward` on. For a microbatch that is left out, it is a zero."""
         loss: torch.Tensor = self.output["loss"]
         return loss
 
@@ -46,16 +46,18 @@ class ForwardPass:
 
     def run(self, microbatch: Microbatch, batch_idx: int, sync_gradients: bool) -> ForwardResult:
         """Runs the forward pass. With `sync_gradients`, its backward pass is an all-reduce."""
-        weight = 0.0
+        stated_weight = 0.0
         is_count = False
 
         def forward() -> Mapping[str, Any]:
-            nonlocal weight, is_count
+            nonlocal stated_weight, is_count
             output = self._training_step(microbatch.batch, batch_idx)
             is_count = output.get("weight") is not None
-            weight = _stated_weight(output)
+            stated_weight = _stated_weight(output)
             # DDP looks at what this function returns, so the loss is replaced in here.
-            loss = self._parallelism.loss_for_backward(output["loss"], is_left_out=weight == 0)
+            loss = self._parallelism.loss_for_backward(
+                output["loss"], is_left_out=stated_weight == 0
+            )
             return {**output, "loss": loss}
 
         with (
@@ -66,8 +68,10 @@ class ForwardPass:
 
         if microbatch.is_padding:
             weight = 0.0
-        elif not is_count:
-            weight *= len(microbatch.indices)
+        elif is_count:
+            weight = stated_weight
+        else:
+            weight = stated_weight * len(microbatch.indices)
         return ForwardResult(output, weight, is_count)
 
     def arguments(self, batch: Any, batch_idx: int) -> tuple[Any, ...]:
@@ -99,7 +103,7 @@ class ForwardPass:
 
 
 def _stated_weight(output: Mapping[str, Any]) -> float:
-    """Returns the output's `weight`. Without one it is 1, and without a loss it is 0."""
+    """Returns the output's `weight`. Without one it is 1 per sample, and without a loss it is 0."""
     if output["loss"] is None:
         return 0.0
     if output.get("weight") is None:

@@ -27,8 +27,11 @@ SumOverRanks = Callable[[Sequence[float]], Sequence[float]]
 class LossScaler:
     """Call `begin_step`, then `scale` for each microbatch, then `finish_step`.
 
-    The ranks add up their weights once per step. With counts they do so before the last backward
-    pass. Otherwise they do it after that pass, when no rank has to wait for another.
+    The ranks add up their weights once per step, in `sum_over_ranks`. In training that is
+    `loop.agreement.StepAgreement.sum_weights`, which also carries any request to stop.
+
+    They do so before the last backward pass if the step before had counts, or if `begin_step` asks
+    for it. Otherwise they do it after that pass, when no rank has to wait for another.
     """
 
     def __init__(
@@ -41,8 +44,8 @@ class LossScaler:
         self._module = module
         self._world_size = world_size
         self._sum_over_ranks = sum_over_ranks
-        # Whether the last step was weighted by counts. It decides how the next one rounds, so
-        # checkpoints hold it.
+        # Whether the last step was weighted by counts. It decides when the next one's weights are
+        # added up, and so changes its floating-point rounding. That is why checkpoints hold it.
         self.expects_counts = expects_counts
         self.begin_step(samples=0, must_be_final_in_backward=False)
 

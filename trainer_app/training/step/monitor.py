@@ -1,4 +1,4 @@
-"""Tells the supervisor how far a step has come, and times its parts."""
+"""Tells the process that supervises the ranks how far a step has come, and times its parts."""
 
 from trainer_app.data.steps import Position
 from trainer_app.protocol.heartbeat import Phase

@@ -7,8 +7,8 @@ from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.user_hooks import UserHooks
 
 
-class EndHookWatcher:
-    """Compares the weights before and after the end hooks."""
+class TrainEndWatcher:
+    """Compares the weights before and after `on_train_end`."""
 
     def __init__(self, module: torch.nn.Module, group: Group, user_hooks: UserHooks) -> None:
         self._module = module
