@@ -10,7 +10,7 @@ SOURCE = Source("data", "train", [], list, 1)
 
 def test_a_batch_is_pinned_where_torch_can_and_is_left_as_it_is_where_not():
     batch = {"x": torch.ones(2)}
-    item = loading.loader([], SOURCE, loading.LoaderSettings(0, pin=True)).collate_fn(batch)
+    item = loading.make_dataloader([], SOURCE, loading.LoaderSettings(0, pin=True)).collate_fn(batch)
     with mock.patch.object(torch.Tensor, "pin_memory", side_effect=["pinned", RuntimeError("cannot pin")]):
         assert item.pin_memory() == {"x": "pinned"}
         assert item.pin_memory() is batch

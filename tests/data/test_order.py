@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_app.data import seeds
-from trainer_app.data.loading import Fetch
+from trainer_app.data.fetch import Fetch
 from trainer_app.data.order import Shuffled
 from trainer_app.data.passes import IndexedPass
 from trainer_app.data.source import Source
 from trainer_app.data.steps import IndexedStepSource, Position
-from trainer_app.data.stream import pack
+from trainer_app.data.packing import pack
 from trainer_app.plan.batch import Batch
 
 QUICK = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -99,11 +99,11 @@ class RarelyRandom:
         return (random.random(), np.random.rand()) if index == 5 else torch.rand(()).item()
 
 
-def test_the_tripwire_trips_on_either_stream_and_on_nothing_else():
-    for draw, trips in (random.random, True), (np.random.randn, True), (lambda: torch.rand(1), False):
-        seeds.set_tripwire()
+def test_a_draw_from_python_or_numpy_is_detected_and_one_from_torch_is_not():
+    for draw, is_detected in (random.random, True), (np.random.randn, True), (lambda: torch.rand(1), False):
+        seeds.start_detecting_draws()
         draw()
-        assert seeds.tripped() == trips
+        assert seeds.detected_draws() == is_detected
 
 
 def test_a_sample_draws_the_same_whatever_was_loaded_before():

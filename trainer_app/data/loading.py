@@ -1,4 +1,4 @@
-"""From indices to collated microbatches, in this process or in workers."""
+"""Runs the loading of microbatches, in this process or in a DataLoader's workers."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,161 +9,132 @@ import torch
 from torch.utils import data
 
 from trainer_app.compat.torch import pin_memory
-from trainer_app.data import seeds
+from trainer_app.data.fetch import Fetch, Request
 from trainer_app.data.source import Source
 from trainer_app.errors import Failed
 from trainer_app.protocol import signals
 
+# The samples in a padding batch, where there are that many. BatchNorm refuses a single one.
+PADDING_SAMPLES = 2
+
 
 @dataclass
 class Microbatch:
-    """A microbatch. A filler has no indices: it keeps its rank in step with the others, and counts for nothing."""
+    """A collated batch, as the module gets it, and the indices of its samples.
+
+    A padding batch holds real samples but no indices. A rank that has run out of samples takes one
+    to make the same calls as the other ranks, and it counts for nothing.
+    """
 
     batch: Any
     indices: Sequence[Any]
 
     @property
     def is_padding(self) -> bool:
+        """Whether this is a padding batch."""
         return not self.indices
 
 
 @dataclass(frozen=True)
 class LoaderSettings:
+    """A DataLoader's seed, and its `num_workers`, `pin_memory` and `persistent_workers`."""
+
     seed: int
     workers: int = 0
     pin: bool = False
     persistent: bool = False
 
 
-class Fetch(data.Dataset[Any]):
-    """Takes (epoch, indices). What a sample draws at random depends on the seed, the epoch and the sample alone.
+class MicrobatchLoader:
+    """Loads one series of requests after another, with the same workers if they persist."""
 
-    Seeding Python's and NumPy's streams costs more than loading a cheap sample, so it stops once a microbatch has not
-    touched them. If a later one does after all, it is loaded again with them seeded, and they stay seeded.
+    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+        self._fetch = Fetch(source, settings.seed)
+        self._sampler = _RequestSampler()
+        self._dataloader: data.DataLoader[Any] | None = None
+        if settings.workers or settings.pin:
+            self._dataloader = make_dataloader(self._fetch, source, settings, self._sampler)
+
+    def load(self, requests: Iterable[Request]) -> Iterator[Any]:
+        """Returns an iterator over the requests' batches. No worker starts before it is used."""
+        if self._dataloader is None:
+            return iterate(map(self._fetch.__getitem__, requests))
+        self._sampler.requests = requests
+        return iterate(self._dataloader)
+
+
+def make_dataloader(
+    dataset: Any, source: Source, settings: LoaderSettings, sampler: Iterable[Any] | None = None
+) -> data.DataLoader[Any]:
+    """Returns a DataLoader that yields the items of `dataset` as they are, without batching them.
+
+    Its workers are forked, end with this process, and run the `worker_init_fn` of `source`.
     """
 
-    def __init__(self, source: Source, seed: int) -> None:
-        self.source, self.seed = source, seed
-        self._draws: bool | None = None
-
-    def sample(
-        self, epoch: int, index: Any, seed: Callable[[int], object] = seeds.seed_host
-    ) -> Any:
-        seed(seeds.series(self.seed, self.source.split, epoch)(index))
-        try:
-            return self.source.dataset[index]
-        except Exception as error:
-            error.__notes__ = [f"while loading sample {index!r} of {self.source.key}"]
-            raise
-
-    def glimpse(self, epoch: int, indices: Iterable[Any]) -> Iterator[Any]:
-        """Samples that are looked at and not trained on."""
-        return (self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices)
-
-    def _batch(self, epoch: int, indices: Sequence[Any]) -> Any:
-        if self._draws is None:
-            return self._watched(epoch, indices)
-        if not self._draws:
-            seeds.set_tripwire()
-            samples = [
-                self.sample(epoch, index, torch.default_generator.manual_seed) for index in indices
-            ]
-            batch = self.source.collate(samples)
-            if not seeds.tripped():
-                if (
-                    self.source.split != "train"
-                ):  # a step seeds its transfer hooks; these would all draw alike
-                    seeds.seed_slow_streams(
-                        seeds.derive(self.seed, self.source.split, epoch, indices[-1])
-                    )
-                return batch
-            self._draws = True
-        return self.source.collate([self.sample(epoch, index) for index in indices])
-
-    def _watched(self, epoch: int, indices: Sequence[Any]) -> Any:
-        states = []
-
-        def seed(number: int) -> None:
-            states.append(seeds.slow_streams())  # as the sample before left them
-            seeds.seed_host(number)
-            states.append(seeds.slow_streams())
-
-        batch = self.source.collate([self.sample(epoch, index, seed) for index in indices])
-        self._draws = states[1::2] != [*states[2::2], seeds.slow_streams()]
-        return batch
-
-    def __getitem__(self, request: tuple[int, Sequence[Any]]) -> Any:
-        try:
-            return self._batch(*request)
-        except Failed as error:  # as a value, since DataLoader would fold a traceback into its text
-            return error
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-@dataclass
-class _Pinnable:
-    """A loader that pins calls this method, and yields what it returns."""
-
-    item: Any
-
-    def pin_memory(self) -> Any:
-        try:
-            return pin_memory(self.item)
-        except RuntimeError:  # it holds an expanded tensor, or one that is on a GPU already
-            return self.item
-
-
-def loader(
-    dataset: Any, source: Source, how: LoaderSettings, sampler: Iterable[Any] | None = None
-) -> data.DataLoader[Any]:
-    def start_worker(number: int) -> None:
+    def start_worker(worker_id: int) -> None:
         signals.die_with_parent()
         if source.worker_init:
-            source.worker_init(number)
+            source.worker_init(worker_id)
 
-    warnings.filterwarnings(
-        "ignore", "This DataLoader will create"
-    )  # advice that would contradict our count
+    collate: Callable[[Any], Any] = _unchanged
+    if settings.pin:
+        collate = _Pinnable
+    start_method = None
+    if settings.workers:
+        start_method = "fork"
+    # Torch's advice on the number of workers would contradict the number that was chosen.
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     return data.DataLoader(
         dataset,
         batch_size=None,
         sampler=sampler,
-        collate_fn=_Pinnable if how.pin else _unchanged,
-        num_workers=how.workers,
-        pin_memory=how.pin,
-        persistent_workers=how.persistent and how.workers > 0,
+        collate_fn=collate,
+        num_workers=settings.workers,
+        pin_memory=settings.pin,
+        persistent_workers=settings.persistent and settings.workers > 0,
         worker_init_fn=start_worker,
-        multiprocessing_context="fork" if how.workers else None,
-        generator=torch.Generator().manual_seed(how.seed),
+        multiprocessing_context=start_method,
+        generator=torch.Generator().manual_seed(settings.seed),
     )
 
 
-def items(iterable: Iterable[Any]) -> Iterator[Any]:
-    """Workers never get the stop signals, so they outlast one until the checkpoint is saved."""
+def iterate(loader: Iterable[Any]) -> Iterator[Any]:
+    """Yields a loader's items, and raises an item that is a `Failed` error.
+
+    Workers start with the stop signals blocked. So they outlast such a signal, and go on loading
+    until the checkpoint is saved.
+    """
     with signals.blocked():
-        iterator = iter(iterable)
+        iterator = iter(loader)
     for item in iterator:
         if isinstance(item, Failed):
             raise item
         yield item
 
 
-class MicrobatchLoader:
-    """Serves one pass of requests after another, with the same workers if they persist."""
+class _RequestSampler:
+    """A sampler whose requests can be replaced, which a DataLoader's sampler itself cannot."""
 
-    def __init__(self, source: Source, how: LoaderSettings) -> None:
-        self.fetch = Fetch(source, how.seed)
-        self._requests: Iterable[tuple[int, Sequence[Any]]] = ()
-        self._loader = loader(self.fetch, source, how, self) if how.workers or how.pin else None
+    def __init__(self) -> None:
+        self.requests: Iterable[Request] = ()
 
-    def __iter__(self) -> Iterator[tuple[int, Sequence[Any]]]:
-        return iter(self._requests)
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests)
 
-    def serve(self, requests: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
-        self._requests = requests
-        return items(
-            map(self.fetch.__getitem__, requests) if self._loader is None else self._loader
-        )
+
+@dataclass
+class _Pinnable:
+    """Wraps a batch, so that one which cannot be pinned does not fail the DataLoader."""
+
+    batch: Any
+
+    def pin_memory(self) -> Any:
+        """Returns the batch, pinned if possible. The DataLoader yields what this returns."""
+        try:
+            return pin_memory(self.batch)
+        except RuntimeError:  # It holds an expanded tensor, or one that is on a GPU already.
+            return self.batch
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,138 +1,192 @@
-"""One pass over a data set for scoring or predicting, in which each sample falls to one rank."""
+"""Makes one pass over a data set to score or predict it, with each sample on exactly one rank.
+
+A sample's position is its place in the order of the whole pass, over all ranks.
+"""
 
 import bisect
 import itertools
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer_app.data import limits
-from trainer_app.data.loading import Fetch, LoaderSettings, Microbatch, MicrobatchLoader
+from trainer_app.data.fetch import Fetch, Request
+from trainer_app.data.loading import PADDING_SAMPLES, LoaderSettings, Microbatch, MicrobatchLoader
 from trainer_app.data.source import Source, empty
-from trainer_app.data.steps import PADDING_SAMPLES
 from trainer_app.data.stream import Stream
 from trainer_app.distributed.group import Group
 from trainer_app.plan.batch import ceil_div, part
 
-
-def gaps(done: Sequence[Sequence[int]], total: int) -> list[range]:
-    """What the [start, stop) spans leave of range(total)."""
-    edges = [0, *itertools.chain.from_iterable(sorted(map(tuple, done))), total]
-    return [
-        gap
-        for start, stop in zip(edges[::2], edges[1::2], strict=True)
-        if (gap := range(start, min(stop, total)))
-    ]
+_EPOCH = 0  # Every pass has the same order and the same seeds.
 
 
-class EvaluationPass:
-    """The base of what stands in for an evaluation loader. `pending` holds the positions of the batches yielded.
+class EvaluationPass(ABC):
+    """Yields this rank's batches of a pass. It takes the place of an evaluation loader.
 
-    A rank with no samples yields one filler, so that its module and its metrics see the calls that the others do.
+    A rank with no samples yields one padding batch, so that its module and its metrics see the
+    calls that those of the other ranks do. As on a DataLoader, the user's code may read `dataset`,
+    `collate_fn` and `batch_size`.
+
+    Attributes:
+        name: The loader's name among those of its split.
+        settings: The loader's workers and pinning. Set them before the first iteration.
+        done: The [start, stop) spans of positions to leave out, which an earlier job predicted.
+        pending: The positions in each batch that was yielded, oldest first, for the consumer to
+            take off. A padding batch has none.
     """
 
     def __init__(self, source: Source, name: str, batch_size: int, seed: int, group: Group) -> None:
-        self.source, self.name, self.batch_size, self.group = source, name, batch_size, group
-        self.dataset, self.collate_fn = source.dataset, source.collate
+        self.source = source
+        self.name = name
+        self.group = group
         self.settings = LoaderSettings(seed)
-        self.done: list[list[int]] = []  # spans of positions to leave out
+        self.done: list[list[int]] = []
         self.pending: deque[Sequence[int]] = deque()
+        self.dataset = source.dataset
+        self.collate_fn = source.collate
+        self.batch_size = batch_size
 
     def __iter__(self) -> Iterator[Any]:
         self.pending.clear()
-        for micro in self._micros():
-            self.pending.append(micro.indices)
-            yield micro.batch
+        for microbatch in self._microbatches():
+            self.pending.append(microbatch.indices)
+            yield microbatch.batch
 
-    def _micros(self) -> Iterator[Microbatch]:
-        raise NotImplementedError
+    @abstractmethod
+    def _microbatches(self) -> Iterator[Microbatch]:
+        """Returns this rank's batches, each with the positions of its samples as its indices."""
 
 
 class IndexedPass(EvaluationPass):
-    """Ranks take consecutive shares, in equally many batches wherever a batch may hold two samples."""
+    """A pass over a data set that can be indexed, in which the ranks take consecutive shares.
+
+    All ranks get equally many batches, wherever a batch may hold two samples.
+
+    Attributes:
+        total: The number of positions in the pass. Lower it to limit the pass.
+    """
 
     def __init__(self, source: Source, name: str, batch_size: int, seed: int, group: Group) -> None:
         super().__init__(source, name, batch_size, seed, group)
-        self.order = source.order(seed, 0, group)
+        self.order = source.order(seed, _EPOCH, group)
         self.total = len(self.order)
-        self._loader: MicrobatchLoader | None = None
+        self._loader: MicrobatchLoader | None = None  # made at first use, when `settings` is final
         if not self.total:
             raise empty(source.key)
         limits.check_evaluation_batch(source, batch_size, self.total)
 
-    def upcoming(self) -> Iterator[Any]:
-        positions = itertools.chain.from_iterable(gaps(self.done, self.total))
-        return Fetch(self.source, self.settings.seed).glimpse(
-            0, map(self.order.__getitem__, positions)
-        )
-
-    def _share(self) -> tuple[range, int]:
-        """Among the samples still to do: this rank's, and its number of batches."""
-        left = sum(map(len, gaps(self.done, self.total)))
-        share = part(left, self.group.world_size, self.group.rank)
-        return share, min(
-            len(share), ceil_div(ceil_div(left, self.group.world_size), self.batch_size)
-        )
-
     def __len__(self) -> int:
-        return max(1, self._share()[1])
+        """Returns the number of this rank's batches, a padding batch included."""
+        return max(1, self._batch_count())
 
-    def _positions(self) -> Iterator[list[int]]:
-        (share, batches), todo = self._share(), gaps(self.done, self.total)
-        ends = list(itertools.accumulate(map(len, todo)))
-        for number in range(batches):
-            span = part(len(share), batches, number)
-            yield [
-                todo[gap := bisect.bisect(ends, i)][i - ends[gap]]
-                for i in share[span.start : span.stop]
-            ]
-        if not batches:
+    def upcoming(self) -> Iterator[Any]:
+        """Returns the single samples that are still to do on any rank, for measuring them."""
+        positions = itertools.chain.from_iterable(self._remaining_spans())
+        indices = (self.order[position] for position in positions)
+        return Fetch(self.source, self.settings.seed).glimpse(_EPOCH, indices)
+
+    def _microbatches(self) -> Iterator[Microbatch]:
+        if self._loader is None:
+            self._loader = MicrobatchLoader(self.source, self.settings)
+        batches = self._loader.load(self._requests())
+        return map(Microbatch, batches, self._batch_positions())
+
+    def _requests(self) -> Iterator[Request]:
+        """Yields a request to load each batch. A padding batch repeats the first samples."""
+        padding_positions = range(min(PADDING_SAMPLES, self.batch_size, self.total))
+        for positions in self._batch_positions():
+            yield _EPOCH, [self.order[position] for position in positions or padding_positions]
+
+    def _batch_positions(self) -> Iterator[list[int]]:
+        """Yields the positions in each of this rank's batches, or one empty list if it has none."""
+        batch_count = self._batch_count()
+        if not batch_count:
             yield []
+            return
+        share = self._share()
+        remaining = itertools.chain.from_iterable(_skip(self._remaining_spans(), share.start))
+        for number in range(batch_count):
+            batch_size = len(part(len(share), batch_count, number))
+            yield list(itertools.islice(remaining, batch_size))
 
-    def _micros(self) -> Iterator[Microbatch]:
-        self._loader = self._loader or MicrobatchLoader(self.source, self.settings)
-        filler = range(min(PADDING_SAMPLES, self.batch_size, self.total))
-        batches = self._loader.serve(
-            (0, [self.order[i] for i in some or filler]) for some in self._positions()
-        )
-        return map(Microbatch, batches, self._positions())
+    def _share(self) -> range:
+        """Returns which of the remaining samples are this rank's, counting only those from 0."""
+        return part(self._remaining_count(), self.group.world_size, self.group.rank)
+
+    def _batch_count(self) -> int:
+        """Returns as many batches as the largest share needs, if this rank has as many samples."""
+        largest_share = ceil_div(self._remaining_count(), self.group.world_size)
+        return min(len(self._share()), ceil_div(largest_share, self.batch_size))
+
+    def _remaining_count(self) -> int:
+        return sum(len(span) for span in self._remaining_spans())
+
+    def _remaining_spans(self) -> list[range]:
+        """Returns the spans of positions before, between and after those that are `done`."""
+        spans = []
+        start = 0
+        for done_start, done_stop in sorted(self.done):
+            spans.append(range(start, min(done_start, self.total)))
+            start = done_stop
+        spans.append(range(start, self.total))
+        return spans
+
+
+def _skip(spans: list[range], count: int) -> Iterator[range]:
+    """Yields the spans without the first `count` of their positions."""
+    for span in spans:
+        yield span[count:]
+        count = max(0, count - len(span))
 
 
 class StreamPass(EvaluationPass):
-    """Ranks take turns by the batch, unless the stream gives each its own samples."""
+    """A pass over a stream, which ends before the position `most`, if that is given.
+
+    The ranks take turns by the batch, unless the stream gives each its own samples.
+    """
 
     def __init__(
         self, stream: Stream, name: str, batch_size: int, group: Group, most: int | None
     ) -> None:
         super().__init__(stream.source, name, batch_size, stream.seed, group)
-        self.stream, self.most = stream, most
+        self.stream = stream
+        self._max_samples = most
         bounds = [bound for bound in (limits.known_length(self.source), most) if bound is not None]
         limits.check_evaluation_batch(self.source, batch_size, min(bounds, default=None))
 
-    def _own(self) -> Iterator[tuple[int, Any]]:
-        rank, world, done = self.group.rank, self.group.world_size, sorted(self.done)
-        starts = [start for start, _ in done]
-        positions = itertools.count(rank, world) if self.stream.sharded else itertools.count()
-        position = None
-        for position, sample in zip(
-            positions, self.stream.read(0, self.settings.workers), strict=False
-        ):
-            if self.most is not None and position >= self.most:
-                return
-            before = bisect.bisect(starts, position)
-            ours = self.stream.sharded or position // self.batch_size % world == rank
-            if ours and not (before and position < done[before - 1][1]):
-                yield position, sample
-        if position is None and world == 1:
-            raise empty(self.source.key)
+    def _microbatches(self) -> Iterator[Microbatch]:
+        numbered_samples = self._samples_of_this_rank()
+        has_samples = False
+        while pairs := list(itertools.islice(numbered_samples, self.batch_size)):
+            has_samples = True
+            positions = [position for position, _ in pairs]
+            samples = [sample for _, sample in pairs]
+            yield Microbatch(self.source.collate(samples), positions)
+        if not has_samples and self.stream.padding_samples:
+            padding_samples = self.stream.padding_samples[: self.batch_size]
+            yield Microbatch(self.source.collate(padding_samples), ())
 
-    def _micros(self) -> Iterator[Microbatch]:
-        own, idle = self._own(), True
-        while some := list(itertools.islice(own, self.batch_size)):
-            idle = False
-            yield Microbatch(
-                self.source.collate([sample for _, sample in some]),
-                [position for position, _ in some],
-            )
-        if idle and self.stream.example:
-            yield Microbatch(self.source.collate(self.stream.example[: self.batch_size]), ())
+    def _samples_of_this_rank(self) -> Iterator[tuple[int, Any]]:
+        """Yields the position and the sample for each one that this rank has still to do."""
+        rank = self.group.rank
+        world_size = self.group.world_size
+        done = sorted(self.done)
+        done_starts = [start for start, _ in done]
+        positions = itertools.count()
+        if self.stream.sharded:  # The ranks' streams count as interleaved.
+            positions = itertools.count(rank, world_size)
+        samples = self.stream.read(_EPOCH, self.settings.workers)
+
+        position = None
+        for position, sample in zip(positions, samples, strict=False):
+            if self._max_samples is not None and position >= self._max_samples:
+                return
+            if not self.stream.sharded and position // self.batch_size % world_size != rank:
+                continue
+            last_span = bisect.bisect(done_starts, position) - 1  # the last that starts up to here
+            is_done = last_span >= 0 and position < done[last_span][1]
+            if not is_done:
+                yield position, sample
+        if position is None and world_size == 1:  # On more ranks, `open_stream` has checked this.
+            raise empty(self.source.key)

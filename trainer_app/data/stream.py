@@ -1,120 +1,154 @@
-"""Reading an iterable data set, and finding out whether it shards itself."""
+"""Reads an iterable data set, called a stream, and finds out whether it shards itself.
 
-import io
+A stream shards itself if it gives each rank other samples.
+"""
+
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch.utils import data
 
 from trainer_app.data import loading, seeds
-from trainer_app.data.loading import LoaderSettings
+from trainer_app.data.loading import PADDING_SAMPLES, LoaderSettings
+from trainer_app.data.packing import pack
 from trainer_app.data.source import Source, empty
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed, Refused
 
-_CHUNK = 16  # samples read at once, and under one seed. Stored runs rely on it.
+# The samples that are read at once, and under one seed. Stored runs rely on this number.
+_CHUNK_SIZE = 16
 
 
-def _tensor(array: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return (
-        torch.from_numpy(array).view(dtype).reshape(shape)
-        if array.size
-        else torch.empty(shape, dtype=dtype)
-    )
+@dataclass(frozen=True)
+class Stream:
+    """An iterable data set that is read under fixed seeds. `open_stream` makes one.
 
+    Attributes:
+        sharded: Whether each rank gets other samples from it.
+        padding_samples: A few samples from any rank, for a padding batch on a rank that has none.
+        report_progress: Is called for each chunk, so that skipping samples is not taken for a hang.
+    """
 
-class _Pickler(pickle.Pickler):
-    """Writes a tensor's own elements, where torch would write all of a view's storage under a varying name."""
+    source: Source
+    seed: int
+    sharded: bool
+    padding_samples: list[Any]
+    report_progress: Callable[[], None]
 
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is torch.Tensor and obj.layout == torch.strided:
-            flat = obj.detach().flatten().clone(memory_format=torch.contiguous_format)
-            return _tensor, (flat.view(torch.uint8).numpy(), obj.dtype, tuple(obj.shape))
-        return NotImplemented
+    def read(self, epoch: int, workers: int) -> Iterator[Any]:
+        """Yields an epoch's samples from its beginning, read by so many workers."""
+        self.source.set_epoch(epoch)
+        for chunk in self._chunks(epoch, workers):
+            self.report_progress()
+            if workers:
+                yield from pickle.loads(chunk)
+            else:
+                yield from chunk
 
+    def peek(self, workers: int = 1) -> list[bytes]:
+        """Returns the first chunk of each worker, packed.
 
-def pack(samples: Any) -> bytes:
-    """Equal samples give equal bytes."""
-    buffer = io.BytesIO()
-    _Pickler(buffer).dump(samples)
-    return buffer.getvalue()
+        Reading in a worker leaves this process's data set as it was.
+        """
+        return list(itertools.islice(self._chunks(0, workers), workers))
+
+    def divides_among_workers(self) -> bool:
+        """Returns whether two workers get different samples, and each time the same ones."""
+        first_chunks = self.peek(2)
+        return len(set(first_chunks)) == 2 and first_chunks == self.peek(2)
+
+    def _chunks(self, epoch: int, workers: int) -> Iterator[Any]:
+        """Returns the epoch's chunks: lists of samples, which are packed if workers read them."""
+        chunks = _Chunks(self.source, self.seed, epoch)
+        if not workers:
+            return loading.iterate(chunks)
+        settings = LoaderSettings(self.seed, workers)
+        return loading.iterate(loading.make_dataloader(chunks, self.source, settings))
 
 
 class _Chunks(data.IterableDataset[Any]):
-    """Every rank and worker seeds alike, so that a stream that shuffles and then shards sees one order."""
+    """Reads a stream in chunks, each under a seed of its own.
+
+    Every rank and every worker uses the same seeds, so that a stream that first shuffles and then
+    shards sees one order everywhere. A `Failed` error is yielded, for `loading.iterate` to raise.
+    """
 
     def __init__(self, source: Source, seed: int, epoch: int) -> None:
-        self.source, self.names = source, (seed, source.split, epoch)
+        self._source = source
+        self._seed_names = (seed, source.split, epoch)
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            seeds.seed_host(seeds.derive(*self.names))
-            samples = iter(self.source.dataset)
+            seeds.seed_host(seeds.derive(*self._seed_names))
+            samples = iter(self._source.dataset)
             for number in itertools.count():
-                seeds.seed_host(seeds.derive(*self.names, number))
-                if not (chunk := list(itertools.islice(samples, _CHUNK))):
+                seeds.seed_host(seeds.derive(*self._seed_names, number))
+                chunk = list(itertools.islice(samples, _CHUNK_SIZE))
+                if not chunk:
                     return
-                yield pack(chunk) if data.get_worker_info() else chunk
+                if data.get_worker_info():
+                    yield pack(chunk)
+                else:
+                    yield chunk
         except Failed as error:
             yield error
 
 
-@dataclass
-class Stream:
-    source: Source
-    seed: int
-    sharded: bool  # each rank gets other samples
-    example: list[Any]  # a few samples from any rank, for fillers
-    beat: Callable[[], None]  # reports progress while samples are skipped
+@dataclass(frozen=True)
+class _Beginning:
+    """What one rank tells the others of the first chunk of its stream."""
 
-    def _chunks(self, epoch: int, workers: int) -> Iterator[Any]:
-        chunks = _Chunks(self.source, self.seed, epoch)
-        return loading.items(
-            loading.loader(chunks, self.source, LoaderSettings(self.seed, workers))
-            if workers
-            else chunks
-        )
-
-    def read(self, epoch: int, workers: int) -> Iterator[Any]:
-        self.source.set_epoch(epoch)
-        for chunk in self._chunks(epoch, workers):
-            self.beat()
-            yield from pickle.loads(chunk) if workers else chunk
-
-    def peek(self, workers: int = 1) -> list[bytes]:
-        """The first chunk of each worker. Reading in a worker leaves this process's data set as it was."""
-        return list(itertools.islice(self._chunks(0, workers), workers))
-
-    def divides_among_workers(self) -> bool:
-        first = self.peek(2)
-        return len(set(first)) == 2 and first == self.peek(2)
+    digest: int
+    has_samples: bool
+    varies: bool  # A second reading gave other samples.
 
 
 def open_stream(
     source: Source, seed: int, sharded: bool | str, group: Group, beat: Callable[[], None]
 ) -> Stream:
-    stream = Stream(source, seed, sharded is True and group.world_size > 1, [], beat)
+    """Returns the source as a stream, after the ranks have compared their first samples.
+
+    `sharded` is the value of `data.sharded`. With "auto", the stream counts as sharded if the
+    ranks' first samples differ. `beat` reports progress. Every rank must call this function.
+    """
+    stream = Stream(source, seed, sharded=False, padding_samples=[], report_progress=beat)
     if group.world_size == 1:
         return stream
-    first = stream.peek()
-    marks = group.all_gather(
-        (seeds.derive(first), bool(first), sharded != "auto" or first == stream.peek())
+
+    first_chunks = stream.peek()
+    beginnings = group.all_gather(
+        _Beginning(
+            digest=seeds.derive(first_chunks),
+            has_samples=bool(first_chunks),
+            varies=sharded == "auto" and first_chunks != stream.peek(),
+        )
     )
-    if not any(has_samples for _, has_samples, _ in marks):
+    ranks_with_samples = [rank for rank, start in enumerate(beginnings) if start.has_samples]
+    if not ranks_with_samples:
         raise empty(source.key)
-    if not all(repeats for _, _, repeats in marks):
+    if any(beginning.varies for beginning in beginnings):
         raise Refused(
-            f"{source.key} gives other samples each time it is read, so the ranks cannot share it out.\n"
+            f"{source.key} gives other samples each time it is read, "
+            "so the ranks cannot share it out.\n"
             "Draw its randomness from torch, numpy.random or random, which are seeded; "
             "or set data.sharded=true if no two ranks can get the same sample."
         )
-    stream.sharded |= sharded == "auto" and len({mark for mark, _, _ in marks}) > 1
-    giver = next(rank for rank, (_, has_samples, _) in enumerate(marks) if has_samples)
-    stream.example = pickle.loads(
-        group.all_gather(first[0] if group.rank == giver else b"")[giver]
-    )[:2]
-    return stream
+
+    if sharded == "auto":
+        is_sharded = len({beginning.digest for beginning in beginnings}) > 1
+    else:
+        is_sharded = sharded is True
+    padding_samples = _share_padding_samples(first_chunks, ranks_with_samples[0], group)
+    return replace(stream, sharded=is_sharded, padding_samples=padding_samples)
+
+
+def _share_padding_samples(first_chunks: list[bytes], sender: int, group: Group) -> list[Any]:
+    """Returns the first samples of the rank `sender`, on every rank."""
+    chunk = b""
+    if group.rank == sender:
+        chunk = first_chunks[0]
+    samples = pickle.loads(group.all_gather(chunk)[sender])
+    return samples[:PADDING_SAMPLES]

@@ -1,128 +1,190 @@
-"""An iterable data set as steps of exactly G samples."""
+"""Gives an iterable data set to the loop as steps of exactly G samples."""
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from trainer_app.data import limits
-from trainer_app.data.loading import Microbatch
+from trainer_app.data.loading import PADDING_SAMPLES, Microbatch
 from trainer_app.data.source import empty
-from trainer_app.data.steps import PADDING_SAMPLES, Position, Step, StepSource
+from trainer_app.data.steps import Position, Step, StepSource
 from trainer_app.data.stream import Stream
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import Batch, ceil_div, part
 
-Share = tuple[list[Any], list[int]]  # this rank's samples, and how many each rank has
+
+@dataclass(slots=True)
+class _Share:
+    """This rank's samples in one step, and how many each rank has."""
+
+    samples: list[Any]
+    counts: list[int]
 
 
 class StreamStepSource(StepSource):
+    """Gives the steps of a stream. It reaches a position by reading the epoch again up to there."""
+
     def __init__(self, stream: Stream, batch: Batch, group: Group, limit: float | None) -> None:
         super().__init__(stream.source, batch, stream.seed, group)
         self.stream = stream
         length = limits.known_length(self.source)
         limits.check_step(self.source, batch, length)
         if length is not None and not stream.sharded:
-            self._count(length, limit)
+            self._set_length(length, limit)
         elif isinstance(limit, float) and limit != 1:
             raise Refused(
-                f"{self.source.key} has no length to take a fraction of.\nLimit it by a number of steps."
+                f"{self.source.key} has no length to take a fraction of.\n"
+                "Limit it by a number of steps."
             )
-        self._most = self.per_epoch or (limit if isinstance(limit, int) else None)
+        self._max_steps: int | None = None  # in an epoch
+        if self.per_epoch:
+            self._max_steps = self.per_epoch
+        elif isinstance(limit, int):
+            self._max_steps = limit
+
+    def epoch(self, at: Position) -> Iterator[Step]:
+        """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`.
+
+        It reads one step ahead, since nothing else tells whether a step is the epoch's last.
+        """
+        index = at.index
+        taken = self._taken_by_rank(at)
+        samples = self.stream.read(at.epoch, self.settings.workers)
+        if self.stream.sharded:
+            shares = self._shares_of_sharded_stream(samples, taken)
+        else:
+            shares = self._shares_of_common_stream(samples, index)
+        smallest_step = 1
+        if self.source.drop_last:
+            smallest_step = self.batch.size
+
+        share = next(shares)
+        if index == 0 and sum(share.counts) < smallest_step:
+            raise self._no_first_step(sum(share.counts), at.epoch)
+        while sum(share.counts) >= smallest_step:
+            step_size = sum(share.counts)
+            if step_size == self.batch.size and index + 1 != self._max_steps:
+                next_share = next(shares)
+            else:
+                next_share = _Share([], [])
+            microbatch_count = ceil_div(max(share.counts), self.batch.micro)
+            microbatches = self._microbatches(share.samples, microbatch_count, index)
+            is_last = sum(next_share.counts) < smallest_step
+            step = Step(step_size, microbatch_count, microbatches, is_last)
+            if self.stream.sharded:
+                taken = _add_by_rank(taken, share.counts)
+                step.taken = taken
+            yield step
+            share = next_share
+            index += 1
+
+    def upcoming(self, at: Position) -> Iterator[Any]:
+        """Returns the samples from the beginning of the position's epoch, read in a worker."""
+        return self.stream.read(at.epoch, workers=1)
 
     @property
     def order_depends_on_layout(self) -> bool:
+        """Whether the stream divides itself among the ranks, or among a rank's workers."""
         return self.stream.sharded or self.settings.workers > 1
 
-    def upcoming(self, at: Position) -> Iterator[Any]:
-        return self.stream.read(at.epoch, workers=1)
+    def _taken_by_rank(self, position: Position) -> list[int]:
+        """Returns how many samples each rank has taken in the position's epoch.
 
-    def _strided(self, samples: Iterator[Any], at: Position) -> Iterator[Share]:
-        """Every rank reads the whole stream, and keeps each W-th sample of a step."""
-        size, world = self.batch.size, self.group.world_size
-        samples = itertools.islice(samples, at.index * size, None)
-        while True:
-            own, seen = [], 0
-            for seen, sample in enumerate(itertools.islice(samples, size), 1):
-                if (seen - 1) % world == self.group.rank:
-                    own.append(sample)
-            yield own, [len(part(seen, world, rank)) for rank in range(world)]
+        If the position does not say so for this number of ranks, they count as shared out evenly.
+        """
+        if len(position.taken) == self.group.world_size:
+            return position.taken
+        return self._even_counts(self.samples_in(position.index))
 
-    def _pooled(self, samples: Iterator[Any], taken: list[int]) -> Iterator[Share]:
-        """Each rank reads its own stream. Those that still have samples make up for those that ran dry."""
-        rank, world = self.group.rank, self.group.world_size
-        samples, live = itertools.islice(samples, taken[rank], None), list(range(world))
+    def _even_counts(self, total: int) -> list[int]:
+        """Returns how many samples each rank gets when so many are shared out evenly."""
+        world_size = self.group.world_size
+        return [len(part(total, world_size, rank)) for rank in range(world_size)]
+
+    def _shares_of_common_stream(self, samples: Iterator[Any], first_step: int) -> Iterator[_Share]:
+        """Yields shares for ever. Each rank reads every sample, and keeps each W-th of a step."""
+        rank = self.group.rank
+        world_size = self.group.world_size
+        samples = itertools.islice(samples, self.samples_in(first_step), None)
         while True:
-            own: list[Any] = []
-            counts = [0] * world
-            while live and (lacking := self.batch.size - sum(counts)):
-                live.sort(key=lambda other: (taken[other] + counts[other], other))
-                wanted = {
-                    other: len(part(lacking, len(live), turn)) for turn, other in enumerate(live)
-                }
-                own += itertools.islice(samples, wanted.get(rank, 0))
-                got = [
-                    int(n)
-                    for n in self.group.sum(
-                        [len(own) * (other == rank) for other in range(world)],
-                        "samples of an iterable",
-                    )
+            kept = []
+            step_size = 0
+            for sample in itertools.islice(samples, self.batch.size):
+                if step_size % world_size == rank:
+                    kept.append(sample)
+                step_size += 1
+            yield _Share(kept, self._even_counts(step_size))
+
+    def _shares_of_sharded_stream(
+        self, samples: Iterator[Any], taken: list[int]
+    ) -> Iterator[_Share]:
+        """Yields shares for ever. Each rank reads its own samples, after those that it has taken.
+
+        The ranks that still have samples make up for those that have run out.
+        """
+        samples = itertools.islice(samples, taken[self.group.rank], None)
+        active_ranks = list(range(self.group.world_size))
+        while True:
+            kept: list[Any] = []
+            counts = [0] * self.group.world_size
+            while active_ranks and sum(counts) < self.batch.size:
+                lacking = self.batch.size - sum(counts)
+                quotas = _quotas(lacking, active_ranks, _add_by_rank(taken, counts))
+                kept += itertools.islice(samples, quotas.get(self.group.rank, 0))
+                new_counts = self._gather_counts(len(kept))
+                # A rank that fell short of its quota has run out.
+                active_ranks = [
+                    rank for rank in active_ranks if new_counts[rank] - counts[rank] == quotas[rank]
                 ]
-                live, counts = (
-                    [other for other in live if got[other] - counts[other] == wanted[other]],
-                    got,
-                )
-            taken = [a + b for a, b in zip(taken, counts, strict=True)]
-            yield own, counts
+                counts = new_counts
+            taken = _add_by_rank(taken, counts)
+            yield _Share(kept, counts)
 
-    def epoch(self, at: Position) -> Iterator[Step]:
-        size, world, first = self.batch.size, self.group.world_size, at.index
-        samples = self.stream.read(at.epoch, self.settings.workers)
-        taken = (
-            at.taken
-            if len(at.taken) == world
-            else [len(part(first * size, world, r)) for r in range(world)]
+    def _gather_counts(self, count: int) -> list[int]:
+        """Returns every rank's `count`. It uses a sum, which is far faster than `all_gather`."""
+        counts = [0] * self.group.world_size
+        counts[self.group.rank] = count
+        return [int(total) for total in self.group.sum(counts, "samples of an iterable")]
+
+    def _microbatches(
+        self, samples: list[Any], microbatch_count: int, step_index: int
+    ) -> Iterator[Microbatch]:
+        """Yields this rank's samples in as few microbatches as hold them, and then any padding.
+
+        A stream's samples have no indices, so each gets its position in the epoch for one.
+        """
+        world_size = self.group.world_size
+        first_position = self.samples_in(step_index) + self.group.rank
+        positions = range(first_position, first_position + len(samples) * world_size, world_size)
+        real_count = ceil_div(len(samples), self.batch.micro)
+        for number in range(real_count):
+            span = part(len(samples), real_count, number)
+            batch = self.source.collate(samples[span.start : span.stop])
+            yield Microbatch(batch, positions[span.start : span.stop])
+        for _ in range(real_count, microbatch_count):
+            padding_samples = samples or self.stream.padding_samples
+            padding_size = min(PADDING_SAMPLES, self.batch.micro)
+            yield Microbatch(self.source.collate(padding_samples[:padding_size]), ())
+
+    def _no_first_step(self, sample_count: int, epoch: int) -> Refused:
+        """Returns the error for an epoch whose samples do not make a step."""
+        if sample_count:
+            return self._no_full_step(sample_count)
+        if epoch == 0:
+            return empty(self.source.key)
+        return Refused(
+            f"{self.source.key} gives no samples in epoch {epoch}.\n"
+            "Make its __iter__ start again each time."
         )
-        shares = self._pooled(samples, taken) if self.stream.sharded else self._strided(samples, at)
-        least = size if self.source.drop_last else 1
-        own, counts = next(shares)
-        if sum(counts) < least and not first:
-            again = f"{self.source.key} gives no samples in epoch {at.epoch}.\nMake its __iter__ start again each time."
-            raise (
-                self._no_full_step(sum(counts))
-                if any(counts)
-                else Refused(again)
-                if at.epoch
-                else empty(self.source.key)
-            )
-        for index in itertools.count(first + 1):
-            if sum(counts) < least:
-                return
-            following = next(shares) if sum(counts) == size and index != self._most else ([], [0])
-            taken = [a + b for a, b in zip(taken, counts, strict=True)]
-            rounds = ceil_div(max(counts), self.batch.micro)
-            micros = self._micros(own, rounds, (index - 1) * size)
-            yield Step(
-                sum(counts),
-                rounds,
-                micros,
-                sum(following[1]) < least,
-                taken if self.stream.sharded else [],
-            )
-            own, counts = following
 
-    def _micros(self, own: list[Any], rounds: int, start: int) -> Iterator[Microbatch]:
-        pieces, world = ceil_div(len(own), self.batch.micro), self.group.world_size
-        positions = range(start + self.group.rank, start + len(own) * world, world)
-        for number in range(pieces):
-            span = part(len(own), pieces, number)
-            yield Microbatch(
-                self.source.collate(own[span.start : span.stop]), positions[span.start : span.stop]
-            )
-        for _ in range(pieces, rounds):
-            yield Microbatch(
-                self.source.collate(
-                    (own or self.stream.example)[: min(PADDING_SAMPLES, self.batch.micro)]
-                ),
-                (),
-            )
+
+def _quotas(sample_count: int, ranks: list[int], taken: list[int]) -> dict[int, int]:
+    """Divides samples evenly among ranks. A remainder goes to those that have taken least."""
+    ranks = sorted(ranks, key=lambda rank: (taken[rank], rank))
+    return {rank: len(part(sample_count, len(ranks), place)) for place, rank in enumerate(ranks)}
+
+
+def _add_by_rank(first: list[int], second: list[int]) -> list[int]:
+    return [a + b for a, b in zip(first, second, strict=True)]

@@ -1,4 +1,7 @@
-"""data.num_workers=auto: as many as the data's measured cost calls for, within the rank's share of the cores."""
+"""Chooses the number of loader workers for `data.num_workers=auto`.
+
+There are as many as the measured cost of the data calls for, within the rank's share of the cores.
+"""
 
 import itertools
 import math
@@ -13,77 +16,109 @@ from trainer_app.data import loading
 from trainer_app.data.source import Source
 from trainer_app.errors import Failed
 
-_MOST_SECONDS, _MOST_SAMPLES = 0.5, 16
-_CHEAP = 0.002  # seconds a microbatch: about what receiving one from a worker costs
-_MOST_WORKERS, _MOST_PER_CORE = 32, 8
+_MAX_MEASURED_SECONDS = 0.5
+_MAX_MEASURED_SAMPLES = 16
+_SECONDS_TO_RECEIVE = 0.002  # about what it costs to receive one microbatch from a worker
+_MAX_WORKERS = 32
+_MAX_WORKERS_PER_CORE = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Cost:
-    """Seconds per sample."""
+    """The seconds that loading one sample takes, on the clock and on the processor."""
 
     wall: float
     cpu: float
 
 
+def probe(source: Source, samples: Iterable[Any]) -> Cost | None:
+    """Returns the cost of the samples, or None if they use CUDA, which a worker cannot.
+
+    It measures in a worker, because a data set that opens its files at first use must not do so in
+    this process before the real workers are forked.
+    """
+    settings = loading.LoaderSettings(seed=0, workers=1)
+    loader = loading.make_dataloader(_Measurement(samples), source, settings)
+    cost: Cost | None = next(loading.iterate(loader))
+    return cost
+
+
 def measure(samples: Iterable[Any]) -> Cost:
-    """Stops after half a second or 16 samples. The first also pays for opening files, so it counts only alone."""
-    marks = [(time.perf_counter(), time.thread_time())]
-    for _ in itertools.islice(samples, _MOST_SAMPLES):
-        marks.append((time.perf_counter(), time.thread_time()))
-        if len(marks) > 2 and marks[-1][0] - marks[0][0] > _MOST_SECONDS:
-            break
-    spans = sorted(
-        (b[0] - a[0], b[1] - a[1])
-        for a, b in itertools.pairwise(marks[1:] if len(marks) > 2 else marks)
+    """Returns the mean cost of the first samples. It stops after half a second or 16 samples."""
+    costs = _time_samples(samples)
+    if not costs:
+        return Cost(0.0, 0.0)
+    if len(costs) > 1:
+        costs = costs[1:]  # The first sample also pays for opening files.
+    # The slowest eighth are left out, since they were likely interrupted.
+    kept_count = max(1, len(costs) * 7 // 8)
+    costs = sorted(costs)[:kept_count]
+    return Cost(
+        wall=sum(cost.wall for cost in costs) / kept_count,
+        cpu=sum(cost.cpu for cost in costs) / kept_count,
     )
-    spans = spans[: max(1, len(spans) * 7 // 8)]  # the slowest were likely interrupted
-    return Cost(*(sum(span[column] for span in spans) / max(1, len(spans)) for column in (0, 1)))
 
 
-class _Measured(data.IterableDataset[Any]):
+def choose(cost: Cost | None, microbatch: int, cores: int) -> tuple[int, str]:
+    """Returns a number of workers for microbatches of that size, and the reason for the plan.
+
+    Workers that mostly wait may outnumber the cores, whose time they leave free.
+    """
+    if cost is None:
+        return 0, "its samples need the GPU"
+    seconds = cost.wall * microbatch
+    duration = f"{seconds * 1000:.1f} ms to load a microbatch"
+    if seconds < _SECONDS_TO_RECEIVE:
+        return 0, f"only {duration}"
+
+    # One core is kept for the rank, unless they are so few that it mostly waits for data anyway.
+    spare_cores = cores
+    if cores > 2:
+        spare_cores = cores - 1
+    busy_fraction = cost.cpu / cost.wall
+    if busy_fraction < 0.5:
+        to_fill_the_cores = int(spare_cores / max(busy_fraction, 1e-3))
+        affordable = min(to_fill_the_cores, spare_cores * _MAX_WORKERS_PER_CORE)
+        reason = f"{duration}, mostly waiting"
+    elif cores > 1:
+        affordable = spare_cores
+        reason = f"{duration}, {cores} cores per rank"
+    else:
+        affordable = 0
+        reason = f"{duration}, {cores} core per rank"
+    useful = math.ceil(seconds / _SECONDS_TO_RECEIVE)  # The rank could not keep up with more.
+    return min(affordable, useful, _MAX_WORKERS), reason
+
+
+def _time_samples(samples: Iterable[Any]) -> list[Cost]:
+    """Returns the cost of each of the first samples. It takes two even if they are slow."""
+    costs = []
+    started = time.perf_counter()
+    wall_before = started
+    cpu_before = time.thread_time()
+    for _ in itertools.islice(samples, _MAX_MEASURED_SAMPLES):
+        wall_after = time.perf_counter()
+        cpu_after = time.thread_time()
+        costs.append(Cost(wall_after - wall_before, cpu_after - cpu_before))
+        if len(costs) > 1 and wall_after - started > _MAX_MEASURED_SECONDS:
+            break
+        wall_before = wall_after
+        cpu_before = cpu_after
+    return costs
+
+
+class _Measurement(data.IterableDataset[Any]):
+    """A data set whose one item is the result for `probe`, so that a worker does the measuring."""
+
     def __init__(self, samples: Iterable[Any]) -> None:
-        self.samples = samples
+        self._samples = samples
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            yield measure(self.samples)
+            yield measure(self._samples)
         except Failed as error:
             yield error
         except RuntimeError as error:
             if "CUDA" not in str(error):
                 raise
             yield None
-
-
-def probe(source: Source, samples: Iterable[Any]) -> Cost | None:
-    """Measures in a worker. A data set that opens its files on first use must not do so before workers are forked.
-
-    None if it uses CUDA, which a worker cannot.
-    """
-    cost: Cost | None = next(
-        loading.items(
-            loading.loader(_Measured(samples), source, loading.LoaderSettings(0, workers=1))
-        )
-    )
-    return cost
-
-
-def choose(cost: Cost | None, microbatch: int, cores: int) -> tuple[int, str]:
-    """A worker count and its reason. Workers that mostly wait may outnumber the cores, whose time they leave free."""
-    if cost is None:
-        return 0, "its samples need the GPU"
-    seconds = cost.wall * microbatch
-    took = f"{seconds * 1000:.1f} ms to load a microbatch"
-    if seconds < _CHEAP:
-        return 0, f"only {took}"
-    spare = cores - 1 if cores > 2 else cores  # with so few, the rank mostly waits for data anyway
-    busy = cost.cpu / cost.wall
-    if busy < 0.5:
-        most, why = (
-            min(int(spare / max(busy, 1e-3)), spare * _MOST_PER_CORE),
-            f"{took}, mostly waiting",
-        )
-    else:
-        most, why = (spare if cores > 1 else 0), f"{took}, {cores} core{'s' * (cores > 1)} per rank"
-    return min(most, math.ceil(seconds / _CHEAP), _MOST_WORKERS), why
