@@ -1,9 +1,13 @@
-"""Instantiates the user's model, data and callbacks."""
+"""Instantiates the user's model, data and callbacks from their config nodes.
+
+A node is checked before Hydra builds it, so that a mistake in it gets a message that names its key.
+"""
 
 import importlib
 import inspect
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import hydra.utils
 import pytorch_lightning as pl
@@ -15,169 +19,198 @@ from trainer_app.config.schema import Config, DataConfig
 from trainer_app.data import seeds, source
 from trainer_app.errors import Refused
 
-
-def _locate(path: str, key: str) -> Any:
-    """An error inside the user's module is theirs, and keeps its traceback."""
-    found: Any = None
-    names = path.split(".")
-    try:
-        for number, name in enumerate(names, 1):
-            found = (
-                getattr(found, name)
-                if number > 1 and hasattr(found, name)
-                else importlib.import_module(".".join(names[:number]))
-            )
-    except ModuleNotFoundError as error:
-        if not f"{path}.".startswith(f"{error.name}."):
-            raise Refused(
-                f"{key}={path} does not import: it needs {error.name}.\nInstall that package."
-            ) from None
-        why = (
-            f"{'.'.join(names[: number - 1])} has no {name}"
-            if number > 1
-            else f"there is no module {name}"
-        )
-        raise Refused(
-            f"{key}={path} does not import: {why}.\nCheck the spelling; the current directory is importable."
-        ) from None
-    except (ValueError, TypeError):
-        if all(name.isidentifier() for name in names):
-            raise
-        raise Refused(f"{key}={path} is not a dotted path.\nWrite it as module.Class.") from None
-    if not callable(found):
-        raise Refused(
-            f"{key}={path} is a {type(found).__name__}.\nName a class or a function in it."
-        )
-    return found
-
-
-def _check(node: Any, key: str) -> None:
-    """Refuses targets that do not import, and arguments that they do not take."""
-    children = (
-        node.items()
-        if isinstance(node, dict)
-        else enumerate(node)
-        if isinstance(node, list)
-        else ()
-    )
-    for name, child in children:
-        _check(child, f"{key}.{name}")
-    if isinstance(node, dict) and isinstance(node.get("_target_"), str):
-        target = _locate(node["_target_"], f"{key}._target_")
-        try:
-            signature = inspect.signature(target)
-        except ValueError:  # a built-in
-            return
-        arguments = {
-            name: value
-            for name, value in node.items()
-            if not (name.startswith("_") and name.endswith("_"))
-        }
-        try:
-            (signature.bind_partial if node.get("_partial_") else signature.bind)(
-                *node.get("_args_", ()), **arguments
-            )
-        except TypeError as error:
-            raise Refused(
-                f"{key} does not fit {node['_target_']}({', '.join(signature.parameters)}): {error}.\n"
-                f"Add an argument with +{key}.NAME=VALUE, or remove one with ~{key}.NAME."
-            ) from None
-
-
-def instantiate(node: dict[str, Any], key: str) -> Any:
-    _check(node, key)
-    literal = secrets.each_text(secrets.reveal(node), lambda text: text.replace("${", r"\${"))
-    try:
-        return hydra.utils.instantiate(literal, _convert_="all")
-    except InstantiationException as error:
-        cause: BaseException = error
-        while isinstance(cause, InstantiationException) and cause.__cause__:
-            cause = cause.__cause__
-    if isinstance(cause, InstantiationException):
-        raise Refused(f"Hydra cannot build {key}:\n{cause}")
-    raise cause
-
-
-def _expect(node: dict[str, Any], key: str, cls: type, hint: str) -> Any:
-    made = instantiate(node, key)
-    if not isinstance(made, cls):
-        raise Refused(
-            f"{key}._target_={node['_target_']} gives a {type(made).__name__}, not a {cls.__name__}.\n{hint}"
-        )
-    return made
+T = TypeVar("T")
 
 
 def model(config: Config) -> pl.LightningModule:
-    _check(config.model, "model")  # imports first: a module may draw random numbers as it loads
+    """Builds the LightningModule, with initial weights that follow from the run's seed."""
+    # Checking imports the user's code, which may draw random numbers, so it comes before seeding.
+    _check_node(config.model, "model")
     seeds.seed_host(config.seed)
-    made: pl.LightningModule = _expect(
-        config.model,
-        "model",
-        pl.LightningModule,
-        "A plain nn.Module goes in model.net of model=supervised.",
-    )
-    return made
+    hint = "A plain nn.Module goes in model.net of model=supervised."
+    return _instantiate_as(pl.LightningModule, config.model, "model", hint)
 
 
 def callbacks(config: Config) -> list[pl.Callback]:
+    """Builds the callbacks in the config's order, without those that are set to null."""
     hint = "Give a subclass of Lightning's Callback."
     return [
-        _expect(node, f"callbacks.{name}", pl.Callback, hint)
+        _instantiate_as(pl.Callback, node, f"callbacks.{name}", hint)
         for name, node in config.callbacks.items()
         if node
     ]
 
 
+def datamodule(config: Config) -> pl.LightningDataModule | None:
+    """Builds `data.module`, or else a data module from the `data.*_dataset` keys.
+
+    Returns None if the config has neither, which means that the model brings its own loaders.
+    """
+    if config.data.module:
+        _check_node(config.data.module, "data.module")  # before seeding, as for the model
+        seeds.seed_host(config.seed)
+        hint = "A data set goes in data.train_dataset."
+        return _instantiate_as(pl.LightningDataModule, config.data.module, "data.module", hint)
+    if config.data.datasets:
+        return Datasets(config)
+    return None
+
+
 class Datasets(pl.LightningDataModule):
-    """The data.*_dataset keys as a data module. Each data set is built when it is first asked for."""
+    """The `data.*_dataset` keys as a data module.
+
+    It has a `*_dataloader` method only for the splits that are set. Each data set is built once,
+    when it is first asked for.
+    """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self._data: DataConfig = config.data
         self._seed = config.seed
-        self._loader = cache(self._build)
+        self._cached_loader = cache(self._build_loader)
         for split in config.data.datasets:
             setattr(self, f"{split}_dataloader", lambda split=split: self._loaders(split))
 
     def _loaders(self, split: str) -> Any:
+        """Returns the split's loader, or a dict of loaders if it has several named data sets."""
         node = self._data.datasets[split]
         if "_target_" in node:
-            return self._loader(split, None)
-        return {name: self._loader(split, name) for name, each in node.items() if each}
+            return self._cached_loader(split, None)
+        return {name: self._cached_loader(split, name) for name, child in node.items() if child}
 
-    def _build(self, split: str, name: str | None) -> DataLoader[Any]:
-        node, key, collate = (
-            self._data.datasets[split],
-            f"data.{split}_dataset",
-            self._data.collate_fn,
-        )
-        node, key = (node, key) if name is None else (node[name], f"{key}.{name}")
-        _check(node, key)
+    def _build_loader(self, split: str, name: str | None) -> DataLoader[Any]:
+        node = self._data.datasets[split]
+        key = f"data.{split}_dataset"
+        if name is not None:
+            node = node[name]
+            key = f"{key}.{name}"
+        _check_node(node, key)  # before seeding, as for the model
         with seeds.preserved():
-            seeds.seed_host(
-                self._seed
-            )  # alike for each, so that two random splits of one data set agree
+            # Every data set gets the same seed, so that two random splits of one data set agree.
+            seeds.seed_host(self._seed)
             dataset = instantiate(node, key)
         source.check_dataset(dataset, key)
-        function = (
-            instantiate(collate, "data.collate_fn")
-            if isinstance(collate, dict)
-            else collate and _locate(collate, "data.collate_fn")
-        )
+        collate_fn = self._build_collate_fn()
         shuffle = split == "train" and not source.is_stream(dataset)
-        return DataLoader(dataset, shuffle=shuffle, collate_fn=function or None)
+        return DataLoader(dataset, shuffle=shuffle, collate_fn=collate_fn or None)
+
+    def _build_collate_fn(self) -> Any:
+        """Returns what `data.collate_fn` gives, which is a node, a dotted path or nothing."""
+        setting = self._data.collate_fn
+        if isinstance(setting, dict):
+            return instantiate(setting, "data.collate_fn")
+        if setting:
+            return _import_callable(setting, "data.collate_fn")
+        return None
 
 
-def datamodule(config: Config) -> pl.LightningDataModule | None:
-    """None where the model brings its own loaders."""
-    if not config.data.module:
-        return Datasets(config) if config.data.datasets else None
-    _check(config.data.module, "data.module")
-    seeds.seed_host(config.seed)
-    made: pl.LightningDataModule = _expect(
-        config.data.module,
-        "data.module",
-        pl.LightningDataModule,
-        "A data set goes in data.train_dataset.",
+def instantiate(node: dict[str, Any], key: str) -> Any:
+    """Checks and builds the config node at `key`, with its secrets filled in.
+
+    An error in the user's code is raised as it is, without Hydra's wrapping.
+    """
+    _check_node(node, key)
+    # The node is resolved already, so whatever looks like an interpolation in it is literal text.
+    escaped = secrets.each_text(secrets.reveal(node), lambda text: text.replace("${", r"\${"))
+    try:
+        return hydra.utils.instantiate(escaped, _convert_="all")
+    except InstantiationException as error:
+        cause: BaseException = error
+        while isinstance(cause, InstantiationException) and cause.__cause__:
+            cause = cause.__cause__
+    # These are raised outside the `except`, so that Hydra's error does not become their context.
+    if isinstance(cause, InstantiationException):
+        raise Refused(f"Hydra cannot build {key}:\n{cause}")
+    raise cause
+
+
+def _instantiate_as(cls: type[T], node: dict[str, Any], key: str, hint: str) -> T:
+    """Builds a node, and refuses the result with the hint unless it is an instance of `cls`."""
+    instance = instantiate(node, key)
+    if not isinstance(instance, cls):
+        raise Refused(
+            f"{key}._target_={node['_target_']} gives a {type(instance).__name__}, "
+            f"not a {cls.__name__}.\n{hint}"
+        )
+    return instance
+
+
+def _check_node(node: Any, key: str) -> None:
+    """Refuses any target in a node that does not import, or does not take its arguments."""
+    if isinstance(node, list):
+        for number, child in enumerate(node):
+            _check_node(child, f"{key}.{number}")
+    elif isinstance(node, dict):
+        for name, child in node.items():
+            _check_node(child, f"{key}.{name}")
+        if isinstance(node.get("_target_"), str):
+            target = _import_callable(node["_target_"], f"{key}._target_")
+            _check_arguments(target, node, key)
+
+
+def _check_arguments(target: Callable[..., Any], node: dict[str, Any], key: str) -> None:
+    try:
+        signature = inspect.signature(target)
+    except ValueError:  # A built-in may have none.
+        return
+    arguments = {name: value for name, value in node.items() if not _is_hydra_keyword(name)}
+    bind = signature.bind
+    if node.get("_partial_"):
+        bind = signature.bind_partial
+    try:
+        bind(*node.get("_args_", ()), **arguments)
+    except TypeError as error:
+        raise Refused(
+            f"{key} does not fit {node['_target_']}({', '.join(signature.parameters)}): {error}.\n"
+            f"Add an argument with +{key}.NAME=VALUE, or remove one with ~{key}.NAME."
+        ) from None
+
+
+def _is_hydra_keyword(name: str) -> bool:
+    return name.startswith("_") and name.endswith("_")
+
+
+def _import_callable(path: str, key: str) -> Callable[..., Any]:
+    """Returns the class or function at a dotted path, which is the value of the config's `key`.
+
+    Any other error inside the user's module is not a refusal, and keeps its traceback.
+    """
+    names = path.split(".")
+    target: Any = None
+    for depth, name in enumerate(names):
+        try:
+            if depth > 0 and hasattr(target, name):
+                target = getattr(target, name)
+            else:
+                target = importlib.import_module(".".join(names[: depth + 1]))
+        except ModuleNotFoundError as error:
+            raise _does_not_import(path, key, depth, error) from None
+        except (ValueError, TypeError):
+            if all(part.isidentifier() for part in names):
+                raise
+            raise Refused(
+                f"{key}={path} is not a dotted path.\nWrite it as module.Class."
+            ) from None
+    if not callable(target):
+        raise Refused(
+            f"{key}={path} is a {type(target).__name__}.\nName a class or a function in it."
+        )
+    return target
+
+
+def _does_not_import(path: str, key: str, depth: int, error: ModuleNotFoundError) -> Refused:
+    """Returns the refusal for a dotted path whose name number `depth`, from 0, failed to import."""
+    is_part_of_path = f"{path}.".startswith(f"{error.name}.")
+    if not is_part_of_path:
+        return Refused(
+            f"{key}={path} does not import: it needs {error.name}.\nInstall that package."
+        )
+    names = path.split(".")
+    if depth == 0:
+        reason = f"there is no module {names[0]}"
+    else:
+        reason = f"{'.'.join(names[:depth])} has no {names[depth]}"
+    return Refused(
+        f"{key}={path} does not import: {reason}.\n"
+        "Check the spelling; the current directory is importable."
     )
-    return made

@@ -1,4 +1,4 @@
-"""`init_from` and `freeze`."""
+"""Starts a module from pretrained weights (`init_from`), and freezes parameters (`freeze`)."""
 
 import fnmatch
 import re
@@ -9,78 +9,115 @@ from torch import nn
 
 from trainer_app.errors import Refused
 
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-_SHOWN = 8
+# What torch.compile puts into a tensor's name, at its start or after a dot.
+_COMPILE_PREFIX = re.compile(r"(?<![^.])_orig_mod\.")
+# The keys under which training scripts commonly save a state dict.
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
+_MAX_LISTED_NAMES = 8
+
+Tensors = dict[str, torch.Tensor]
 
 
-def _tensors(content: dict[str, Any]) -> dict[str, torch.Tensor]:
-    inner = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
-    state = next((each for each in inner if isinstance(each, dict)), content)
+def load_weights(module: nn.Module, content: dict[str, Any], path: str) -> str:
+    """Loads the tensors that fit the module, and returns a report that names those that did not.
+
+    `content` is what the file at `path` holds. A tensor fits if its name and its shape match.
+    """
+    state_dict = module.state_dict()
+    real_names = {_without_compile_prefix(name): name for name in state_dict}
+    in_module = {name: state_dict[real_name] for name, real_name in real_names.items()}
+    in_file = _find_tensors(content)
+
+    candidates = _possible_namings(in_file, module)
+    given = max(candidates, key=lambda candidate: len(_fitting(candidate, in_module)))
+    fitting = _fitting(given, in_module)
+    if not fitting:
+        raise Refused(
+            f"init_from={path} has no tensor that fits the model.\n"
+            f"It has {_listed(list(in_file)) or 'none'}; the model has {_listed(list(in_module))}. "
+            "Give a file of this model."
+        )
+    module.load_state_dict({real_names[name]: given[name] for name in fitting}, strict=False)
+    headline = f"{len(fitting)} of {len(in_module)} tensors from {path}"
+    return "\n".join([headline, *_describe_leftovers(given, in_module, fitting)])
+
+
+def freeze(module: nn.Module, patterns: list[str]) -> None:
+    """Turns off the gradients of the parameters that match a glob pattern, or lie below a match."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matches = [name for name in parameters if _matches(name, pattern)]
+        if not matches:
+            parents = dict.fromkeys(name.rpartition(".")[0] or name for name in parameters)
+            raise Refused(
+                f"freeze holds {pattern}, which matches no parameter.\n"
+                f"The model has {_listed(list(parents))}."
+            )
+        for name in matches:
+            parameters[name].requires_grad_(False)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + ".*")
+
+
+def _without_compile_prefix(name: str) -> str:
+    return _COMPILE_PREFIX.sub("", name)
+
+
+def _find_tensors(content: dict[str, Any]) -> Tensors:
+    """Returns the tensors of a file that is a state dict, or that holds one."""
+    state_dict = content
+    for key in _STATE_DICT_KEYS:
+        if isinstance(content.get(key), dict):
+            state_dict = content[key]
+            break
     return {
-        _COMPILED.sub("", str(key)): value
-        for key, value in state.items()
+        _without_compile_prefix(str(name)): value
+        for name, value in state_dict.items()
         if isinstance(value, torch.Tensor)
     }
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (
-        f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    )
+def _possible_namings(tensors: Tensors, module: nn.Module) -> list[Tensors]:
+    """Returns the tensors under each set of names that they may have in the module.
+
+    They may be named as they were saved, or without DDP's prefix, or be the state of one of the
+    module's children, as a bare network's is.
+    """
+    unwrapped = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+    namings = [tensors, unwrapped]
+    for child_name, _ in module.named_children():
+        namings.append({f"{child_name}.{name}": tensor for name, tensor in unwrapped.items()})
+    return namings
 
 
-def load_weights(module: nn.Module, content: dict[str, Any], path: str) -> str:
-    """Loads the tensors that fit, and says which did not."""
-    own = {_COMPILED.sub("", name): (name, value) for name, value in module.state_dict().items()}
-    given = _tensors(content)
-    # As saved; without DDP's prefix; or as the state of one of the module's children, such as a bare network's.
-    bare = {name.removeprefix("module."): value for name, value in given.items()}
-    readings = [
-        given,
-        bare,
-        *({f"{child}.{n}": v for n, v in bare.items()} for child, _ in module.named_children()),
-    ]
-
-    def fitting(state: dict[str, torch.Tensor]) -> list[str]:
-        return [
-            name
-            for name, value in state.items()
-            if name in own and getattr(own[name][1], "shape", None) == value.shape
-        ]
-
-    state = max(readings, key=lambda reading: len(fitting(reading)))
-    fits = set(fitting(state))
-    if not fits:
-        raise Refused(
-            f"init_from={path} has no tensor that fits the model.\n"
-            f"It has {_listed(list(given)) or 'none'}; the model has {_listed(list(own))}. Give a file of this model."
-        )
-    module.load_state_dict({own[name][0]: state[name] for name in fits}, strict=False)
-    left = {
-        "missing": [name for name in own if name not in state],
-        "unexpected": [name for name in state if name not in own],
-        "misshapen": [
-            f"{name} {tuple(value.shape)} for {tuple(own[name][1].shape)}"
-            for name, value in state.items()
-            if name in own and name not in fits
-        ],
+def _fitting(given: Tensors, in_module: dict[str, Any]) -> set[str]:
+    """Returns the names of the given tensors that the module has, with the same shape."""
+    return {
+        name
+        for name, tensor in given.items()
+        if getattr(in_module.get(name), "shape", None) == tensor.shape
     }
-    lines = [f"{kind}: {_listed(names)}" for kind, names in left.items() if names]
-    return "\n".join([f"{len(fits)} of {len(own)} tensors from {path}", *lines])
 
 
-def freeze(module: nn.Module, patterns: list[str]) -> None:
-    named = list(module.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        chosen = [
-            p
-            for name, p in named
-            if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + ".*")
-        ]
-        if not chosen:
-            modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name, _ in named))
-            raise Refused(
-                f"freeze holds {pattern}, which matches no parameter.\nThe model has {_listed(modules)}."
-            )
-        for parameter in chosen:
-            parameter.requires_grad_(False)
+def _describe_leftovers(given: Tensors, in_module: dict[str, Any], fitting: set[str]) -> list[str]:
+    """Returns a line for each way in which tensors were not loaded."""
+    missing = [name for name in in_module if name not in given]
+    unexpected = []
+    misshapen = []
+    for name, tensor in given.items():
+        if name not in in_module:
+            unexpected.append(name)
+        elif name not in fitting:
+            misshapen.append(f"{name} {tuple(tensor.shape)} for {tuple(in_module[name].shape)}")
+    leftovers = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
+    return [f"{kind}: {_listed(names)}" for kind, names in leftovers.items() if names]
+
+
+def _listed(names: list[str]) -> str:
+    """Returns the first few names with commas between them, and how many more there are."""
+    text = ", ".join(names[:_MAX_LISTED_NAMES])
+    if len(names) > _MAX_LISTED_NAMES:
+        text += f" and {len(names) - _MAX_LISTED_NAMES} more"
+    return text

@@ -1,4 +1,7 @@
-"""A checkpoint's content as plain data, and as a copy that training can run on past."""
+"""Turns a checkpoint's content into plain data, and copies it so that training can go on.
+
+Plain data is what `torch.load(weights_only=True)` opens.
+"""
 
 import copy
 from collections import defaultdict
@@ -11,114 +14,146 @@ from omegaconf import OmegaConf
 
 from trainer_app.config import secrets
 
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_PLAIN = (type(None), bool, int, float, str, bytes, torch.Tensor, torch.dtype, torch.device)
+_HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+_HYPERPARAMETER_TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
+_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.Tensor, torch.dtype, torch.device)
 
 
-def _plain(value: Any) -> Any:
-    """Raises TypeError for what `torch.load(weights_only=True)` would refuse."""
-    if OmegaConf.is_config(value):
-        value = OmegaConf.to_container(value, resolve=True)
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    if type(value) not in _PLAIN:
-        raise TypeError(value)
-    return value
+# Plain data
 
 
 def is_plain_data(value: Any) -> bool:
-    """Whether `torch.load(weights_only=True)` would open it."""
+    """Returns whether a value is plain data, or can be turned into it."""
     try:
-        _plain(value)
+        _to_plain_data(value)
     except TypeError:
         return False
     return True
 
 
 def simplify(checkpoint: dict[str, Any]) -> list[str]:
-    """Leaves out the hyperparameters that are not plain data, and returns their names."""
+    """Turns the checkpoint's hyperparameters into plain data in place, with secrets masked.
+
+    It leaves out those for which that is not possible, and returns their names.
+    """
     left_out = []
-    for key in filter(checkpoint.__contains__, _HYPERPARAMETERS):
+    for key in _HYPERPARAMETER_KEYS:
+        if key not in checkpoint:
+            continue
         kept = {}
         for name, value in checkpoint[key].items():
             try:
-                kept[name] = secrets.mask(_plain(value))
+                kept[name] = secrets.mask(_to_plain_data(value))
             except TypeError:
                 left_out.append(str(name))
         checkpoint[key] = kept
-    for key in "hparams_type", "datamodule_hparams_type":
+    for key in _HYPERPARAMETER_TYPE_KEYS:
         checkpoint.pop(key, None)
     return left_out
 
 
+def _to_plain_data(value: Any) -> Any:
+    """Returns the value as plain data, or raises TypeError."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping):
+        return {_to_plain_data(key): _to_plain_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_to_plain_data(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_to_plain_data(item) for item in value)
+    if type(value) not in _PLAIN_TYPES:
+        raise TypeError(value)
+    return value
+
+
+# Copies
+
+
 def rebuilt(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """A deep copy with each tensor changed, and with Python's numbers for NumPy's."""
+    """Returns a deep copy with `change(tensor)` in the place of each tensor.
+
+    NumPy's scalars become Python's.
+    """
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
-        made = copy.copy(value)  # keeps a state dict's class and its _metadata
+        new_dict = copy.copy(value)  # This keeps a state dict's class and its _metadata.
         for key, item in value.items():
-            made[key] = rebuilt(item, change)
-        return made
+            new_dict[key] = rebuilt(item, change)
+        return new_dict
     if type(value) in (list, tuple):
         return type(value)(rebuilt(item, change) for item in value)
-    return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    return copy.deepcopy(value)
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    rebuilt(value, found.append)
-    return found
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-    )
-
-
-def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _buffer(tensor: torch.Tensor) -> torch.Tensor:
-    with torch.cuda.device_of(
-        tensor
-    ):  # in a new thread, pinning would start the first GPU, which may be another's
-        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    """Returns the tensors in nested dicts, lists and tuples, in their order."""
+    collected: list[torch.Tensor] = []
+    rebuilt(value, collected.append)
+    return collected
 
 
 class Copier:
-    """Holds one copy on the host, and reuses its memory: fresh pages cost many times more than the copying."""
+    """Copies checkpoints to the CPU, each into the memory of the one before.
+
+    Fresh pages cost many times more than the copying does. So a copy is valid only until the next.
+    """
 
     def __init__(self) -> None:
-        self._buffers: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
+        self._buffers: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)  # by `_buffer_kind`
 
     def reserve(self, state: list[torch.Tensor]) -> None:
-        """Takes the pages for a copy of these. It reads no value, so training may go on beside it."""
-        for tensor in filter(_is_plain, state):
-            self._buffers[_form(tensor)].append(_buffer(tensor).zero_())
+        """Takes the pages for a copy of these tensors.
+
+        It reads none of their values, so training may go on beside it.
+        """
+        for tensor in state:
+            if _fits_a_buffer(tensor):
+                self._buffers[_buffer_kind(tensor)].append(_new_buffer(tensor).zero_())
 
     def copy(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        spare, self._buffers = self._buffers, defaultdict(list)
-        copies: dict[Any, torch.Tensor] = {}  # tied weights stay one tensor
+        """Returns a deep copy with its tensors on the CPU. Tied weights stay one tensor."""
+        free_buffers = self._buffers
+        self._buffers = defaultdict(list)
+        copies: dict[Any, torch.Tensor] = {}  # by the memory that they are a copy of
 
-        def one(tensor: torch.Tensor) -> torch.Tensor:
-            if not _is_plain(tensor):
+        def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            if not _fits_a_buffer(tensor):
                 return tensor.detach().to("cpu", copy=True)
-            form = _form(tensor)
-            key = tensor.device, tensor.data_ptr(), form
-            if key not in copies:
-                buffer = spare[form].pop() if spare[form] else _buffer(tensor)
-                self._buffers[form].append(buffer)
-                copies[key] = buffer.copy_(tensor.detach(), non_blocking=True)
-            return copies[key]
+            kind = _buffer_kind(tensor)
+            memory = (tensor.device, tensor.data_ptr(), kind)
+            if memory not in copies:
+                if not free_buffers[kind]:
+                    free_buffers[kind].append(_new_buffer(tensor))
+                buffer = free_buffers[kind].pop()
+                self._buffers[kind].append(buffer)
+                copies[memory] = buffer.copy_(tensor.detach(), non_blocking=True)
+            return copies[memory]
 
-        made: dict[str, Any] = rebuilt(checkpoint, one)
+        copied: dict[str, Any] = rebuilt(checkpoint, copy_tensor)
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return made
+            torch.cuda.synchronize()  # The copies from a GPU did not block.
+        return copied
+
+
+def _fits_a_buffer(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor is an ordinary one, which `copy_` reproduces in full."""
+    if type(tensor) is not torch.Tensor:
+        return False
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _buffer_kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Returns what tensors must have in common for one buffer to serve each of them."""
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _new_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    # In a new thread, pinning would otherwise start the first GPU, which may be another rank's.
+    with torch.cuda.device_of(tensor):
+        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pytorch_lightning as pl
@@ -9,114 +10,160 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-Groups = list[
-    list[str | None]
-]  # the names of each group's parameters; None for one that is not the module's
-_SET_BY_SCHEDULERS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
-_MOVING = ("last_epoch", "_step_count", "_last_lr")
+Groups = list[list[str | None]]
+"""The names of the parameters in each group. A parameter that is not the module's has None."""
+
+# The keys of a parameter group that schedulers write.
+_SCHEDULED_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+# The keys of a scheduler's state dict that say how far it has come, rather than what it does.
+_PROGRESS_KEYS = ("last_epoch", "_step_count", "_last_lr")
 
 
 def group_names(optimizer: Optimizer, module: torch.nn.Module) -> Groups:
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
-    return [
-        [names.get(id(parameter)) for parameter in group["params"]]
-        for group in optimizer.param_groups
-    ]
+    """Returns the names that the parameters in the optimizer's groups have in the module."""
+    names_by_id = {id(parameter): name for name, parameter in module.named_parameters()}
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append([names_by_id.get(id(parameter)) for parameter in group["params"]])
+    return groups
 
 
 def regroup(optimizer: Optimizer, module: torch.nn.Module, saved: Groups) -> None:
-    """Gives the optimizer the groups that it had, as after a hook that added unfrozen layers to it."""
-    parameters = dict(module.named_parameters())
-    are_known = all(name in parameters for names in saved for name in names)
-    if not are_known or group_names(optimizer, module) == saved:
+    """Gives the optimizer the groups that it had, as after a hook that added unfrozen layers.
+
+    It does nothing if any of the saved parameters is not the module's.
+    """
+    parameters: dict[str | None, torch.nn.Parameter] = dict(module.named_parameters())
+    are_all_known = all(name in parameters for names in saved for name in names)
+    if not are_all_known or group_names(optimizer, module) == saved:
         return
-    groups = optimizer.param_groups
-    del groups[len(saved) :]
-    for group, names in zip(groups, saved, strict=False):
-        group["params"] = [parameters[name or ""] for name in names]
-    for names in saved[len(groups) :]:
-        optimizer.add_param_group({"params": [parameters[name or ""] for name in names]})
+    del optimizer.param_groups[len(saved) :]
+    for number, names in enumerate(saved):
+        members = [parameters[name] for name in names]
+        if number < len(optimizer.param_groups):
+            optimizer.param_groups[number]["params"] = members
+        else:
+            optimizer.add_param_group({"params": members})
 
 
 def load(pairs: Sequence[tuple[Optimizer, dict[str, Any]]]) -> None:
-    """Loads each optimizer's state into the containers that it has.
+    """Loads each optimizer's state dict into the lists and dicts that the optimizer has now.
 
-    `load_state_dict` makes new ones, which would part a wrapper such as SAM from the optimizer that shares them.
+    `load_state_dict` makes new ones, which would part a wrapper such as SAM from the inner
+    optimizer that shares them.
     """
-    containers = [
-        (optimizer.param_groups, list(optimizer.param_groups), optimizer.state)
-        for optimizer, _ in pairs
-    ]
-    for optimizer, saved in pairs:
-        optimizer.load_state_dict(saved)
-    for (optimizer, _), (group_list, groups, state) in zip(pairs, containers, strict=True):
-        if optimizer.param_groups is not group_list:
-            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-                group.update(loaded)
-            optimizer.param_groups = group_list
-        if optimizer.state is not state:
-            state.clear()
-            state.update(optimizer.state)
-            optimizer.state = state
+    containers = [_Containers(optimizer) for optimizer, _ in pairs]
+    for optimizer, state_dict in pairs:
+        optimizer.load_state_dict(state_dict)
+    for container in containers:
+        container.put_back()
+
+
+class _Containers:
+    """Remembers the objects that are an optimizer's `param_groups`, its groups and its `state`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._group_list = optimizer.param_groups
+        self._groups = list(optimizer.param_groups)
+        self._state = optimizer.state
+
+    def put_back(self) -> None:
+        """Gives the optimizer those objects again, with the content that it has now."""
+        optimizer = self._optimizer
+        if optimizer.param_groups is not self._group_list:
+            for group, loaded_group in zip(self._groups, optimizer.param_groups, strict=True):
+                group.update(loaded_group)
+            optimizer.param_groups = self._group_list
+        if optimizer.state is not self._state:
+            self._state.clear()
+            self._state.update(optimizer.state)
+            optimizer.state = self._state
 
 
 def settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """A copy of its groups, without their parameters."""
-    groups = [
-        {key: value for key, value in group.items() if key != "params"}
-        for group in optimizer.param_groups
-    ]
+    """Returns a copy of the optimizer's groups, without their parameters."""
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append({key: value for key, value in group.items() if key != "params"})
     return copy.deepcopy(groups)
 
 
+@dataclass(frozen=True)
+class _Schedule:
+    """A scheduler, and its state dict as the config made it."""
+
+    scheduler: Any
+    initial_state: dict[str, Any]
+
+    @property
+    def follows_step_count(self) -> bool:
+        """Whether the rate depends only on how often the scheduler has stepped."""
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            return False
+        return isinstance(self.scheduler, LRScheduler)
+
+    @property
+    def may_differ_from_loaded(self) -> bool:
+        """Whether the config may give another curve than the state that has been loaded does."""
+        if "lr_lambdas" in self.initial_state:
+            return True  # The constants of a function, such as the run's length, are in no state.
+        loaded_state = self.scheduler.state_dict()
+        keys = [key for key in self.initial_state if key not in _PROGRESS_KEYS]
+        return not all(loaded_state.get(key) == self.initial_state[key] for key in keys)
+
+
 class Schedules:
-    """The optimizers' settings and the schedulers as the config makes them, before any state is loaded."""
+    """Remembers the optimizers' settings and the schedulers' states as the config makes them.
+
+    Make it before any state is loaded.
+    """
 
     def __init__(self, trainer: pl.Trainer) -> None:
-        self._groups = [(optimizer, settings(optimizer)) for optimizer in trainer.optimizers]
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._schedulers = [
-            (scheduler, copy.deepcopy(scheduler.state_dict())) for scheduler in schedulers
+        self._settings = [(optimizer, settings(optimizer)) for optimizer in trainer.optimizers]
+        self._schedules = [
+            _Schedule(config.scheduler, copy.deepcopy(config.scheduler.state_dict()))
+            for config in trainer.lr_scheduler_configs
         ]
 
     def run_up(self, trainer: pl.Trainer, other_model: bool) -> None:
-        """Loading put the old rates and lengths back. This runs the new schedule up to the present step instead.
+        """Runs the config's schedules from their start up to the present step.
 
-        With `other_model`, the optimizers also take their new settings.
+        Call it after loading, which has put the old rates and lengths back. With `other_model`,
+        the optimizers also take all their settings from the config.
         """
-        in_use = [config.scheduler for config in trainer.lr_scheduler_configs]
-        for optimizer, groups in self._groups:
-            own = [
-                (each, fresh)
-                for each, fresh in self._schedulers
-                if each.optimizer is optimizer and each in in_use
+        schedulers_in_use = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for optimizer, initial_groups in self._settings:
+            schedules = [
+                schedule
+                for schedule in self._schedules
+                if schedule.scheduler.optimizer is optimizer
+                and schedule.scheduler in schedulers_in_use
             ]
-            by_count = [
-                (each, fresh, each.last_epoch) for each, fresh in own if _follows_the_count(each)
-            ]
-            reshaped = len(by_count) == len(own) and not all(
-                _has_same_shape(each, fresh) for each, fresh in own
-            )
-            if not (other_model or reshaped) or len(groups) != len(optimizer.param_groups):
+            if not (other_model or _need_replay(schedules)):
                 continue
-            for group, fresh_group in zip(optimizer.param_groups, groups, strict=True):
-                keys = fresh_group if other_model else fresh_group.keys() & _SET_BY_SCHEDULERS
-                group.update({key: fresh_group[key] for key in keys})
-            for scheduler, fresh, _ in by_count:
-                scheduler.load_state_dict(fresh)
-            for step in range(max((done for _, _, done in by_count), default=0)):
-                for scheduler, _, done in by_count:
-                    if step < done:
-                        scheduler.step()
+            if len(initial_groups) != len(optimizer.param_groups):
+                continue
+            for group, initial_group in zip(optimizer.param_groups, initial_groups, strict=True):
+                for key, value in initial_group.items():
+                    if other_model or key in _SCHEDULED_KEYS:
+                        group[key] = value
+            _replay([schedule for schedule in schedules if schedule.follows_step_count])
 
 
-def _follows_the_count(scheduler: Any) -> bool:
-    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
-
-
-def _has_same_shape(scheduler: Any, fresh: dict[str, Any]) -> bool:
-    """Whether the length plays no part in it. A function's constants are not in its state, so it may."""
-    if "lr_lambdas" in fresh:
+def _need_replay(schedules: list[_Schedule]) -> bool:
+    """Returns whether one optimizer's schedules can all be replayed, and any may have changed."""
+    if not all(schedule.follows_step_count for schedule in schedules):
         return False
-    saved = scheduler.state_dict()
-    return all(saved.get(key) == value for key, value in fresh.items() if key not in _MOVING)
+    return any(schedule.may_differ_from_loaded for schedule in schedules)
+
+
+def _replay(schedules: list[_Schedule]) -> None:
+    """Resets the schedulers, and steps them in turn as often as each had stepped."""
+    step_counts = [schedule.scheduler.last_epoch for schedule in schedules]
+    for schedule in schedules:
+        schedule.scheduler.load_state_dict(schedule.initial_state)
+    for step in range(max(step_counts, default=0)):
+        for schedule, step_count in zip(schedules, step_counts, strict=True):
+            if step < step_count:
+                schedule.scheduler.step()

@@ -1,4 +1,8 @@
-"""Finds the objects that hold a run's state, and their attributes, from the module, the callbacks and the data."""
+"""Finds the objects that hold a run's state, and lists their attributes.
+
+The search starts from roots, such as the module, the callbacks and the data sets. An object that
+it looks inside is called an owner.
+"""
 
 import enum
 import inspect
@@ -6,7 +10,7 @@ import site
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType, SimpleNamespace
@@ -22,14 +26,13 @@ from torchmetrics import Metric, MetricCollection, SumMetric
 
 from trainer_app.compat.torch import hook_count
 
-DATA_ROOTS = ("data.", "train_", "val_")  # how the names of the roots that are data begin
-_LONGEST = 1000  # items of a list or a dict in which to look for objects
-_TRAINER_SETTINGS = (
-    "gradient_clip_val",
-    "check_val_every_n_epoch",
-    "limit_val_batches",
-)  # that hooks adjust
-_HOLD_STATE = (
+# How the paths of the roots that are data begin.
+DATA_ROOTS = ("data.", "train_", "val_")
+# A list or a dict with more items than this is not searched for owners.
+_MAX_SEARCHED_ITEMS = 1000
+# The only attributes of the Trainer that are tracked: the settings that hooks adjust.
+_TRAINER_SETTINGS = ("gradient_clip_val", "check_val_every_n_epoch", "limit_val_batches")
+_OWNER_TYPES = (
     pl.Trainer,
     nn.Module,
     torch.optim.Optimizer,
@@ -38,153 +41,203 @@ _HOLD_STATE = (
     SimpleNamespace,
     AttributeDict,
 )
-# Lightning's own callbacks save what they need. An iterable is read again up to its position, from its first state.
-_NEVER = (
+_NEVER_OWNER_TYPES = (
     type,
     ModuleType,
     LightningOptimizer,
-    IterableDataset,
+    torch.Tensor,
+    tuple,  # A named tuple cannot be assigned to.
+    enum.Enum,  # Its members are constant.
+    IterableDataset,  # A resume reads it again up to its position, from its first state.
+    # Lightning's own callbacks save what they need.
     pl.callbacks.Checkpoint,
     pl.callbacks.ProgressBar,
     pl.callbacks.Timer,
 )
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
 
 
 @dataclass(frozen=True)
 class Owner:
-    path: str  # such as model.encoder, or callbacks.ema.shadow
+    """An object whose attributes are tracked.
+
+    Attributes:
+        path: How it is reached from a root, such as "model.encoder" or "callbacks.ema.shadow".
+        item: The object itself.
+        attributes: Its tracked attributes by name.
+        is_data: Whether it is a data module, a data set or a sampler, or was reached through one.
+    """
+
+    path: str
     item: Any
     attributes: dict[str, Any]
-    is_data: bool  # it is a data set or a sampler, or was reached through one
+    is_data: bool
 
 
-@cache
-def _is_the_users(kind: type) -> bool:
-    """Whether the class is part of the user's project, and not of an installed library or of ours."""
-    if kind.__module__.partition(".")[0] == "trainer_app":
-        return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return file is not None and not file.startswith(_LIBRARIES)
+def walk(roots: dict[str, Any]) -> list[Owner]:
+    """Returns each owner that can be reached from the roots, which are given by their paths.
+
+    An owner comes once, under its shortest path from the first root that reaches it.
+    """
+    owners: dict[int, Owner] = {}
+    for root_path, root in roots.items():
+        queue = deque([(root_path, root, root_path.startswith(DATA_ROOTS))])
+        while queue:
+            path, item, is_inside_data = queue.popleft()
+            if id(item) in owners or not _holds_state(item):
+                continue
+            is_data = is_inside_data or isinstance(item, Dataset | Sampler)
+            owner = Owner(path, item, _attributes(item), is_data)
+            owners[id(item)] = owner
+            for child_path, child in _children(owner):
+                queue.append((child_path, child, is_data))
+    return list(owners.values())
 
 
-def _holds_state(item: Any) -> bool:
-    """Whether to look inside an object. A library's inner state, such as a connection's, is not ours to restore."""
-    kind: type = type(item)
-    if not (kind.__dictoffset__ or hasattr(kind, "__slots__")) or isinstance(
-        item, (*_NEVER, torch.Tensor)
-    ):
-        return False
-    if isinstance(
-        item, tuple | enum.Enum
-    ):  # a named tuple cannot be assigned to, and an enum's members are constant
-        return False
-    if isinstance(item, pl.Callback):
-        return not kind.__module__.startswith("pytorch_lightning.")
-    return isinstance(item, _HOLD_STATE) or hasattr(kind, "state_dict") or _is_the_users(kind)
-
-
-@cache
-def _framework_names(kind: type) -> frozenset[str]:
-    """The attributes that instances get from their base class, which manages them itself."""
-    names = {"_hparams", "_hparams_initial", "_hparams_name"}
-    if issubclass(kind, nn.Module):
-        names |= vars(nn.Module()).keys() - {"training"}
-    if issubclass(kind, pl.LightningModule):
-        names |= vars(pl.LightningModule()).keys() - {"training"}
-    if issubclass(kind, pl.LightningDataModule):
-        names |= vars(pl.LightningDataModule()).keys()
-    if issubclass(kind, nn.RNNBase):
-        names |= {"_flat_weights", "_flat_weight_refs"}
-    if issubclass(kind, Metric):
-        bare = SumMetric()
-        names |= vars(bare).keys() - bare.metric_state.keys() - {"training"}
-    if issubclass(kind, MetricCollection):
-        names |= vars(MetricCollection([SumMetric()])).keys()
-    if issubclass(kind, torch.optim.Optimizer):
-        names |= vars(torch.optim.SGD([torch.zeros(1)])).keys()
-    return frozenset(names)
-
-
-@cache
-def _slot_names(kind: type) -> list[str]:
-    members = [
-        (name, each)
-        for base in kind.__mro__
-        for name, each in vars(base).items()
-        if not name.startswith("__")
-    ]
-    return [name for name, each in members if inspect.ismemberdescriptor(each)]
-
-
-@cache
-def _count(number: int) -> range:
-    """Stands for so many things that no checkpoint can hold. It is the same object for the same number."""
-    return range(number)
-
-
-def _instance_attributes(item: Any) -> dict[str, Any]:
-    """Those in its dict or its slots, less its own methods, which Lightning leaves there after redirecting one."""
-    kind: type = type(item)
-    found = {name: getattr(item, name) for name in _slot_names(kind) if hasattr(item, name)}
-    found |= getattr(item, "__dict__", {})
-    return {
-        name: value
-        for name, value in found.items()
-        if not (inspect.ismethod(value) and value.__name__ == name)
-    }
-
-
-def _attributes(item: Any) -> dict[str, Any]:
-    if isinstance(item, pl.Trainer):
-        return {name: getattr(item, name) for name in _TRAINER_SETTINGS}
-    if isinstance(item, AttributeDict):
-        return {name: value for name, value in item.items() if isinstance(name, str)}
-    kind: type = type(item)
-    hidden = _framework_names(kind)
-    found = {
-        name: value for name, value in _instance_attributes(item).items() if name not in hidden
-    }
-    if isinstance(item, pl.LightningModule | pl.LightningDataModule):
-        found["hparams"] = item.hparams  # made at its first use
-    if isinstance(item, Metric):
-        found = {name: value for name, value in found.items() if name not in item.metric_state}
-    if isinstance(item, nn.Module):
-        tensors = dict(item.named_parameters(recurse=False)) | dict(
-            item.named_buffers(recurse=False)
-        )
-        # Pruning, weight_norm and spectral_norm compute such a tensor from the parameters at each forward pass.
-        computed = {name.rpartition("_")[0] for name in tensors if name.endswith(("_orig", "_g"))}
-        found = {name: value for name, value in found.items() if name not in computed}
-        found |= tensors | dict(item.named_children())
-        if hooks := hook_count(item):
-            found["(hooks)"] = _count(hooks)
-    return found
-
-
-def _members(path: str, value: Any, is_data: bool) -> Iterator[tuple[str, Any]]:
-    """The value itself, and the items of a short list or dict, each with its path."""
-    yield path, value
-    if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            is_sample = is_data and not isinstance(item, Dataset | Sampler)
+def _children(owner: Owner) -> Iterator[tuple[str, Any]]:
+    """Yields the path and value of each attribute, and of the items of a short list or dict."""
+    for name, value in owner.attributes.items():
+        path = f"{owner.path}.{name}"
+        yield path, value
+        for key, item in _items_to_search(value):
+            is_sample = owner.is_data and not isinstance(item, Dataset | Sampler)
             if isinstance(key, int | str) and not is_sample:
                 yield f"{path}.{key}", item
 
 
-def walk(roots: dict[str, Any]) -> list[Owner]:
-    """Each object that can be reached from the roots, once: under its shortest path from the first root that has it."""
-    found: dict[int, Owner] = {}
-    for root_path, root in roots.items():
-        waiting = deque([(root_path, root, root_path.startswith(DATA_ROOTS))])
-        while waiting:
-            path, item, is_data = waiting.popleft()
-            if id(item) in found or not _holds_state(item):
-                continue
-            is_data = is_data or isinstance(item, Dataset | Sampler)
-            owner = found[id(item)] = Owner(path, item, _attributes(item), is_data)
-            for name, value in owner.attributes.items():
-                waiting.extend(
-                    (*member, is_data) for member in _members(f"{path}.{name}", value, is_data)
-                )
-    return list(found.values())
+def _items_to_search(value: Any) -> Iterable[tuple[Any, Any]]:
+    if not isinstance(value, list | tuple | dict) or len(value) > _MAX_SEARCHED_ITEMS:
+        return ()
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value)
+
+
+# Which objects are owners
+
+
+def _holds_state(item: Any) -> bool:
+    """Returns whether to look inside an object.
+
+    The inner state of a library's object, such as a connection, is not for a resume to restore.
+    """
+    cls: type = type(item)
+    has_attributes = cls.__dictoffset__ != 0 or hasattr(cls, "__slots__")
+    if not has_attributes or isinstance(item, _NEVER_OWNER_TYPES):
+        return False
+    if isinstance(item, pl.Callback):
+        return not cls.__module__.startswith("pytorch_lightning.")
+    return isinstance(item, _OWNER_TYPES) or hasattr(cls, "state_dict") or _is_user_class(cls)
+
+
+@cache
+def _is_user_class(cls: type) -> bool:
+    """Returns whether a class is of the user's project, and not of this or an installed package."""
+    if cls.__module__.partition(".")[0] == "trainer_app":
+        return False
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return file is not None and not file.startswith(_LIBRARY_FOLDERS)
+
+
+# Which of their attributes are tracked
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    """Returns an owner's tracked attributes by name."""
+    if isinstance(item, pl.Trainer):
+        return {name: getattr(item, name) for name in _TRAINER_SETTINGS}
+    if isinstance(item, AttributeDict):
+        return {name: value for name, value in item.items() if isinstance(name, str)}
+    cls: type = type(item)
+    attributes = _without(_instance_attributes(item), _framework_names(cls))
+    if isinstance(item, pl.LightningModule | pl.LightningDataModule):
+        attributes["hparams"] = item.hparams  # Lightning makes it at its first use.
+    if isinstance(item, Metric):
+        attributes = _without(attributes, item.metric_state)
+    if isinstance(item, nn.Module):
+        attributes = _with_module_members(attributes, item)
+    return attributes
+
+
+def _with_module_members(attributes: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """Returns the attributes with a module's own parameters, buffers, children and hooks added."""
+    tensors = dict(module.named_parameters(recurse=False))
+    tensors.update(module.named_buffers(recurse=False))
+    # Pruning, weight_norm and spectral_norm compute `weight` from `weight_orig` or `weight_g` at
+    # each forward pass, so it is no state.
+    computed = {name.rpartition("_")[0] for name in tensors if name.endswith(("_orig", "_g"))}
+    attributes = _without(attributes, computed)
+    attributes.update(tensors)
+    attributes.update(module.named_children())
+    hooks = hook_count(module)
+    if hooks:
+        attributes["(hooks)"] = _placeholder_of_length(hooks)
+    return attributes
+
+
+def _without(attributes: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in names}
+
+
+@cache
+def _placeholder_of_length(length: int) -> range:
+    """Returns an object that stands for so many things which no checkpoint can hold.
+
+    It is the same object for the same length, so its mark changes only when their number does.
+    """
+    return range(length)
+
+
+def _instance_attributes(item: Any) -> dict[str, Any]:
+    """Returns the attributes in an object's `__slots__` and `__dict__`, without its own methods.
+
+    Lightning leaves a method there after it has redirected it for a while.
+    """
+    cls: type = type(item)
+    attributes = {name: getattr(item, name) for name in _slot_names(cls) if hasattr(item, name)}
+    attributes.update(getattr(item, "__dict__", {}))
+    return {
+        name: value
+        for name, value in attributes.items()
+        if not (inspect.ismethod(value) and value.__name__ == name)
+    }
+
+
+@cache
+def _slot_names(cls: type) -> list[str]:
+    """Returns the names in the `__slots__` of a class and of its bases."""
+    names = []
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            if not name.startswith("__") and inspect.ismemberdescriptor(member):
+                names.append(name)
+    return names
+
+
+@cache
+def _framework_names(cls: type) -> frozenset[str]:
+    """Returns the attributes that instances get from a library's base class, which manages them.
+
+    They are read off a bare instance of that class. A module's `training` flag stays tracked.
+    """
+    names = {"_hparams", "_hparams_initial", "_hparams_name"}
+    if issubclass(cls, nn.Module):
+        names |= vars(nn.Module()).keys() - {"training"}
+    if issubclass(cls, pl.LightningModule):
+        names |= vars(pl.LightningModule()).keys() - {"training"}
+    if issubclass(cls, pl.LightningDataModule):
+        names |= vars(pl.LightningDataModule()).keys()
+    if issubclass(cls, nn.RNNBase):
+        names |= {"_flat_weights", "_flat_weight_refs"}
+    if issubclass(cls, Metric):
+        bare_metric = SumMetric()
+        names |= vars(bare_metric).keys() - bare_metric.metric_state.keys() - {"training"}
+    if issubclass(cls, MetricCollection):
+        names |= vars(MetricCollection([SumMetric()])).keys()
+    if issubclass(cls, torch.optim.Optimizer):
+        names |= vars(torch.optim.SGD([torch.zeros(1)])).keys()
+    return frozenset(names)

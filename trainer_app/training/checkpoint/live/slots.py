@@ -4,85 +4,108 @@ import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainer_app.training.checkpoint.live import owners, values
+from trainer_app.training.checkpoint.live import marks, owners, values
 from trainer_app.training.checkpoint.live.owners import Owner
 from trainer_app.training.checkpoint.live.values import Encoder, Limits, NotPlain
 
+SMALL = 64 * 2**10  # A value of up to so many bytes is too small for its size to matter.
 _LIMITS = Limits(items=100_000, bytes=math.inf)
-# In data sets and data modules, a value past these is taken for the data itself. The bytes are of all values together.
-_DATA_ITEMS, _DATA_BYTES = 10_000, 16 * 2**20
-SMALL = 64 * 2**10  # bytes that are too few to count
+# In data sets and data modules, a value past these limits is taken for the data itself, and is not
+# saved. The items are those of one value, and the bytes those of all values together.
+_MAX_DATA_ITEMS = 10_000
+_MAX_DATA_BYTES = 16 * 2**20
+
+
+class Identity(NamedTuple):
+    """Where a value is in memory: its `id`, and the `data_ptr` of each tensor in it."""
+
+    object_id: int | None
+    tensors: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One attribute as it is now. `mark` changes whenever its value does."""
+    """One attribute as it is now.
 
-    owner: Owner | None  # None for a root, such as an optimizer
+    Attributes:
+        owner: The object that has the attribute. It is None for a root, such as an optimizer.
+        key: The attribute's name.
+        mark: A string that changes whenever the value does.
+        is_plain: Whether a checkpoint can hold the value. If not, the fields below are empty.
+        encoded: The value as a checkpoint holds it. Its tensors are the live ones, not copies.
+        size: The bytes in the value's tensors and arrays.
+        tensors: The `data_ptr` of each of the value's tensors.
+    """
+
+    owner: Owner | None
     key: str
     value: Any
-    is_plain: bool
-    encoded: Any
-    size: int  # bytes in tensors and arrays
     mark: str
-    tensors: tuple[int, ...] = ()  # where they are in memory
+    is_plain: bool = False
+    encoded: Any = None
+    size: int = 0
+    tensors: tuple[int, ...] = ()
 
     @property
-    def identity(self) -> tuple[int, tuple[int, ...]]:
-        return id(self.value), self.tensors
+    def identity(self) -> Identity:
+        """Where the value is in memory. A change in place leaves this as it was."""
+        return Identity(id(self.value), self.tensors)
 
     @property
     def is_iterator(self) -> bool:
-        """Whether it moves on with nothing to show for it, as `itertools.cycle` over a second loader does."""
+        """Whether the value may move on without a change in its mark.
+
+        An example is `itertools.cycle` over a second loader. A file does not count.
+        """
         return isinstance(self.value, Iterator) and not isinstance(self.value, io.IOBase)
 
 
 Slots = dict[str, Slot]
+"""Attributes by their dotted paths, such as "model.encoder.temperature"."""
 
 
 def find_owners(roots: dict[str, Any]) -> list[Owner]:
-    """The owners of attributes. A scheduler is none, since its state dict is all of its attributes."""
-    return owners.walk(
-        {path: item for path, item in roots.items() if not path.startswith("schedulers.")}
-    )
+    """Returns the objects whose attributes are tracked, starting from the roots.
 
-
-def _slot(owner: Owner, key: str, value: Any, encoder: Encoder) -> Slot:
-    try:
-        encoded = encoder.encode(value)
-    except NotPlain:
-        return _opaque(owner, key, value, encoder.is_past_limits)
-    return Slot(
-        owner,
-        key,
-        value,
-        True,
-        encoded,
-        encoder.bytes,
-        values.digest(encoded),
-        tuple(encoder.tensors),
-    )
-
-
-def _opaque(owner: Owner | None, key: str, value: Any, is_large: bool = False) -> Slot:
-    content = values.sample(value) if is_large else ""
-    return Slot(
-        owner, key, value, False, None, 0, f"{id(value)} {values.describe(value)} {content}"
-    )
+    Schedulers are left out, since a scheduler's state dict already holds all of its attributes.
+    """
+    tracked = {path: root for path, root in roots.items() if not path.startswith("schedulers.")}
+    return owners.walk(tracked)
 
 
 def scan(roots: dict[str, Any], weights: set[int]) -> Slots:
-    """Every attribute by its dotted path, less the tensors at the addresses in `weights`."""
-    slots = {path: _opaque(None, path, item) for path, item in roots.items()}
-    left_for_data = _DATA_BYTES
+    """Returns the roots and all attributes under them, but no tensor at an address in `weights`."""
+    slots = {path: Slot(None, path, root, marks.of_object(root)) for path, root in roots.items()}
+    bytes_left_for_data = _MAX_DATA_BYTES
     for owner in find_owners(roots):
         for key, value in owner.attributes.items():
             if values.is_dense(value) and values.address(value) in weights:
                 continue
-            limits = Limits(_DATA_ITEMS, max(SMALL, left_for_data)) if owner.is_data else _LIMITS
-            slot = slots[f"{owner.path}.{key}"] = _slot(owner, key, value, Encoder(limits, weights))
+            limits = _LIMITS
+            if owner.is_data:
+                limits = Limits(_MAX_DATA_ITEMS, max(SMALL, bytes_left_for_data))
+            slot = _read(owner, key, value, Encoder(limits, weights))
+            slots[f"{owner.path}.{key}"] = slot
             if owner.is_data and slot.size > SMALL:
-                left_for_data -= slot.size
+                bytes_left_for_data -= slot.size
     return slots
+
+
+def _read(owner: Owner, key: str, value: Any, encoder: Encoder) -> Slot:
+    """Returns the slot of one attribute. The encoder must be a new one."""
+    try:
+        encoded = encoder.encode(value)
+    except NotPlain:
+        return Slot(owner, key, value, marks.of_object(value, is_large=encoder.is_past_limits))
+    return Slot(
+        owner,
+        key,
+        value,
+        mark=marks.of_plain_value(encoded),
+        is_plain=True,
+        encoded=encoded,
+        size=encoder.bytes,
+        tensors=tuple(encoder.tensors),
+    )

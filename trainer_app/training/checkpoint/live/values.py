@@ -1,14 +1,21 @@
-"""Turns an attribute's value into data that `torch.load(weights_only=True)` opens, and back again.
+"""Encodes an attribute's value as data that `torch.load(weights_only=True)` opens, and restores it.
 
-A number, a text or None stays as it is. Anything else becomes a tuple that begins with a tag.
+A value is called plain if it can be encoded. A number, a string or None stays as it is. Anything
+else becomes a tuple that begins with a tag. Checkpoints store these, so they must not change:
+
+    ("list" | "tuple" | "set" | "fset" | "size", items)
+    ("deque", items, maxlen)
+    ("dict" | "ordered" | "counter", keys, values)
+    ("default", keys, values, name of the default factory or None)
+    ("tensor", tensor, was on the CPU)
+    ("array", bytes as a tensor, dtype, shape, is a scalar)
+    ("rng", state of a torch.Generator, was on the CPU)
+    ("random" | "npgen" | "npstate", encoded state of Python's or NumPy's generator)
 """
 
-import enum
-import hashlib
-import itertools
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +23,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer_app.training.checkpoint.checksum import checksum
-
-_SCALARS = (type(None), bool, int, float, str)
+SCALAR_TYPES = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, type] = {
     "list": list,
     "tuple": tuple,
@@ -27,175 +32,273 @@ _SEQUENCES: dict[str, type] = {
     "size": torch.Size,
 }
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_FACTORIES: dict[str, type] = {each.__name__: each for each in (int, float, list, set, dict)}
-_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
-_SAMPLED = 256
-_TENSOR_COST = 10  # a tensor counts as so many items, since it takes that much longer to look at
+_TAGS = {cls: tag for tag, cls in (_SEQUENCES | _MAPPINGS).items()}
+_DEFAULT_FACTORIES: dict[str, type] = {cls.__name__: cls for cls in (int, float, list, set, dict)}
+# A tensor counts as so many items, since it takes that much longer to look at.
+_ITEMS_PER_TENSOR = 10
 
 
 class NotPlain(Exception):
-    """The value is, or holds, an object that a checkpoint cannot; or it is past the limits."""
+    """The value is or holds an object that a checkpoint cannot hold, or it is past the limits."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The largest value that is encoded: its items, and the bytes of all its tensors and arrays."""
+
     items: int
-    bytes: float  # of its tensors and arrays together
+    bytes: float
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is an ordinary tensor or parameter, with memory of its own."""
+    """Returns whether a value is an ordinary tensor or parameter, with memory of its own."""
     if type(value) not in (torch.Tensor, nn.Parameter):
         return False
-    return value.layout == torch.strided and not (
-        value.is_quantized or value.is_meta or value.is_nested
-    )
+    if value.layout != torch.strided:
+        return False
+    return not (value.is_quantized or value.is_meta or value.is_nested)
+
+
+def is_numeric(array: np.ndarray | np.generic) -> bool:
+    """Returns whether a NumPy value holds booleans or numbers, and not strings or objects."""
+    return array.dtype.kind in "biufc"
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Where a dense tensor's memory is. Views of one tensor have the same."""
+    """Returns where a dense tensor's storage is. All views of one tensor have the same address."""
     return tensor.untyped_storage().data_ptr()
 
 
+# Encoding
+
+
 class Encoder:
-    """Encodes one value. Its tensors are not copied. `weights` are addresses that the value may only refer to."""
+    """Encodes one value, and measures it on the way. It does not copy the value's tensors.
+
+    `weights` are the addresses of the tensors that the state dict holds. A value that contains one
+    of them only refers to it, and so is not plain.
+
+    Attributes:
+        items: The number of items seen so far, in all containers.
+        bytes: The size of the tensors and arrays seen so far.
+        tensors: The `data_ptr` of each tensor seen so far.
+    """
 
     def __init__(self, limits: Limits, weights: set[int]) -> None:
-        self._limits, self._weights = limits, weights
-        self.items = self.bytes = 0
-        self.tensors: list[int] = []  # where each of its tensors is in memory
+        self._limits = limits
+        self._weights = weights
+        self.items = 0
+        self.bytes = 0
+        self.tensors: list[int] = []
 
-    def _spend(self, items: int, size: int = 0) -> None:
+    @property
+    def is_past_limits(self) -> bool:
+        """Whether the value has turned out to be too large."""
+        return self.items > self._limits.items or self.bytes > self._limits.bytes
+
+    def encode(self, value: Any) -> Any:
+        """Returns the encoded value, or raises `NotPlain`."""
+        cls = type(value)
+        if cls in SCALAR_TYPES:
+            return value
+        if cls in _SEQUENCES.values():
+            return _TAGS[cls], self._encode_items(value)
+        if cls in _MAPPINGS.values():
+            return _TAGS[cls], self._encode_items(value), self._encode_items(value.values())
+        if cls is defaultdict:
+            factory = _factory_name(value)
+            return "default", self._encode_items(value), self._encode_items(value.values()), factory
+        if cls is deque:
+            return "deque", self._encode_items(value), value.maxlen
+        if is_dense(value):
+            return self._encode_tensor(value)
+        if (cls is np.ndarray or isinstance(value, np.generic)) and is_numeric(value):
+            return self._encode_array(value)
+        return self._encode_generator(value)
+
+    def _count(self, items: int, size: int = 0) -> None:
+        """Adds items and bytes to the measure, and raises `NotPlain` once it is past the limits."""
         self.items += items
         self.bytes += size
         if self.is_past_limits:
             raise NotPlain
 
-    @property
-    def is_past_limits(self) -> bool:
-        return self.items > self._limits.items or self.bytes > self._limits.bytes
-
-    def encode(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _SCALARS:
-            return value
-        if kind in _SEQUENCES.values():
-            return _TAGS[kind], self._each(value)
-        if kind in _MAPPINGS.values():
-            return _TAGS[kind], self._each(value), self._each(value.values())
-        if (
-            kind is defaultdict
-        ):  # one with a factory of the user's gets that from the dict that it replaces
-            factory = next(
-                (name for name, each in _FACTORIES.items() if each is value.default_factory), None
-            )
-            return "default", self._each(value), self._each(value.values()), factory
-        if kind is deque:
-            return "deque", self._each(value), value.maxlen
-        if is_dense(value):
-            return self._tensor(value)
-        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
-            self._spend(_TENSOR_COST, value.nbytes)
-            content = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-            return (
-                "array",
-                torch.from_numpy(content),
-                value.dtype.str,
-                list(value.shape),
-                kind is not np.ndarray,
-            )
-        return self._generator(value)
-
-    def _each(self, items: Any) -> list[Any]:
-        self._spend(len(items))
-        if any(
-            type(item) is nn.Parameter for item in items
-        ):  # a list of parameters only refers to them
-            raise NotPlain
+    def _encode_items(self, items: Any) -> list[Any]:
+        self._count(len(items))
+        if any(type(item) is nn.Parameter for item in items):
+            raise NotPlain  # A list of parameters only refers to them.
         try:
             return [self.encode(item) for item in items]
-        except RecursionError:  # it holds itself
+        except RecursionError:  # The container holds itself.
             raise NotPlain from None
 
-    def _tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _encode_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         if address(tensor) in self._weights:
             raise NotPlain
-        self._spend(_TENSOR_COST, tensor.nbytes)
+        self._count(_ITEMS_PER_TENSOR, tensor.nbytes)
         self.tensors.append(tensor.data_ptr())
-        is_view = (
-            tensor.untyped_storage().nbytes() > tensor.nbytes
-        )  # torch.save would write all of its base
-        return "tensor", tensor.detach().clone() if is_view else tensor.detach(), tensor.is_cpu
+        content = tensor.detach()
+        is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
+        if is_view:  # torch.save would write all of its base.
+            content = content.clone()
+        return "tensor", content, tensor.is_cpu
 
-    def _generator(self, value: Any) -> tuple[Any, ...]:
-        kind = type(value)
-        if kind is torch.Generator:
+    def _encode_array(self, array: Any) -> tuple[Any, ...]:
+        self._count(_ITEMS_PER_TENSOR, array.nbytes)
+        writable = np.require(array, requirements=["C", "W"])
+        content = torch.from_numpy(writable.reshape(-1).view(np.uint8))
+        is_scalar = type(array) is not np.ndarray
+        return "array", content, array.dtype.str, list(array.shape), is_scalar
+
+    def _encode_generator(self, value: Any) -> tuple[Any, ...]:
+        """Encodes a random generator, and raises `NotPlain` for anything else."""
+        cls = type(value)
+        if cls is torch.Generator:
             return "rng", value.get_state(), value.device.type == "cpu"
-        if kind is random.Random:
+        if cls is random.Random:
             return "random", self.encode(value.getstate())
-        if kind is np.random.Generator:
+        if cls is np.random.Generator:
             return "npgen", self.encode(value.bit_generator.state)
-        if kind is np.random.RandomState:
+        if cls is np.random.RandomState:
             return "npstate", self.encode(value.get_state(legacy=False))
         raise NotPlain
 
 
+def _factory_name(mapping: defaultdict[Any, Any]) -> str | None:
+    """Returns the name of a built-in default factory, or None for one of the user's.
+
+    A restored dict gets the user's factory from the dict that it replaces.
+    """
+    for name, factory in _DEFAULT_FACTORIES.items():
+        if factory is mapping.default_factory:
+            return name
+    return None
+
+
+# Decoding
+
+
 def decode(encoded: Any, device: torch.device) -> Any:
-    """A new value that shares no memory with `encoded`. What was not on the CPU goes to `device`."""
+    """Returns a new value that shares no memory with `encoded`.
+
+    What was not on the CPU goes to `device`. It raises `NotPlain` for a GPU's random generator if
+    that is the CPU, whose generators are of another kind.
+    """
     if not isinstance(encoded, tuple):
         return encoded
-    tag, content, *rest = encoded
-
-    def each(items: list[Any]) -> list[Any]:
-        return [decode(item, device) for item in items]
-
+    tag, *fields = encoded
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](each(content))
-    if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(zip(each(content), each(rest[0]), strict=True)))
-    if tag == "default":
-        return defaultdict(_FACTORIES.get(rest[1]), zip(each(content), each(rest[0]), strict=True))
+        return _SEQUENCES[tag](_decode_items(fields[0], device))
     if tag == "deque":
-        return deque(each(content), rest[0])
+        items, maxlen = fields
+        return deque(_decode_items(items, device), maxlen)
+    if tag in _MAPPINGS:
+        keys, items = fields
+        return _MAPPINGS[tag](_decode_dict(keys, items, device))
+    if tag == "default":
+        keys, items, factory_name = fields
+        return defaultdict(_DEFAULT_FACTORIES.get(factory_name), _decode_dict(keys, items, device))
     if tag == "tensor":
-        return content.to("cpu" if rest[0] else device, copy=True)
+        tensor, was_on_cpu = fields
+        if was_on_cpu:
+            return tensor.to("cpu", copy=True)
+        return tensor.to(device, copy=True)
     if tag == "array":
-        dtype, shape, is_scalar = rest
-        array = np.frombuffer(content.numpy().tobytes(), dtype).reshape(shape).copy()
-        return array[()] if is_scalar else array
+        return _decode_array(*fields)
     if tag == "rng":
-        if not rest[0] and device.type == "cpu":  # a GPU's generator is of another kind
-            raise NotPlain
-        return torch.Generator("cpu" if rest[0] else device).set_state(content.clone())
-    return _generator(tag, decode(content, device))
+        state, was_on_cpu = fields
+        return _torch_generator(state, was_on_cpu, device)
+    return _python_or_numpy_generator(tag, decode(fields[0], device))
 
 
-def _generator(tag: str, state: Any) -> Any:
+def _decode_items(items: list[Any], device: torch.device) -> list[Any]:
+    return [decode(item, device) for item in items]
+
+
+def _decode_dict(keys: list[Any], items: list[Any], device: torch.device) -> dict[Any, Any]:
+    return dict(zip(_decode_items(keys, device), _decode_items(items, device), strict=True))
+
+
+def _decode_array(content: torch.Tensor, dtype: str, shape: list[int], is_scalar: bool) -> Any:
+    array = np.frombuffer(content.numpy().tobytes(), dtype).reshape(shape).copy()
+    if is_scalar:
+        return array[()]
+    return array
+
+
+def _torch_generator(
+    state: torch.Tensor, was_on_cpu: bool, device: torch.device
+) -> torch.Generator:
+    if was_on_cpu:
+        return torch.Generator("cpu").set_state(state.clone())
+    if device.type == "cpu":
+        raise NotPlain
+    return torch.Generator(device).set_state(state.clone())
+
+
+def _python_or_numpy_generator(tag: str, state: Any) -> Any:
     if tag == "random":
-        made = random.Random()
-        made.setstate(state)
-        return made
-    bits = getattr(np.random, state["bit_generator"])()
+        generator = random.Random()
+        generator.setstate(state)
+        return generator
+    bit_generator = getattr(np.random, state["bit_generator"])()
     if tag == "npgen":
-        bits.state = state
-        return np.random.Generator(bits)
-    legacy = np.random.RandomState(bits)
-    legacy.set_state(state)
-    return legacy
+        bit_generator.state = state
+        return np.random.Generator(bit_generator)
+    legacy_generator = np.random.RandomState(bit_generator)
+    legacy_generator.set_state(state)
+    return legacy_generator
+
+
+# Changing an encoded value
+
+
+def replace_leaves(encoded: Any, other: Any, should_replace: Callable[[Any], bool]) -> Any:
+    """Returns `encoded`, with the leaves for which `should_replace` holds taken from `other`.
+
+    Wherever the two are not nested alike, that whole part is taken from `other`.
+    """
+    if not isinstance(encoded, tuple | list):
+        if should_replace(encoded):
+            return other
+        return encoded
+    if type(other) is not type(encoded) or len(other) != len(encoded):
+        return other
+    parts = [
+        replace_leaves(part, other_part, should_replace)
+        for part, other_part in zip(encoded, other, strict=True)
+    ]
+    return type(encoded)(parts)
+
+
+def with_texts(encoded: Any, change: Callable[[str], str]) -> Any:
+    """Returns `encoded` with `change` applied to each string in it, other than a mapping's keys."""
+    if isinstance(encoded, str):
+        return change(encoded)
+    if not isinstance(encoded, tuple):
+        return encoded
+    tag, *fields = encoded
+    if tag in _SEQUENCES or tag == "deque":
+        fields[0] = [with_texts(item, change) for item in fields[0]]
+    elif tag in _MAPPINGS or tag == "default":
+        fields[1] = [with_texts(item, change) for item in fields[1]]
+    return (tag, *fields)
+
+
+# Restoring a decoded value in place
 
 
 def fill(target: Any, value: Any) -> bool:
-    """Gives `target` the content of `value` in place, so that all who hold it see that. False if it cannot."""
-    if isinstance(target, torch.Tensor | np.ndarray) and isinstance(
-        value, torch.Tensor | np.ndarray
-    ):
-        if (target.shape, target.dtype) != (value.shape, value.dtype):
-            return False
-        memory: Any = target.detach() if isinstance(target, torch.Tensor) else target
-        memory[...] = value
-    elif type(target) is not type(value):
+    """Gives `target` the content of `value` in place, so that all who hold `target` see it.
+
+    Returns False, and changes nothing, if the two do not match or `target` cannot be changed.
+    """
+    array_types = torch.Tensor | np.ndarray
+    if isinstance(target, array_types) and isinstance(value, array_types):
+        return _fill_array(target, value)
+    if type(target) is not type(value):
         return False
-    elif isinstance(target, list | deque):
+    if isinstance(target, list | deque):
         target.clear()
         target.extend(value)
     elif isinstance(target, dict | set):
@@ -212,85 +315,30 @@ def fill(target: Any, value: Any) -> bool:
     return True
 
 
-def fill_tensors(target: Any, value: Any) -> Any:
-    """Copies the tensors in a list, a tuple or a dict into those of `target`, which others may hold too.
+def _fill_array(target: Any, value: Any) -> bool:
+    if target.shape != value.shape or target.dtype != value.dtype:
+        return False
+    if isinstance(target, torch.Tensor):
+        target = target.detach()
+    target[...] = value
+    return True
 
-    Returns `value` with those tensors in the place of its own.
+
+def fill_tensors(target: Any, value: Any) -> Any:
+    """Copies the tensors in `value` into those at the same places in `target`.
+
+    Others may hold those tensors too. It looks inside lists, tuples and dicts, and returns `value`
+    with the filled tensors in the place of its own.
     """
     if isinstance(value, torch.Tensor):
-        return target if fill(target, value) else value
+        if fill(target, value):
+            return target
+        return value
     if isinstance(value, dict) and isinstance(target, dict):
-        value.update(
-            {key: fill_tensors(target[key], item) for key, item in value.items() if key in target}
-        )
-    elif type(value) in (list, tuple) and type(target) is type(value) and len(target) == len(value):
+        for key in value:
+            if key in target:
+                value[key] = fill_tensors(target[key], value[key])
+        return value
+    if type(value) in (list, tuple) and type(target) is type(value) and len(target) == len(value):
         return type(value)(map(fill_tensors, target, value))
     return value
-
-
-def prefer(encoded: Any, other: Any, is_preferred: Callable[[Any], bool]) -> Any:
-    """`encoded`, with the numbers and texts of `other` in the places where `is_preferred` holds for its own."""
-    if isinstance(encoded, tuple | list):
-        if type(other) is not type(encoded) or len(other) != len(encoded):
-            return other
-        return type(encoded)(
-            prefer(ours, theirs, is_preferred) for ours, theirs in zip(encoded, other, strict=True)
-        )
-    return other if is_preferred(encoded) else encoded
-
-
-def with_texts(encoded: Any, change: Callable[[str], str]) -> Any:
-    """`encoded` with each text in it changed, other than a mapping's keys."""
-    if isinstance(encoded, str):
-        return change(encoded)
-    if not isinstance(encoded, tuple):
-        return encoded
-    parts = list(encoded)
-    if parts[0] in _SEQUENCES or parts[0] == "deque":
-        parts[1] = [with_texts(item, change) for item in parts[1]]
-    elif parts[0] in _MAPPINGS or parts[0] == "default":
-        parts[2] = [with_texts(item, change) for item in parts[2]]
-    return tuple(parts)
-
-
-def sample(value: Any) -> int:
-    """A number made from a few items of a container that is too large to look at whole. It is 0 for anything else."""
-    if type(value) is np.ndarray and value.dtype.kind in "biufc":
-        return hash(value.flat[:: max(1, value.size // _SAMPLED)].tobytes())
-    if is_dense(value) and value.is_contiguous():
-        return checksum(value.detach().view(-1)[:: max(1, value.numel() // _SAMPLED)])
-    if type(value) in (list, tuple):
-        items = value[:: max(1, len(value) // _SAMPLED)]
-    elif isinstance(value, dict):
-        items = list(itertools.islice(value.values(), _SAMPLED))
-    else:
-        return 0
-    return hash(tuple(repr(item) if type(item) in _SCALARS else id(item) for item in items))
-
-
-def _leaves(encoded: Any) -> Iterator[Any]:
-    if isinstance(encoded, tuple | list):
-        yield len(encoded)
-        for item in encoded:
-            yield from _leaves(item)
-    elif isinstance(encoded, torch.Tensor):
-        yield encoded.dtype, encoded.shape, checksum(encoded)
-    else:
-        yield encoded
-
-
-def digest(encoded: Any) -> str:
-    """A short text that is equal for equal values."""
-    return hashlib.blake2b(repr(list(_leaves(encoded))).encode(), digest_size=8).hexdigest()
-
-
-def describe(value: Any) -> str:
-    """What can be told of an object without looking inside it."""
-    kind = type(value).__name__
-    if isinstance(value, enum.Enum):
-        return f"{kind}.{value.name}"
-    if is_dense(value) or isinstance(value, np.ndarray):
-        return f"a {kind} of shape {tuple(value.shape)}"
-    if type(value) in (list, tuple, set, dict, deque, defaultdict, OrderedDict, range):
-        return f"a {kind} of {len(value):,}"
-    return f"a {kind}"

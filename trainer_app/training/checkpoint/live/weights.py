@@ -1,4 +1,7 @@
-"""The module's live weights, where the checkpoint's state dict holds others, such as an average."""
+"""Compares and loads the weights that the module trains with.
+
+Those may differ from a checkpoint's state dict, where a hook has put an average there, say.
+"""
 
 from typing import Any
 
@@ -10,72 +13,99 @@ from trainer_app.errors import Refused
 from trainer_app.training.checkpoint.live import values
 
 Weights = dict[str, Any]
+"""A state dict."""
+
+_MAX_REASON_LENGTH = 600
 
 
 def of_another_model(why: object) -> Refused:
+    """Returns the error for a checkpoint whose weights do not fit the module."""
+    reason = " ".join(str(why).split())[:_MAX_REASON_LENGTH]
     return Refused(
-        f"the checkpoint is of another model: {' '.join(str(why).split())[:600]}\n"
-        "Give ckpt_path the model that it was trained with, or take the weights that fit with init_from."
+        f"the checkpoint is of another model: {reason}\n"
+        "Give ckpt_path the model that it was trained with, "
+        "or take the weights that fit with init_from."
     )
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Whether two tensors, or two dicts or lists of them, have the same content."""
+    """Returns whether two tensors, or two dicts or lists of them, have the same content."""
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        if (first.shape, first.dtype) != (second.shape, second.dtype):
-            return False
-        if values.is_dense(first) and values.is_dense(second):
-            if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
-                return True
-            return first.equal(second.to(first.device))
-        return first is second
+        return _are_equal_tensors(first, second)
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(
-            are_equal(value, second[key]) for key, value in first.items()
-        )
+        if first.keys() != second.keys():
+            return False
+        return all(are_equal(value, second[key]) for key, value in first.items())
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(are_equal, first, second))
+    # `==` need not give a bool: on NumPy's arrays it gives an array.
     return type(first) is type(second) and (first == second) is True
 
 
-def _make_room(module: nn.Module, saved: Weights) -> None:
-    """Gives the module the buffers that it gained in training: pruning masks, and buffers that have changed shape."""
-    own = module.state_dict().keys()
-    for name in saved.keys() - own:
-        path, _, leaf = name.removesuffix("_mask").rpartition(".")
-        if (
-            name.endswith("_mask")
-            and name.removesuffix("_mask") + "_orig" in saved
-            and name[:-5] in own
-        ):
-            prune.identity(module.get_submodule(path), leaf)
-    for name, buffer in module.named_buffers():
-        if name in saved and not nn.parameter.is_lazy(buffer) and buffer.shape != saved[name].shape:
-            path, _, leaf = name.rpartition(".")
-            setattr(module.get_submodule(path), leaf, buffer.new_empty(saved[name].shape))
-
-
 def load_what_fits(module: nn.Module, saved: Weights) -> None:
-    """Loads the tensors that the module has a place for. Its start hooks may have yet to add the rest."""
-    _make_room(module, saved)
-    fitting = saved.copy()  # keeps a state dict's _metadata
-    for name, own in module.state_dict().items():
-        if values.is_dense(own) and name in saved and own.shape != saved[name].shape:
+    """Loads the tensors that the module has a place for. Its start hooks may yet add the rest."""
+    _prepare_buffers(module, saved)
+    fitting = saved.copy()  # This keeps a state dict's _metadata.
+    for name, tensor in module.state_dict().items():
+        if values.is_dense(tensor) and name in saved and tensor.shape != saved[name].shape:
             del fitting[name]
     module.load_state_dict(fitting, strict=False)
 
 
 def load_all(module: nn.Module, saved: Weights, may_lack: set[str] | None) -> None:
-    """Loads the tensors, and refuses if they are not the module's. With `may_lack` None, any may be missing or over."""
-    _make_room(module, saved)
+    """Loads the tensors, and refuses them if they are not the module's.
+
+    `may_lack` names the module's tensors that need not be among them. If it is None, any tensor
+    may be missing or left over.
+    """
+    _prepare_buffers(module, saved)
     try:
-        missing, unexpected = module.load_state_dict(saved, strict=False) or ([], [])
+        result = module.load_state_dict(saved, strict=False)
     except RuntimeError as error:
         raise of_another_model(error) from None
     if may_lack is None:
         return
-    lacking = sorted(
-        module.state_dict().keys() & set(missing) - may_lack
-    )  # a module may save only a part of itself
+    missing, unexpected = result or ([], [])  # A module's own load_state_dict may return nothing.
+    # A module may save only a part of itself, and then only that part is required.
+    required = module.state_dict().keys() - may_lack
+    lacking = sorted(required.intersection(missing))
     if lacking or unexpected:
         raise of_another_model(f"it lacks {lacking}, and the model lacks {unexpected}.")
+
+
+def _are_equal_tensors(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if not (values.is_dense(first) and values.is_dense(second)):
+        return first is second
+    if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
+        return True
+    return first.equal(second.to(first.device))
+
+
+def _prepare_buffers(module: nn.Module, saved: Weights) -> None:
+    """Gives the module a place for the buffers that it gained or reshaped in training."""
+    _add_pruning_masks(module, saved)
+    _reshape_buffers(module, saved)
+
+
+def _add_pruning_masks(module: nn.Module, saved: Weights) -> None:
+    """Splits `weight` into `weight_orig` and `weight_mask` wherever the saved module was pruned."""
+    names_in_module = module.state_dict().keys()
+    for name in saved.keys() - names_in_module:
+        if not name.endswith("_mask"):
+            continue
+        pruned_name = name.removesuffix("_mask")
+        if f"{pruned_name}_orig" in saved and pruned_name in names_in_module:
+            path, _, attribute = pruned_name.rpartition(".")
+            prune.identity(module.get_submodule(path), attribute)
+
+
+def _reshape_buffers(module: nn.Module, saved: Weights) -> None:
+    """Replaces each buffer that was saved with another shape by an empty one of that shape."""
+    for name, buffer in module.named_buffers():
+        if name not in saved or nn.parameter.is_lazy(buffer):
+            continue
+        if buffer.shape != saved[name].shape:
+            path, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(path), attribute, buffer.new_empty(saved[name].shape))

@@ -1,0 +1,86 @@
+"""Makes marks: short strings by which a change in an attribute's value is noticed."""
+
+import enum
+import hashlib
+import itertools
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer_app.training.checkpoint.checksum import checksum
+from trainer_app.training.checkpoint.live import values
+
+_SAMPLED_ITEMS = 256
+
+
+def of_plain_value(encoded: Any) -> str:
+    """Returns the mark of an encoded value. Equal values have equal marks, in any process."""
+    text = repr(list(_flatten(encoded)))
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def of_object(value: Any, is_large: bool = False) -> str:
+    """Returns the mark of a value that cannot be encoded. It means nothing to another process.
+
+    The mark changes when the object is replaced or resized. If the value `is_large`, which means
+    past the encoder's limits, it also changes with a few of its items.
+    """
+    content = ""
+    if is_large:
+        content = str(_hash_of_some_items(value))
+    return f"{id(value)} {describe(value)} {content}"
+
+
+def describe(value: Any) -> str:
+    """Returns what can be told of an object without looking inside it, such as "a list of 3".
+
+    Checkpoints store this text, and a resume compares it.
+    """
+    type_name = type(value).__name__
+    if isinstance(value, enum.Enum):
+        return f"{type_name}.{value.name}"
+    if values.is_dense(value) or isinstance(value, np.ndarray):
+        return f"a {type_name} of shape {tuple(value.shape)}"
+    if type(value) in (list, tuple, set, dict, deque, defaultdict, OrderedDict, range):
+        return f"a {type_name} of {len(value):,}"
+    return f"a {type_name}"
+
+
+def _flatten(encoded: Any) -> Iterator[Any]:
+    """Yields the lengths and the leaves of an encoded value, with a checksum for each tensor."""
+    if isinstance(encoded, tuple | list):
+        yield len(encoded)
+        for item in encoded:
+            yield from _flatten(item)
+    elif isinstance(encoded, torch.Tensor):
+        yield encoded.dtype, encoded.shape, checksum(encoded)
+    else:
+        yield encoded
+
+
+def _hash_of_some_items(value: Any) -> int:
+    """Hashes a few items of a container that is too large to read whole. Anything else gives 0."""
+    if type(value) is np.ndarray and values.is_numeric(value):
+        return hash(value.flat[:: _stride(value.size)].tobytes())
+    if values.is_dense(value) and value.is_contiguous():
+        return checksum(value.detach().view(-1)[:: _stride(value.numel())])
+    if type(value) in (list, tuple):
+        items = value[:: _stride(len(value))]
+    elif isinstance(value, dict):
+        items = itertools.islice(value.values(), _SAMPLED_ITEMS)
+    else:
+        return 0
+    return hash(tuple(map(_repr_or_id, items)))
+
+
+def _stride(length: int) -> int:
+    return max(1, length // _SAMPLED_ITEMS)
+
+
+def _repr_or_id(item: Any) -> str | int:
+    if type(item) in values.SCALAR_TYPES:
+        return repr(item)
+    return id(item)
