@@ -177,7 +177,7 @@ def _batch_size(batch_sampler: Any) -> int:
     stated_size = getattr(batch_sampler, "batch_size", None)
     if stated_size:
         return stated_size
-    first_batch = next(iter(batch_sampler), [])
+    first_batch: list[Any] = next(iter(batch_sampler), [])
     return max(1, len(first_batch))
 
 

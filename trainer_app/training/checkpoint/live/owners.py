@@ -165,7 +165,7 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 def _with_module_members(attributes: dict[str, Any], module: nn.Module) -> dict[str, Any]:
     """Returns the attributes with a module's own parameters, buffers, children and hooks added."""
-    tensors = dict(module.named_parameters(recurse=False))
+    tensors: dict[str, torch.Tensor] = dict(module.named_parameters(recurse=False))
     tensors.update(module.named_buffers(recurse=False))
     # Pruning, weight_norm and spectral_norm compute `weight` from `weight_orig` or `weight_g` at
     # each forward pass, so it is no state.
