@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from trainer_app.data import seeds
 from trainer_app.data.fetch import Fetch
 from trainer_app.data.order import Shuffled
+from trainer_app.data.packing import pack
 from trainer_app.data.passes import IndexedPass
 from trainer_app.data.source import Source
 from trainer_app.data.steps import IndexedStepSource, Position
-from trainer_app.data.packing import pack
 from trainer_app.plan.batch import Batch
 
 QUICK = settings(derandomize=True, max_examples=40, deadline=None, database=None)

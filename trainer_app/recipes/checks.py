@@ -1,34 +1,5 @@
-"""Checks of a recipe's arguments, whose messages name the config key."""
+"""Keeps this released import path working. The code is in `recipes/common/`."""
 
-import importlib
-import math
-from types import ModuleType
+from trainer_app.recipes.common.checks import check_count, check_flag, check_number, import_extra
 
-from trainer_app.errors import Refused
-
-
-def check_count(key: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise Refused(f"{key}={value!r} must be a whole number, at least {least}.")
-
-
-def check_number(key: str, value: object, below: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
-        limit = f" and below {below:g}" if below < math.inf else ""
-        raise Refused(f"{key}={value!r} must be a number, at least 0{limit}.")
-
-
-def check_flag(key: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise Refused(f"{key}={value!r} must be true or false.")
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import a module that one of the package's extras installs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise Refused(
-            f"This recipe needs {module}, which does not import ({error}).\n"
-            f'Install it from the checkout with: pip install ".[{extra}]"'
-        ) from error
+__all__ = ["check_count", "check_flag", "check_number", "import_extra"]

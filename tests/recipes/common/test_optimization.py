@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trainer_app.errors import Refused
-from trainer_app.recipes.optimization import WarmupCosine, fused_where_possible, run_length
+from trainer_app.recipes.common.optimization import WarmupCosine, fused_where_possible, run_length
 
 
 def schedule(*arguments):

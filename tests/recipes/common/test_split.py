@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_app.errors import Refused
-from trainer_app.recipes.split import Split
+from trainer_app.recipes.common.split import Split
 
 
 @settings(deadline=None)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from trainer_app.errors import Refused
-from trainer_app.recipes.documents import TokenizedPassages, pad
 from trainer_app.recipes.finetune import CausalLM
+from trainer_app.recipes.finetune.dataset import TokenizedPassages, pad
 from trainer_app.transfer import to_device
 
 

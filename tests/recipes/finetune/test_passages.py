@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_app.errors import Refused
-from trainer_app.recipes import passages
-from trainer_app.recipes.passages import cut, read_passages
+from trainer_app.recipes.finetune import passages
+from trainer_app.recipes.finetune.passages import cut, read_passages
 
 DOCUMENTS = [f"née {number} \u2028 😀" + " word" * (number % 9) for number in range(60)]
 

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from trainer_app.errors import Failed, Refused
-from trainer_app.recipes.text import ByteWindows, FileBytes
+from trainer_app.recipes.gpt.dataset import ByteWindows, FileBytes
 
 
 def test_a_folder_is_its_visible_files_in_order(tmp_path):

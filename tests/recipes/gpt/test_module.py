@@ -3,8 +3,8 @@ import torch
 from hydra.utils import instantiate
 
 from trainer_app.errors import Refused
+from trainer_app.recipes.common.builtin_text import python_manual
 from trainer_app.recipes.gpt import GPT, printable
-from trainer_app.recipes.text import python_manual
 
 
 def test_it_learns_more_than_byte_frequencies_and_reloads(recipe, trainer, tmp_path, capsys):

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from trainer_app.errors import Failed, Refused
-from trainer_app.recipes.classifier import ImageClassifier
 from trainer_app.recipes.images import LabelledImages, read_image
+from trainer_app.recipes.images.module import ImageClassifier
 
 
 @pytest.fixture

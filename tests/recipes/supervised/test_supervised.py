@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from trainer_app.errors import Refused
-from trainer_app.recipes.batches import Unpacker
 from trainer_app.recipes.supervised import Supervised
+from trainer_app.recipes.supervised.batches import Unpacker
 
 LINEAR = ["model=supervised", "model.net._target_=torch.nn.Linear", "+model.net={in_features:3,out_features:2}"]
 

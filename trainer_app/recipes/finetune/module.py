@@ -1,0 +1,141 @@
+"""Fine-tunes a Hugging Face causal language model."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torch.nn import functional as F
+
+from trainer_app.errors import Refused
+from trainer_app.recipes.common.checks import check_flag, check_number
+from trainer_app.recipes.common.optimization import check_optimization, language_model_optimizers
+from trainer_app.recipes.finetune.dataset import IGNORED
+from trainer_app.recipes.finetune.hub import from_pretrained
+from trainer_app.transfer import count_on_host
+
+Batch = dict[str, Tensor]
+"""`input_ids`, `attention_mask` and `labels`, which are not shifted against the inputs."""
+
+
+class CausalLM(pl.LightningModule):
+    """Trains a pretrained model to predict the next token. Losses are in nats per labelled token.
+
+    `dropout` replaces every dropout rate in the model's config, unless it is None.
+    """
+
+    def __init__(
+        self,
+        pretrained: str = "distilbert/distilgpt2",
+        dropout: float | None = None,
+        activation_checkpointing: bool = False,
+        lr: float = 5e-5,
+        weight_decay: float = 0.01,
+        warmup_steps: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_flag("model.activation_checkpointing", activation_checkpointing)
+        check_optimization(lr, weight_decay, warmup_steps)
+        if dropout is not None:
+            check_number("model.dropout", dropout, below=1)
+        self.save_hyperparameters()
+
+        config = from_pretrained("AutoConfig", "model.pretrained", pretrained)
+        if dropout is not None:
+            _set_dropout(config.get_text_config(), dropout)
+        self.tokenizer = from_pretrained("AutoTokenizer", "model.pretrained", pretrained)
+        net = from_pretrained("AutoModelForCausalLM", "model.pretrained", pretrained, config=config)
+        # It loads in eval mode, and in the precision in which it was saved, where small updates may
+        # round to nothing.
+        self.net = net.float().train()
+        if activation_checkpointing:
+            self.net.gradient_checkpointing_enable(
+                gradient_checkpointing_kwargs={"use_reentrant": False}
+            )
+        text_config = config.get_text_config()
+        self.context: int | None = getattr(text_config, "max_position_embeddings", None)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Returns the logits of the token after each of the given ones."""
+        if self.context is not None and 0 < self.context < input_ids.size(1):
+            raise Refused(
+                f"A sample has {input_ids.size(1)} tokens, "
+                f"but {self.hparams['pretrained']} takes {self.context}.\n"
+                f"Lower data.passage_bytes: {self.context - 3} fits whatever the text."
+            )
+        return self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        """Returns the mean loss, and as its weight the number of tokens that the mean is over."""
+        return self._step(batch, "train")
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Logs `val/loss`."""
+        self._step(batch, "val")
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Logs `test/loss`."""
+        self._step(batch, "test")
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Returns each sample's mean loss."""
+        loss_sums, token_counts = self._losses_by_sample(batch)
+        return loss_sums / token_counts.clamp(min=1)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Returns AdamW with a warm-up and a cosine decay."""
+        return language_model_optimizers(self)
+
+    def on_train_end(self) -> None:
+        """Writes the model and its tokenizer to `model/` in the run's folder."""
+        if not self.trainer.is_global_zero:
+            return
+        folder = Path(self.trainer.default_root_dir) / "model"
+        # They go to another folder first, so that model/ is never half written.
+        partial_folder = folder.with_name("model.partial")
+        shutil.rmtree(partial_folder, ignore_errors=True)
+        self.net.save_pretrained(partial_folder)
+        self.tokenizer.save_pretrained(partial_folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial_folder.rename(folder)
+        self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
+
+    def _step(self, batch: Batch, split: str) -> dict[str, Any]:
+        """Logs the batch's mean loss, and returns it with its weight."""
+        loss_sums, token_counts = self._losses_by_sample(batch)
+        # The count stays a tensor, so that the CPU does not wait for the device.
+        token_count: Any = token_counts.sum()
+        loss = loss_sums.sum() / token_count.clamp(min=1)
+        self.log(f"{split}/loss", loss, prog_bar=True, batch_size=token_count)
+        weight = count_on_host(_count_targets, batch["labels"], token_count)
+        return {"loss": loss, "weight": weight}
+
+    def _losses_by_sample(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns each sample's summed loss, and the number of tokens in that sum."""
+        logits = self(batch["input_ids"], batch.get("attention_mask")).flatten(0, 1)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        # Shifting the labels spares a copy of the logits, the largest tensor of the step.
+        targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
+        loss_sums = losses.view_as(targets).sum(dim=1)
+        token_counts = (targets != IGNORED).sum(dim=1)
+        return loss_sums, token_counts
+
+
+def _count_targets(labels: Tensor) -> Tensor:
+    """Counts the labels that are predicted, which the first of a sample is not."""
+    return (labels[:, 1:] != IGNORED).sum()
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    """Sets every dropout rate in a model's config.
+
+    Each architecture has its own names for them, such as attn_pdrop and hidden_dropout_prob.
+    """
+    for name, value in config.to_dict().items():
+        is_named_as_dropout = "dropout" in name or name.endswith("pdrop")
+        if is_named_as_dropout and type(value) in (int, float):
+            setattr(config, name, float(rate))
