@@ -22,6 +22,7 @@ class _TensorPickler(pickle.Pickler):
     """
 
     def reducer_override(self, obj: Any) -> Any:
+        """Returns how to rebuild an ordinary tensor, and leaves anything else to pickle."""
         if type(obj) is not torch.Tensor or obj.layout != torch.strided:
             return NotImplemented
         elements = obj.detach().flatten().clone(memory_format=torch.contiguous_format)
