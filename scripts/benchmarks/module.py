@@ -11,13 +11,17 @@ from trainer_app.training import drift
 
 
 class Net(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net, self.clock = work.network(), work.Clock()
-        if size := work.SETTINGS.get("ballast"):
-            self.register_buffer("ballast", torch.rand(size // 4))
+    """The benchmark's network. The settings can enlarge its checkpoint, or limit its microbatch."""
 
-    def training_step(self, batch, batch_idx):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = work.network()
+        self.clock = work.Clock()
+        if "ballast" in work.SETTINGS:
+            self.register_buffer("ballast", torch.rand(work.SETTINGS["ballast"] // 4))
+
+    def training_step(self, batch: work.Batch, batch_idx: int) -> torch.Tensor:
+        """Ticks the clock, and logs and returns the loss."""
         if len(batch[0]) > work.SETTINGS.get("fits", work.BATCH):
             raise torch.OutOfMemoryError
         self.clock.tick()
@@ -25,7 +29,8 @@ class Net(pl.LightningModule):
         self.log("train/loss", loss)
         return loss
 
-    def configure_optimizers(self):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Returns the optimizer that every side uses."""
         return work.optimizer(self.net)
 
 
@@ -45,8 +50,12 @@ class TimedChecks(Net):
 
 
 class TimedGPT(GPT):
-    def on_train_start(self):
+    """The GPT recipe, with the benchmark's clock."""
+
+    def on_train_start(self) -> None:
+        """Opens the clock."""
         self.clock = work.Clock()
 
-    def on_train_batch_start(self, batch, batch_idx):
+    def on_train_batch_start(self, batch: work.Batch, batch_idx: int) -> None:
+        """Ticks the clock."""
         self.clock.tick()

@@ -1,98 +1,123 @@
-"""The peers, each as its own manual sets it up: `python peers.py NAME RANKS`."""
+"""The peers, each as its own manual sets it up: `python peers.py NAME RANKS`.
+
+Each imports its framework itself, so that no peer's start pays for another's.
+"""
 
 import itertools
 import sys
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import work
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 
-def endless(loader):
+def endless(loader: Iterable[work.Batch]) -> Iterator[work.Batch]:
+    """Yields the loader's batches, epoch after epoch."""
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def stock(ranks):
+def train(
+    net: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[work.Batch],
+    tick: Callable[[], None],
+    backward: Callable[[torch.Tensor], None] = torch.Tensor.backward,
+) -> None:
+    """Runs a plain training loop, which calls `tick` as each step begins."""
+    logged_losses = []
+    for step, batch in enumerate(batches):
+        tick()
+        loss = work.loss(net, batch)
+        optimizer.zero_grad()
+        backward(loss)
+        optimizer.step()
+        if step % 50 == 0:
+            logged_losses.append(loss.item())
+
+
+def train_bare(width: int, steps: int, tick: Callable[[], None]) -> None:
+    """Trains on one batch over and over, without a loader or DDP."""
+    net = work.network(width)
+    batch = next(iter(DataLoader(work.Samples(), work.BATCH)))
+    train(net, work.optimizer(net), itertools.repeat(batch, steps), tick)
+
+
+def bare(ranks: int) -> None:
+    """Trains the bare model, which shows the model's own cost."""
+    train_bare(work.SETTINGS["width"], work.SETTINGS["steps"], work.Clock().tick)
+
+
+def plain(ranks: int) -> None:
+    """Trains in a plain PyTorch loop. On one rank it has no process group and no DDP."""
+    net = work.network()
+    samples = work.Samples()
+    if ranks == 1:
+        loader = DataLoader(samples, work.BATCH, shuffle=True)
+    else:
+        torch.distributed.init_process_group("gloo")
+        net = nn.parallel.DistributedDataParallel(net)
+        loader = DataLoader(samples, work.BATCH, sampler=DistributedSampler(samples))
+    train(net, work.optimizer(net), endless(loader), work.Clock().tick)
+
+
+def stock(ranks: int) -> None:
+    """Trains with Lightning's Trainer and its defaults."""
     import module
     import pytorch_lightning as pl
 
-    every = work.SETTINGS.get("save_every")
-    callbacks = [pl.callbacks.ModelCheckpoint(every_n_train_steps=every)] if every else None
+    callbacks: list[pl.Callback] = []
+    if "save_every" in work.SETTINGS:
+        interval = work.SETTINGS["save_every"]
+        callbacks.append(pl.callbacks.ModelCheckpoint(every_n_train_steps=interval))
     trainer = pl.Trainer(
         accelerator="cpu", devices=ranks, max_steps=work.SETTINGS["steps"], callbacks=callbacks
     )
     trainer.fit(module.Net(), DataLoader(work.Samples(), work.BATCH, shuffle=True))
 
 
-def loop(net, optimizer, loader, backward):
-    clock, losses = work.Clock(), []
-    for step, batch in enumerate(endless(loader)):
-        clock.tick()
-        loss = work.loss(net, batch)
-        optimizer.zero_grad()
-        backward(loss)
-        optimizer.step()
-        if step % 50 == 0:
-            losses.append(loss.item())
-
-
-def bare(ranks):
-    """The model's own cost: one batch over and over, without a loader or DDP."""
-    net = work.network()
-    loop(
-        net,
-        work.optimizer(net),
-        [next(iter(DataLoader(work.Samples(), work.BATCH)))],
-        torch.Tensor.backward,
-    )
-
-
-def plain(ranks):
-    torch.distributed.init_process_group("gloo")
-    net, data = torch.nn.parallel.DistributedDataParallel(work.network()), work.Samples()
-    loop(
-        net,
-        work.optimizer(net),
-        DataLoader(data, work.BATCH, sampler=DistributedSampler(data)),
-        torch.Tensor.backward,
-    )
-
-
-def accelerate(ranks):
+def accelerate(ranks: int) -> None:
+    """Trains in the plain loop, prepared by Hugging Face's Accelerate."""
     from accelerate import Accelerator
 
-    accelerator, net = Accelerator(cpu=True), work.network()
+    accelerator = Accelerator(cpu=True)
+    net = work.network()
     loader = DataLoader(work.Samples(), work.BATCH, shuffle=True)
-    loop(*accelerator.prepare(net, work.optimizer(net), loader), accelerator.backward)
+    net, optimizer, loader = accelerator.prepare(net, work.optimizer(net), loader)
+    train(net, optimizer, endless(loader), work.Clock().tick, accelerator.backward)
 
 
-def compiled(ranks):
-    """The GPT recipe's network, data and optimizer in a plain compiled loop."""
+def compiled(ranks: int) -> None:
+    """Trains the GPT recipe's network, data and optimizer in a plain compiled loop."""
     from trainer_app.recipes.text import ByteWindows
     from trainer_app.recipes.transformer import Transformer
 
-    shape, device, clock = work.SETTINGS["gpt"], work.SETTINGS["device"], work.Clock()
+    shape = work.SETTINGS["gpt"]
+    device = work.SETTINGS["device"]
+    on_gpu = device == "cuda"
     torch.set_float32_matmul_precision("high")
     net = Transformer(**shape, dropout=0.0, activation_checkpointing=False).to(device)
-    optimizer = torch.optim.AdamW(
-        net.parameters(), lr=6e-4, betas=(0.9, 0.95), fused=device == "cuda"
-    )
-    data = ByteWindows(split="train", path=work.SETTINGS["text"], context=shape["context"])
+    optimizer = torch.optim.AdamW(net.parameters(), lr=6e-4, betas=(0.9, 0.95), fused=on_gpu)
+    windows = ByteWindows(split="train", path=work.SETTINGS["text"], context=shape["context"])
+    loader = DataLoader(windows, work.BATCH, shuffle=True, pin_memory=on_gpu)
 
     @torch.compile
-    def loss(tokens, targets):
-        return torch.nn.functional.cross_entropy(
-            net(tokens).flatten(0, 1).float(), targets.flatten()
-        )
+    def compute_loss(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = net(tokens).flatten(0, 1).float()
+        return nn.functional.cross_entropy(logits, targets.flatten())
 
-    for batch in endless(DataLoader(data, work.BATCH, shuffle=True, pin_memory=device == "cuda")):
+    clock = work.Clock()
+    for batch in endless(loader):
         clock.tick()
         with torch.autocast(device, torch.bfloat16):
-            value = loss(*(tensor.to(device, non_blocking=True) for tensor in batch))
+            loss = compute_loss(*(tensor.to(device, non_blocking=True) for tensor in batch))
         optimizer.zero_grad()
-        value.backward()
+        loss.backward()
         optimizer.step()
 
 
+PEERS = {peer.__name__: peer for peer in (bare, plain, stock, accelerate, compiled)}
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]](int(sys.argv[2]))
+    PEERS[sys.argv[1]](int(sys.argv[2]))

@@ -1,4 +1,7 @@
-"""Prints the seconds that `num_workers=auto` takes to measure one split, in a process as large as a rank."""
+"""Prints the seconds that `num_workers=auto` takes to measure one split.
+
+It imports the training code first, so that the process is as large as a rank.
+"""
 
 import time
 

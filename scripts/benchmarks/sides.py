@@ -1,6 +1,5 @@
-"""The command of each side, and a side while it runs, in processes and a folder of its own."""
+"""Runs one side of a comparison, in processes and a folder of its own, and reads its clock."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,128 +7,124 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TextIO
 
 import numpy as np
 import psutil
-
-HERE = Path(__file__).resolve().parent
-OURS = [sys.executable, "-m", "trainer_app"]
-STEPS = 10**6  # no side gets there: it is ended once it has been measured
-LIMIT = 600  # seconds
-
-
-def environment(**settings):
-    variables = {
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "TERM": "xterm",
-        "COLUMNS": "120",
-        "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent.parent)]),
-        "BENCHMARK": json.dumps({"steps": STEPS, **settings}),
-    }
-    return os.environ | variables
-
-
-def ours(ranks, *more):
-    task = [
-        "model=custom",
-        "model._target_=module.Net",
-        "data=custom",
-        "+data.train_dataset._target_=work.Samples",
-    ]
-    layout = [
-        "trainer.accelerator=cpu",
-        f"trainer.devices={ranks}",
-        f"data.global_batch_size={32 * ranks}",
-    ]
-    return [*OURS, *task, *layout, f"trainer.max_steps={STEPS}", *more]
-
-
-def peer(name, ranks):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    launcher = torchrun if name in ("plain", "accelerate") else []
-    return [sys.executable, *launcher, str(HERE / "peers.py"), name, str(ranks)]
-
-
-def terminal(path):
-    """Opens one, whose screen is copied to `path`."""
-    screen, end = os.openpty()
-
-    def copy():
-        with suppress(OSError), open(screen, "rb", 0) as shown, open(path, "wb", 0) as file:
-            shutil.copyfileobj(shown, file)
-
-    threading.Thread(target=copy, daemon=True).start()
-    return open(end, "w")
+from commands import MAX_STEPS, TIMEOUT_SECONDS, environment
 
 
 class Side:
-    """Starts on entry, and is ended with all that it started on exit. `settings` are for `work.py`."""
+    """A command, and the `settings` that work.py reads. It can be started many times."""
 
-    def __init__(self, command, terminal=False, **settings):
-        self.command, self.terminal, self.settings = command, terminal, settings
+    def __init__(self, command: list[str], terminal: bool = False, **settings: Any) -> None:
+        self.command = command
+        self.terminal = terminal
+        self.settings = settings
 
-    def __enter__(self):
-        self._folder = tempfile.TemporaryDirectory()
-        self.folder = Path(self._folder.name)
-        self._clock = np.memmap(self.folder / "clock", np.float64, "w+", shape=STEPS + 1)
-        self.started = time.monotonic()
-        with (
-            terminal(self.folder / "said")
-            if self.terminal
-            else open(self.folder / "said", "w") as said
-        ):
-            options = {
-                "cwd": self.folder,
-                "env": environment(**self.settings),
-                "stdin": subprocess.DEVNULL,
-            }
-            self._process = psutil.Popen(self.command, stdout=said, stderr=said, **options)
-        return self
+    @contextmanager
+    def start(self) -> Iterator["RunningSide"]:
+        """Starts the command in a new folder, and on exit ends it with all that it started."""
+        with tempfile.TemporaryDirectory() as folder:
+            running = RunningSide(self, Path(folder))
+            try:
+                yield running
+            finally:
+                running.kill()
 
-    def __exit__(self, *exception):
-        family = self.family()
-        each(family, psutil.Process.kill)
+
+class RunningSide:
+    """The processes of a side that was started, and the times of its steps so far."""
+
+    def __init__(self, side: Side, folder: Path) -> None:
+        self._command = side.command
+        self._output_path = folder / "output"
+        # work.Clock maps the same file: the number of steps begun, and then when each began.
+        self._clock = np.memmap(folder / "clock", np.float64, "w+", shape=MAX_STEPS + 1)
+        self._suspended: list[psutil.Process] = []
+        self.start_time = time.monotonic()
+        with _open_output(self._output_path, side.terminal) as output:
+            self._process = psutil.Popen(
+                side.command,
+                cwd=folder,
+                env=environment(**side.settings),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+
+    @property
+    def output(self) -> str:
+        """Returns what the side has printed so far."""
+        return self._output_path.read_text(errors="replace")
+
+    @property
+    def step_times(self) -> np.ndarray:
+        """Returns when each step so far began on rank 0."""
+        steps = int(self._clock[0])
+        return np.array(self._clock[1 : 1 + steps])
+
+    def has_begun(self, steps: int) -> bool:
+        """Returns whether so many steps have begun. Exits if the side has ended or timed out."""
+        timed_out = time.monotonic() - self.start_time > TIMEOUT_SECONDS
+        if self._process.poll() is not None or timed_out:
+            command = " ".join(self._command)
+            sys.exit(f"{command} failed after {len(self.step_times)} steps:\n{self.output}")
+        return self._clock[0] >= steps
+
+    def wait_for_steps(self, steps: int) -> np.ndarray:
+        """Waits until so many steps have begun, and returns when each of them did."""
+        while not self.has_begun(steps):
+            time.sleep(0.05)
+        return self.step_times[:steps]
+
+    def memory_mb(self) -> float:
+        """Returns the proportional set size (PSS) of all the side's processes."""
+        return sum(process.memory_full_info().pss for process in self._processes()) / 2**20
+
+    def suspend(self) -> None:
+        """Pauses all the side's processes.
+
+        They are listed only the first time, because listing them later would disturb timed steps.
+        """
+        if not self._suspended:
+            self._suspended = self._processes()
+        _apply(psutil.Process.suspend, self._suspended)
+
+    def resume(self) -> None:
+        """Continues the processes that `suspend` paused."""
+        _apply(psutil.Process.resume, self._suspended)
+
+    def kill(self) -> None:
+        """Ends all the side's processes."""
+        _apply(psutil.Process.kill, self._processes())
         self._process.wait()
-        self._folder.cleanup()
 
-    @property
-    def said(self):
-        return (self.folder / "said").read_text(errors="replace")
-
-    @property
-    def ticks(self):
-        """When each step so far began, on rank 0."""
-        return np.array(self._clock[1 : 1 + int(self._clock[0])])
-
-    def family(self):
+    def _processes(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             return [self._process, *self._process.children(recursive=True)]
         return []
 
-    def pss(self):
-        return sum(process.memory_full_info().pss for process in self.family())
 
-    def has_begun(self, steps):
-        if self._process.poll() is not None or time.monotonic() - self.started > LIMIT:
-            sys.exit(f"{' '.join(self.command)} failed after {len(self.ticks)} steps:\n{self.said}")
-        return self._clock[0] >= steps
-
-    def reach(self, steps):
-        while not self.has_begun(steps):
-            time.sleep(0.05)
-        return self.ticks[:steps]
-
-
-def each(processes, action):
+def _apply(action: Callable[[psutil.Process], None], processes: list[psutil.Process]) -> None:
+    """Calls `action` on those of the processes that still exist."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             action(process)
+
+
+def _open_output(path: Path, terminal: bool) -> TextIO:
+    """Opens `path` for writing or, with `terminal`, a terminal whose screen is copied to it."""
+    if not terminal:
+        return open(path, "w")
+    screen_fd, program_fd = os.openpty()
+
+    def copy_screen() -> None:
+        with suppress(OSError), open(screen_fd, "rb", 0) as screen, open(path, "wb", 0) as file:
+            shutil.copyfileobj(screen, file)
+
+    threading.Thread(target=copy_screen, daemon=True).start()
+    return open(program_fd, "w")

@@ -1,67 +1,87 @@
-"""The work that every side does, and the clock that times it from inside. It needs torch alone."""
+"""The work that every side does, and the clock that times it from inside. It needs no Lightning."""
 
 import json
 import os
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
 SETTINGS = json.loads(os.environ.get("BENCHMARK", "{}"))
-BATCH, FEATURES = 32, 64  # samples per rank
+BATCH = 32  # Samples per rank.
+FEATURES = 64
+CLASSES = 10
+DISTINCT_ROWS = 1024
+
+Batch = Sequence[torch.Tensor]
 
 
 class Samples(torch.utils.data.Dataset):
-    def __init__(self):
-        self.size, self.kind = SETTINGS.get("samples", 10**6), SETTINGS.get("data", "cheap")
-        self.rows = torch.randn(1024, FEATURES)
+    """Random rows with labels. A sample costs nothing, or 1 ms of waiting or of computing."""
 
-    def __len__(self):
+    def __init__(self) -> None:
+        self.size = SETTINGS.get("samples", 10**6)
+        self.kind = SETTINGS.get("data", "cheap")
+        self.rows = torch.randn(DISTINCT_ROWS, FEATURES)
+
+    def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         if self.kind == "I/O-bound":
             time.sleep(0.001)
         elif self.kind == "CPU-heavy":
-            done = time.thread_time() + 0.001
-            while time.thread_time() < done:
+            deadline = time.thread_time() + 0.001
+            while time.thread_time() < deadline:
                 pass
-        return self.rows[index % 1024], index % 10
+        return self.rows[index % DISTINCT_ROWS], index % CLASSES
 
 
-def network(width=None):
-    torch.set_flush_denormal(True)  # or a step would slow down as the moments of dead units decay
-    width = width or SETTINGS["width"]
-    layers = [
+def network(width: int | None = None) -> nn.Module:
+    """Returns a perceptron with three hidden layers, by default of the settings' width."""
+    # Without this, a step would slow down as the optimizer's moments of dead units decay.
+    torch.set_flush_denormal(True)
+    if width is None:
+        width = SETTINGS["width"]
+    return nn.Sequential(
         nn.Linear(FEATURES, width),
         nn.ReLU(),
         nn.Linear(width, width),
         nn.ReLU(),
         nn.Linear(width, width),
-    ]
-    return nn.Sequential(*layers, nn.ReLU(), nn.Linear(width, 10))
+        nn.ReLU(),
+        nn.Linear(width, CLASSES),
+    )
 
 
-def optimizer(net):
+def optimizer(net: nn.Module) -> torch.optim.Optimizer:
+    """Returns the optimizer that every side uses."""
     return torch.optim.AdamW(net.parameters(), lr=1e-4)
 
 
-def loss(net, batch):
-    return nn.functional.cross_entropy(net(batch[0]), batch[1])
+def loss(net: nn.Module, batch: Batch) -> torch.Tensor:
+    """Returns the cross entropy of a batch."""
+    rows, labels = batch
+    return nn.functional.cross_entropy(net(rows), labels)
 
 
 class Clock:
-    """Ticks once per step. Rank 0 writes the count and the times to a file that the benchmark has mapped too."""
+    """Writes the number of steps begun, and when each began, to a file that the benchmark maps."""
 
-    def __init__(self):
-        first = os.environ.get("LOCAL_RANK", "0") == "0"
-        self.ticks = np.asarray(np.memmap("clock", np.float64, "r+" if first else "c"))
-        self.done = 0
+    def __init__(self) -> None:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            clock_file = np.memmap("clock", np.float64, "r+")
+        else:  # The other ranks do the same work, on a private copy.
+            clock_file = np.memmap("clock", np.float64, "c")
+        self.times = np.asarray(clock_file)
+        self.steps = 0
 
-    def tick(self):
-        self.done += 1
-        if self.done in SETTINGS.get("synchronize", ()) and torch.cuda.is_initialized():
+    def tick(self) -> None:
+        """Records that a step begins. At the steps that the settings name, it waits for the GPU."""
+        self.steps += 1
+        if self.steps in SETTINGS.get("synchronize", ()) and torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self.ticks[self.done] = time.monotonic()
-        self.ticks[0] = self.done
+        self.times[self.steps] = time.monotonic()
+        self.times[0] = self.steps
