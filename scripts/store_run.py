@@ -41,10 +41,7 @@ def train(folder: Path, overrides: list[str], status: str, **variables: str) -> 
 
 def replace_text(container: dict | list, old: str, new: str) -> None:
     """Replaces the string `old` with `new` wherever it is a value in nested dicts and lists."""
-    if isinstance(container, dict):
-        items = list(container.items())
-    else:
-        items = list(enumerate(container))
+    items = container.items() if isinstance(container, dict) else enumerate(container)
     for key, value in items:
         if isinstance(value, dict | list):
             replace_text(value, old, new)

@@ -26,9 +26,10 @@ def uniform(*shape, generator=None):
 
 
 class Dropout(nn.Dropout):
-    """Dropout whose masks are the same on every CPU.
+    """Dropout whose masks are the same on every CPU and every version of torch.
 
-    Torch's draws from MKL where it was built with MKL, and so gives other masks on Arm than on x86.
+    From the same seed, torch's own draws other masks in 2.6 than in 2.13, and uses MKL only where it was built with it.
+    `torch.rand` takes its numbers straight from the global generator, so this depends on the seeding just as much.
     """
 
     def forward(self, x):
