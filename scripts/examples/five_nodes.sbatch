@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# 5 nodes × 4 GPUs. The layout is taken from the job, which saves and requeues itself before its time limit:
+# 5 nodes × 4 GPUs. The layout is taken from the job, which saves and requeues itself before its
+# time limit:
 #   sbatch scripts/examples/five_nodes.sbatch [OVERRIDES]
 #SBATCH --nodes=5
 #SBATCH --gpus-per-node=4
