@@ -1,1 +1,1 @@
-"""The typed schema, and the checks with their messages."""
+"""The typed schema of the config, and the checks that refuse a bad one with a message."""

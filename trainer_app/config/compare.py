@@ -1,4 +1,4 @@
-"""Where two configs differ."""
+"""Finds the keys in which two configs differ."""
 
 import json
 import re
@@ -8,9 +8,14 @@ from typing import Any
 from trainer_app.config import secrets
 
 ABSENT = "<not set>"
+_PER_NODE_KEY = re.compile(
+    r"run_dir|ckpt_path|init_from|launcher\.(node_rank|interface|master_\w+|env\.\w+_IFNAME)"
+)
+_PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values of nested dicts by dotted key. An empty dict counts as a value."""
     flat: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, dict) and value:
@@ -21,51 +26,63 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def show(value: Any) -> str:
-    """A value much as a user types it."""
-    return value if isinstance(value, str) and value else json.dumps(value, default=str)
+    """Returns a value much as a user types it."""
+    if isinstance(value, str) and value:
+        return value
+    return json.dumps(value, default=str)
 
 
 def moved(value: Any, old_path: Any, new_path: Any) -> Any:
-    """What a value built from data.path becomes when data.path changes."""
-    if isinstance(value, str) and isinstance(old_path, str) and isinstance(new_path, str):
-        return new_path + value[len(old_path) :] if value.startswith(old_path) else value
-    return new_path if value == old_path else value
+    """Returns what a value that was built from data.path becomes when data.path changes."""
+    if value == old_path:
+        return new_path
+    are_strings = isinstance(value, str) and isinstance(old_path, str) and isinstance(new_path, str)
+    if are_strings and value.startswith(old_path):
+        return new_path + value.removeprefix(old_path)
+    return value
 
 
 def differences(
     old: dict[str, Any], new: dict[str, Any], matters: Callable[[str], object]
 ) -> dict[str, tuple[Any, Any]]:
-    """Both values of each key that matters and differs, other than by following data.path."""
-    before, after = flatten(old), flatten(new)
-    paths = before.get("data.path"), after.get("data.path")
-    pairs = {
-        key: (before.get(key, ABSENT), after.get(key, ABSENT))
-        for key in {**before, **after}
-        if matters(key)
-    }
-    return {
-        key: (a, b)
-        for key, (a, b) in pairs.items()
-        if not _alike(a, b) and not secrets.same(moved(a, *paths), b)
-    }
+    """Returns the old and the new value of each key that matters and differs.
 
+    A value that has only followed a change of data.path does not count as different.
+    """
+    old_values = flatten(old)
+    new_values = flatten(new)
+    old_path = old_values.get("data.path")
+    new_path = new_values.get("data.path")
 
-def _alike(a: Any, b: Any) -> bool:
-    return secrets.same(a, b) or show(a) == show(b) or (_empty(a) and _empty(b))
-
-
-def _empty(value: Any) -> bool:
-    return value in (ABSENT, None, {})
+    changed = {}
+    for key in old_values | new_values:
+        old_value = old_values.get(key, ABSENT)
+        new_value = new_values.get(key, ABSENT)
+        if not matters(key) or _are_equivalent(old_value, new_value):
+            continue
+        if not secrets.same(moved(old_value, old_path, new_path), new_value):
+            changed[key] = (old_value, new_value)
+    return changed
 
 
 def between_nodes(first: dict[str, Any], other: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Nodes may differ in node rank, network settings and paths."""
-    free = r"run_dir|ckpt_path|init_from|launcher\.(node_rank|interface|master_\w+|env\.\w+_IFNAME)"
-    return {
-        key: pair
-        for key, pair in differences(first, other, lambda key: not re.fullmatch(free, key)).items()
-        if not (
-            re.search(r"(path|dir|root|file|folder)$", key)
-            and all(isinstance(value, str) for value in pair)
-        )
-    }
+    """Returns the differences that two nodes of one job must not have.
+
+    Nodes may differ in their node rank, their network settings and their paths.
+    """
+    changed = differences(first, other, matters=lambda key: not _PER_NODE_KEY.fullmatch(key))
+    return {key: values for key, values in changed.items() if not _are_paths(key, values)}
+
+
+def _are_paths(key: str, values: tuple[Any, Any]) -> bool:
+    return bool(_PATH_KEY.search(key)) and all(isinstance(value, str) for value in values)
+
+
+def _are_equivalent(first: Any, second: Any) -> bool:
+    if secrets.same(first, second) or show(first) == show(second):
+        return True
+    return _is_unset(first) and _is_unset(second)
+
+
+def _is_unset(value: Any) -> bool:
+    return value in (ABSENT, None, {})

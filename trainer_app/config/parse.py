@@ -1,102 +1,140 @@
 """Turns a resolved config into a checked `Config`."""
 
 import re
-from dataclasses import fields
+from collections.abc import Iterable
 from typing import Any
 
 from trainer_app.config import kinds, secrets
 from trainer_app.config.compare import show
-from trainer_app.config.schema import PASSED_ON, TAKEN_OVER, Config, TrainerConfig
+from trainer_app.config.schema import (
+    PASSED_ON,
+    TAKEN_OVER,
+    Config,
+    TrainerConfig,
+    declared_fields,
+)
 from trainer_app.errors import Refused
 
-# The models that ship check these too, but only once torch has loaded. A user's own gives the names its own meaning.
-_SHIPPED_MODEL = {
+# The built-in models check these arguments too, but only once torch has loaded. They are not
+# checked for a user's model, in which the names may mean something else.
+_RECIPE_ARGUMENTS = {
     "lr": kinds.POSITIVE,
     "weight_decay": kinds.NOT_NEGATIVE,
-    "warmup_steps": kinds.whole(0) | kinds.NULL,
+    "warmup_steps": kinds.integer(0) | kinds.NULL,
 }
 
 
 def parse(raw: dict[str, Any]) -> Config:
-    """Checks a config, masked or not. The typed fields hold the live values, and `Config.raw` the masked ones.
+    """Checks a config, whose secrets may be masked or not, and returns it typed.
 
-    Keys outside the schema are ignored here: `unknown.check_keys` refuses them while interpolations still show.
+    The typed fields hold the secrets themselves, and `Config.raw` holds their masks. Keys outside
+    the schema are ignored here: `unknown.check_keys` refuses them while interpolations still show.
     """
-    config: Config = _section(Config, secrets.reveal(raw), "", raw=secrets.mask(raw))
-    _check_together(config)
+    values = _read_fields(Config, secrets.reveal(raw), prefix="")
+    config = Config(**values, raw=secrets.mask(raw))
+    _check_devices(config.trainer)
+    _check_exclusive_keys(config)
+    _check_recipe_arguments(config)
+    _check_names("launcher.env", config.launcher.env, r"[A-Za-z_]\w*")
+    _check_names("launcher.sbatch", config.launcher.sbatch, r"[a-z][\w-]*")
+    if config.launcher.kind == "ssh":
+        _check_hosts(config.launcher.hosts, config.trainer.num_nodes)
     return config
 
 
-def _read(kind: kinds.Kind, name: str, value: Any) -> Any:
+def _read_value(kind: kinds.Kind, key: str, value: Any) -> Any:
     try:
         return kind.read(value)
     except ValueError:
         raise Refused(
-            f"{name}={show(secrets.mask(value))} is not valid.\nIt must be {kind.text}."
+            f"{key}={show(secrets.mask(value))} is not valid.\nIt must be {kind.description}."
         ) from None
 
 
-def _section(cls: type, given: Any, prefix: str, **rest: Any) -> Any:
-    if not isinstance(given, dict):
-        name = prefix.rstrip(".")
+def _read_fields(cls: type, node: Any, prefix: str) -> dict[str, Any]:
+    """Returns the arguments for one class of the schema, read from its node of the config."""
+    if not isinstance(node, dict):
+        key = prefix.rstrip(".")
         raise Refused(
-            f"{name}={show(given)} is not valid.\nIt holds keys: set one as {name}.KEY=VALUE."
+            f"{key}={show(node)} is not valid.\nIt holds keys: set one as {key}.KEY=VALUE."
         )
     values = {}
-    for field in fields(cls):
-        name, meta = prefix + field.name, field.metadata
-        if "section" in meta:
-            values[field.name] = _section(meta["section"], given.get(field.name, {}), name + ".")
-        elif meta:
-            values[field.name] = _read(meta["kind"], name, given.get(field.name, meta["default"]))
+    for field in declared_fields(cls):
+        key = prefix + field.name
+        if "section" in field.metadata:
+            section_class = field.metadata["section"]
+            arguments = _read_fields(section_class, node.get(field.name, {}), f"{key}.")
+            values[field.name] = section_class(**arguments)
+        else:
+            value = node.get(field.name, field.metadata["default"])
+            values[field.name] = _read_value(field.metadata["kind"], key, value)
     if cls is TrainerConfig:
-        for name in TAKEN_OVER.keys() & given.keys():
-            raise Refused(f"trainer.{name} cannot be set.\n{TAKEN_OVER[name]}")
-        rest["extra"] = {
-            n: _read(kind, prefix + n, given[n]) for n, kind in PASSED_ON.items() if n in given
-        }
-    return cls(**values, **rest)
+        values["extra"] = _read_extra_trainer_arguments(node)
+    return values
 
 
-def _check_together(config: Config) -> None:
-    trainer, data, launcher = config.trainer, config.data, config.launcher
+def _read_extra_trainer_arguments(trainer: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that go to Lightning's Trainer as they are."""
+    for name, alternative in TAKEN_OVER.items():
+        if name in trainer:
+            raise Refused(f"trainer.{name} cannot be set.\n{alternative}")
+    return _read_those_set(PASSED_ON, trainer, "trainer.")
+
+
+def _read_those_set(
+    kinds_by_name: dict[str, kinds.Kind], node: dict[str, Any], prefix: str
+) -> dict[str, Any]:
+    """Reads keys that have no default, and leaves out those that the node lacks."""
+    values = {}
+    for name, kind in kinds_by_name.items():
+        if name in node:
+            values[name] = _read_value(kind, prefix + name, node[name])
+    return values
+
+
+def _check_devices(trainer: TrainerConfig) -> None:
     if trainer.accelerator == "cpu" and isinstance(trainer.devices, list):
         raise Refused(
             f"trainer.devices={show(trainer.devices)} lists GPUs, but trainer.accelerator is cpu.\n"
             f"Give a count: trainer.devices={len(trainer.devices)}."
         )
-    if data.module and data.datasets:
+
+
+def _check_exclusive_keys(config: Config) -> None:
+    if config.data.module and config.data.datasets:
+        split = next(iter(config.data.datasets))
         raise Refused(
-            f"data.module and data.{next(iter(data.datasets))}_dataset are both set.\n"
+            f"data.module and data.{split}_dataset are both set.\n"
             "Start from data=custom, and give either the module or data sets."
         )
     if config.ckpt_path and config.init_from:
         raise Refused(
-            "ckpt_path and init_from are both set.\nckpt_path continues a run; init_from takes only weights."
+            "ckpt_path and init_from are both set.\n"
+            "ckpt_path continues a run; init_from takes only weights."
         )
-    if config.model["_target_"].startswith("trainer_app.recipes."):
-        model = {
-            n: _read(kind, f"model.{n}", config.model[n])
-            for n, kind in _SHIPPED_MODEL.items()
-            if n in config.model
-        }
-        warmup, steps = model.get("warmup_steps"), config.length[0]
-        if warmup and steps and warmup > steps and config.command in ("train", "plan"):
+
+
+def _check_recipe_arguments(config: Config) -> None:
+    if not config.model["_target_"].startswith("trainer_app.recipes."):
+        return
+    arguments = _read_those_set(_RECIPE_ARGUMENTS, config.model, "model.")
+    if config.command not in ("train", "plan"):
+        return
+    warmup_steps = arguments.get("warmup_steps")
+    max_steps, _ = config.length
+    if warmup_steps and max_steps and warmup_steps > max_steps:
+        raise Refused(
+            f"model.warmup_steps={warmup_steps} is longer than the run of {max_steps} steps.\n"
+            "Lower it, set it to null for a share of the run, or raise trainer.max_steps."
+        )
+
+
+def _check_names(key: str, names: Iterable[str], pattern: str) -> None:
+    for name in names:
+        if not re.fullmatch(pattern, name, re.ASCII):
             raise Refused(
-                f"model.warmup_steps={warmup} is longer than the run of {steps} steps.\n"
-                "Lower it, set it to null for a share of the run, or raise trainer.max_steps."
+                f"{key} holds {name!r}, which is not a valid name.\nUse letters, digits and _."
             )
-    for group, names, pattern in (
-        ("env", launcher.env, r"[A-Za-z_]\w*"),
-        ("sbatch", launcher.sbatch, r"[a-z][\w-]*"),
-    ):
-        for name in names:
-            if not re.fullmatch(pattern, name, re.ASCII):
-                raise Refused(
-                    f"launcher.{group} holds {name!r}, which is not a valid name.\nUse letters, digits and _."
-                )
-    if launcher.kind == "ssh":
-        _check_hosts(launcher.hosts, trainer.num_nodes)
 
 
 def _check_hosts(hosts: list[str], num_nodes: int | None) -> None:
@@ -107,7 +145,8 @@ def _check_hosts(hosts: list[str], num_nodes: int | None) -> None:
     for host in hosts:
         if host.startswith("-") or re.search(r"[\s,]", host):
             raise Refused(
-                f"launcher.hosts holds {host!r}, which is not a host.\nGive launcher.hosts=[server1,server2]."
+                f"launcher.hosts holds {host!r}, which is not a host.\n"
+                "Give launcher.hosts=[server1,server2]."
             )
     if num_nodes not in (None, len(hosts)):
         raise Refused(

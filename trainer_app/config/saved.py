@@ -1,98 +1,112 @@
-"""A run's own model and data, for the commands that use its weights."""
+"""Gives the commands that use a run's weights the model and the data of that run.
+
+Hydra composes twice. The first composition says which run is meant, and knows only the default
+model and data: `deferred` prepares the arguments for it. Once the run is found, `adopt` has Hydra
+compose again, from the run's saved config with the typed overrides on top.
+"""
 
 import copy
-import re
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 
-from trainer_app.config import unknown
-from trainer_app.config.compare import flatten, moved
+from trainer_app.config import overrides
+from trainer_app.config.compare import moved
 
-_OF_THE_RUN = ("model", "data", "seed", "name")
-_INSIDE = re.compile(r"\+{0,2}((model|data)\.[^=]*=.*)", re.DOTALL)
-_REMOVED = re.compile(r"~((model|data)\.[^=]*)(=.*)?")
-
-
-def _keys(arguments: list[str]) -> set[str]:
-    return {argument.partition("=")[0].lstrip("+~") for argument in arguments}
+_COMMANDS_THAT_ADOPT = {"command=evaluate", "command=predict"}
+_SAVED_GROUPS = ("model", "data")
+_SAVED_KEYS = (*_SAVED_GROUPS, "seed", "name")
 
 
 def deferred(arguments: list[str]) -> list[str]:
-    """The arguments for Hydra, which composes the default model and data and cannot know what keys the run's have."""
-    if not {"command=evaluate", "command=predict"} & set(arguments) or "experiment" in _keys(
-        arguments
-    ):
+    """Returns the arguments for the first composition, which must not refuse a key of the run's.
+
+    An override inside the run's model or data gets Hydra's `++`, and a deletion is left out.
+    `adopt` checks both later, against the keys that the run really has.
+    """
+    if _COMMANDS_THAT_ADOPT.isdisjoint(arguments):
         return arguments
-    chosen = _keys(arguments)
-    arguments = [
-        each
-        for each in arguments
-        if not ((match := _REMOVED.fullmatch(each)) and match[2] not in chosen)
-    ]
-    return [
-        f"++{match[1]}" if (match := _INSIDE.fullmatch(each)) and match[2] not in chosen else each
-        for each in arguments
-    ]
+    typed = overrides.parse_arguments(arguments)
+    if "experiment" in _keys(typed):
+        return arguments
 
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)) or new.get(
-        "_target_", old.get("_target_")
-    ) != old.get("_target_"):
-        return new
-    return old | {name: _merged(old.get(name), value) for name, value in new.items()}
+    postponed = {override.input_line: override for override in _inside_saved_groups(typed)}
+    first_arguments = []
+    for argument in arguments:
+        override = postponed.get(argument)
+        if override is None:
+            first_arguments.append(argument)
+        elif not override.is_delete():
+            first_arguments.append(overrides.as_force_add(override))
+    return first_arguments
 
 
 def adopt(saved: dict[str, Any], given: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
-    """`given` with the run's model and data, and on top of those what the arguments say of them."""
-    typed, raw = _keys(arguments), copy.deepcopy(given)
-    if "experiment" in typed:
+    """Returns `given` with the run's model and data, and the typed overrides on top of those.
+
+    Args:
+        saved: The run's config.yaml.
+        given: The resolved config of the first composition.
+        arguments: The command line as typed, before `deferred`.
+    """
+    typed = overrides.parse_arguments(arguments)
+    typed_keys = _keys(typed)
+    if "experiment" in typed_keys:
+        return copy.deepcopy(given)
+
+    base = _with_saved_values(given, saved, typed_keys)
+    raw = overrides.apply(base, _inside_saved_groups(typed), typed_values=given)
+    if "data" in typed_keys:
         return raw
-    raw |= {key: copy.deepcopy(saved[key]) for key in _OF_THE_RUN if key not in typed}
-    if "callbacks" not in typed:  # one may swap in other weights, such as an average
-        raw["callbacks"] = saved.get("callbacks", {}) | raw["callbacks"]
-    if not typed & {"trainer", "trainer.precision"}:
-        raw["trainer"]["precision"] = saved["trainer"]["precision"]
-    inside = [
-        each for each in arguments if (match := _INSIDE.fullmatch(each)) and match[2] not in typed
-    ]
-    inside += [
-        each for each in arguments if (match := _REMOVED.fullmatch(each)) and match[2] not in typed
-    ]
-    for override in OverridesParser.create().parse_overrides(inside):
-        key, value = override.key_or_group, override.value()
-        *groups, leaf = key.split(".")
-        node = raw
-        for name in groups:
-            node[name] = node[name] if isinstance(node.get(name), dict) else {}
-            node = node[name]
-        if leaf not in node and not (override.is_add() or override.is_force_add()):
-            raise unknown.refusal(key, flatten(raw))
-        if override.is_delete():
-            del node[leaf]
-            continue
-        node[leaf] = _merged(
-            node.get(leaf), flatten(given).get(key, value) if "${" in str(value) else value
-        )
-    return (
-        with_path(raw, saved["data"].get("path"), raw["data"].get("path"))
-        if "data" not in typed
-        else raw
-    )
+    return with_path(raw, saved["data"].get("path"), raw["data"].get("path"))
 
 
 def with_path(raw: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
-    """A stored config is resolved, so what was built from data.path has to be moved with it."""
+    """Returns a config whose data.path is `new` instead of `old`.
 
-    def follow(node: Any) -> Any:
-        if not isinstance(node, dict) or old == new:
-            return node
-        return {
-            k: moved(v, old, new) if k == "path" or (old and isinstance(v, str)) else follow(v)
-            for k, v in node.items()
-        }
+    A saved config is resolved, so the values that were built from data.path are moved with it.
+    """
+    data = {name: _move_paths(node, old, new) for name, node in raw["data"].items()}
+    data["path"] = new
+    return raw | {"data": data}
 
-    return raw | {
-        "data": {name: follow(node) for name, node in raw["data"].items()} | {"path": new}
-    }
+
+def _keys(typed: list[Override]) -> set[str]:
+    """Returns the keys and config groups that are set, less groups put elsewhere with `@`."""
+    return {override.key_or_group for override in typed if override.package is None}
+
+
+def _inside_saved_groups(typed: list[Override]) -> list[Override]:
+    """Returns the overrides of keys inside the model or the data, where those are the run's."""
+    typed_keys = _keys(typed)
+    prefixes = tuple(f"{group}." for group in _SAVED_GROUPS if group not in typed_keys)
+    return [override for override in typed if override.key_or_group.startswith(prefixes)]
+
+
+def _with_saved_values(
+    given: dict[str, Any], saved: dict[str, Any], typed_keys: set[str]
+) -> dict[str, Any]:
+    """Returns a copy of `given` with the run's values, except those that the user has chosen."""
+    raw = copy.deepcopy(given)
+    for key in _SAVED_KEYS:
+        if key not in typed_keys:
+            raw[key] = copy.deepcopy(saved[key])
+    if "callbacks" not in typed_keys:
+        # A callback of the run may swap in other weights, such as an average.
+        raw["callbacks"] = saved.get("callbacks", {}) | raw["callbacks"]
+    if typed_keys.isdisjoint({"trainer", "trainer.precision"}):
+        raw["trainer"]["precision"] = saved["trainer"]["precision"]
+    return raw
+
+
+def _move_paths(node: Any, old_path: Any, new_path: Any) -> Any:
+    """Returns a node of the data config with every path under `old_path` moved to `new_path`."""
+    if not isinstance(node, dict) or old_path == new_path:
+        return node
+    new_node = {}
+    for name, value in node.items():
+        if name == "path" or (old_path and isinstance(value, str)):
+            new_node[name] = moved(value, old_path, new_path)
+        else:
+            new_node[name] = _move_paths(value, old_path, new_path)
+    return new_node

@@ -1,4 +1,8 @@
-"""Keeps keys and tokens from the environment out of everything that is stored or shown."""
+"""Keeps keys and tokens from the environment out of everything that is stored or shown.
+
+A secret is the value of a variable with a name such as HF_TOKEN. Its mask is the interpolation
+that reads it again: `${oc.env:HF_TOKEN}`.
+"""
 
 import functools
 import os
@@ -6,90 +10,124 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)($|_)", re.IGNORECASE
 )
-_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
-_SHORTEST = 8  # a shorter value, such as TOKEN_LIMIT=512, would match ordinary text
+_MASK = re.compile(r"\$\{oc\.env:(\w+)\}")
+# A mask, an escaped quote or backslash, or a quote.
+_SHELL_TOKEN = re.compile(_MASK.pattern + r"""|\\['"\\]|['"]""")
+_MIN_LENGTH = 8  # A shorter value, such as that of TOKEN_LIMIT=512, would match ordinary text.
 
 
 @functools.cache
 def looks_secret(name: str) -> bool:
-    return bool(_NAME.search(name)) and not name.upper().endswith(("_FILE", "_PATH", "_DIR"))
+    """Returns whether the name of an environment variable says that it holds a secret."""
+    holds_a_path = name.upper().endswith(("_FILE", "_PATH", "_DIR"))
+    return bool(_SECRET_NAME.search(name)) and not holds_a_path
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of nested dicts, lists and tuples with `change` applied to every string."""
     if type(value) is dict:
         return {key: each_text(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(each_text(item, change) for item in value)
-    return change(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return change(value)
+    return value
 
 
 def mask(value: Any) -> Any:
-    """Replaces each secret's value with the interpolation that reads it from the environment."""
-    names = [
-        name for name in os.environ if looks_secret(name) and len(os.environ[name]) >= _SHORTEST
-    ]
-    masks = {os.environ[name]: f"${{oc.env:{name}}}" for name in names}
+    """Returns `value` with each secret replaced by its mask."""
+    masks = {}
+    for name in filter(looks_secret, os.environ):
+        secret = os.environ[name]
+        if len(secret) >= _MIN_LENGTH:
+            masks[secret] = _mask_of(name)
     if not masks:
         return value
+
+    # The pattern matches masks too, and first, so that nothing inside one is masked again.
     longest_first = sorted(masks, key=len, reverse=True)
-    pattern = re.compile(
-        "|".join([_REFERENCE.pattern, *map(re.escape, longest_first)])
-    )  # a mask is not masked again
-    return each_text(
-        value, lambda text: pattern.sub(lambda match: masks.get(match[0], match[0]), text)
-    )
+    pattern = re.compile("|".join([_MASK.pattern, *map(re.escape, longest_first)]))
+
+    def replace(match: re.Match[str]) -> str:
+        return masks.get(match[0], match[0])
+
+    return each_text(value, lambda text: pattern.sub(replace, text))
 
 
 def masked_names(value: Any) -> list[str]:
-    return [name for name in _REFERENCE.findall(str(value)) if looks_secret(name)]
+    """Returns the names of the variables whose masks occur in `value`."""
+    return [name for name in _MASK.findall(str(value)) if looks_secret(name)]
 
 
 def reveal(value: Any) -> Any:
-    """Undoes `mask`, for the variables that are set."""
+    """Undoes `mask`, for the variables that are set in this process."""
 
-    def one(match: re.Match[str]) -> str:
-        return os.environ.get(match[1], match[0]) if looks_secret(match[1]) else match[0]
+    def replace(match: re.Match[str]) -> str:
+        name = match[1]
+        if looks_secret(name) and name in os.environ:
+            return os.environ[name]
+        return match[0]
 
-    return each_text(value, lambda text: _REFERENCE.sub(one, text))
+    return each_text(value, lambda text: _MASK.sub(replace, text))
 
 
 def same(first: Any, second: Any) -> bool:
-    """Whether two values are equal but for masks. One whose variable is not set here stands for any secret."""
+    """Returns whether two values are equal but for masks.
+
+    A mask whose variable is not set in this process stands for any secret.
+    """
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(same, first, second))
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
     if isinstance(first, str) and isinstance(second, str):
-        first, second = reveal(first), reveal(second)
+        first = reveal(first)
+        second = reveal(second)
         return _may_stand_for(first, second) or _may_stand_for(second, first)
     return bool(first == second)
 
 
-def _may_stand_for(masked: str, plain: str) -> bool:
-    pattern = re.escape(masked)
-    for name in masked_names(masked):
-        pattern = pattern.replace(re.escape(f"${{oc.env:{name}}}"), f".{{{_SHORTEST},}}")
-    return re.fullmatch(pattern, plain, re.DOTALL) is not None
-
-
 def for_shell(line: str) -> str:
-    """Rewrites a shell line so that it reads each secret from its variable."""
-    quote = ""
+    """Returns a shell line rewritten so that it reads each secret from its variable."""
+    open_quote = ""
 
     def rewrite(match: re.Match[str]) -> str:
-        nonlocal quote
-        token, name = match[0], match[1]
-        if name and looks_secret(name):
-            if quote == "'":  # nothing is expanded between single quotes
-                return f"'\"${{{name}}}\"'"
-            return f"${{{name}}}"
-        if quote == "'" and token.endswith("'") or token == quote:
-            quote = ""
-        elif not quote and token in ("'", '"'):
-            quote = token
-        return token
+        nonlocal open_quote
+        name = match[1]
+        if not (name and looks_secret(name)):
+            open_quote = _open_quote_after(match[0], open_quote)
+            return match[0]
+        expansion = "${" + name + "}"
+        if open_quote == "'":
+            # Nothing is expanded between single quotes, so they are closed and opened again.
+            return f"'\"{expansion}\"'"
+        return expansion
 
-    return re.sub(_REFERENCE.pattern + r"""|\\['"\\]|['"]""", rewrite, mask(line))
+    return _SHELL_TOKEN.sub(rewrite, mask(line))
+
+
+def _open_quote_after(token: str, open_quote: str) -> str:
+    """Returns the quote that is open after a token of a shell line, or "" if none is."""
+    if not open_quote and token in ("'", '"'):
+        return token
+    if token == open_quote:
+        return ""
+    if open_quote == "'" and token == "\\'":  # A backslash escapes nothing in single quotes.
+        return ""
+    return open_quote
+
+
+def _mask_of(name: str) -> str:
+    return "${oc.env:" + name + "}"
+
+
+def _may_stand_for(masked: str, plain: str) -> bool:
+    """Returns whether any secrets in place of the masks would turn `masked` into `plain`."""
+    any_secret = f".{{{_MIN_LENGTH},}}"
+    pattern = re.escape(masked)
+    for name in masked_names(masked):
+        pattern = pattern.replace(re.escape(_mask_of(name)), any_secret)
+    return re.fullmatch(pattern, plain, re.DOTALL) is not None

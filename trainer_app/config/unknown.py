@@ -1,83 +1,113 @@
-"""Keys that do not exist, and the nearest ones that do."""
+"""Refuses keys that do not exist, and suggests the nearest ones that do."""
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from collections.abc import Iterable
 from typing import Any
 
-from trainer_app.config.schema import PASSED_ON, TAKEN_OVER, Config, TrainerConfig
+from trainer_app.config.schema import (
+    PASSED_ON,
+    TAKEN_OVER,
+    Config,
+    TrainerConfig,
+    declared_fields,
+    kinds_by_key,
+)
 from trainer_app.errors import Refused
 
-_GROUPS = ("experiment", "debug")
+# The config groups whose files set keys anywhere, and so need the `@package _global_` header.
+_GLOBAL_GROUPS = ("experiment", "debug")
+# The nodes under which a user may add any key.
+_OPEN_NODE = re.compile(
+    r"(model|callbacks|launcher\.(env|sbatch)|data\.(\w+_dataset|module|collate_fn))\."
+)
+_MAX_SUGGESTIONS = 4
 
 
-def schema_keys(cls: type = Config, prefix: str = "") -> Iterator[str]:
-    for field in fields(cls):
-        if "section" in field.metadata:
-            yield from schema_keys(field.metadata["section"], f"{prefix}{field.name}.")
-        elif field.metadata:
-            yield prefix + field.name
+def schema_keys() -> list[str]:
+    """Returns every dotted key of the schema."""
+    return [key for key, _ in kinds_by_key()]
 
 
-def nearest(key: str, known: Iterable[str]) -> list[str]:
-    """Keys whose last part holds the typed one, else those spelt most alike."""
-    names = sorted(set(known) - {key})
-    group, _, leaf = key.lower().rpartition(".")
-    holding = [name for name in names if len(leaf) > 1 and leaf in name.rpartition(".")[2]]
-    beside = [name for name in holding if name.rpartition(".")[0] == group]
-    return (beside or holding or difflib.get_close_matches(key.lower(), names, n=3, cutoff=0.7))[:4]
+def refusal(key: str, other_keys: Iterable[str] = ()) -> Refused:
+    """Returns the refusal for a key that was overridden but is not in the config.
 
-
-def refusal(key: str, others: Iterable[str] = ()) -> Refused:
-    """For a key that was overridden but is not in the config. `others` are keys that the schema does not list."""
-    group, _, leaf = key.rpartition(".")
-    if group == "trainer" and leaf in TAKEN_OVER:
+    `other_keys` are keys to suggest that the schema does not list, such as a model's arguments.
+    """
+    parent, _, leaf = key.rpartition(".")
+    if parent == "trainer" and leaf in TAKEN_OVER:
         return Refused(f"{key} cannot be set.\n{TAKEN_OVER[leaf]}")
-    if group == "trainer" and leaf in PASSED_ON:
+    if parent == "trainer" and leaf in PASSED_ON:
         return Refused(f"{key} is not in the config yet.\nAdd it with a plus: +{key}=VALUE.")
-    known = [*schema_keys(), *_GROUPS, *others, *(f"trainer.{name}" for name in PASSED_ON)]
-    if key in known and group in ("launcher", "logger"):
-        option = (
-            "logger=wandb"
-            if group == "logger"
-            else "launcher=ssh"
-            if leaf == "hosts"
-            else "launcher=slurm"
-        )
+
+    trainer_keys = [f"trainer.{name}" for name in PASSED_ON]
+    known_keys = [*schema_keys(), *_GLOBAL_GROUPS, *other_keys, *trainer_keys]
+    if key in known_keys and parent in ("launcher", "logger"):
+        option = _option_that_adds(key)
         return Refused(f"{key} belongs to {option}.\nAdd {option} to the command.")
-    near = nearest(key, known)
-    hint = f"Did you mean {' or '.join(near)}?" if near else "--help lists every key."
-    if re.match(
-        r"(model|callbacks|launcher\.(env|sbatch)|data\.(\w+_dataset|module|collate_fn))\.", key
-    ):
+
+    if suggestions := _nearest_keys(key, known_keys):
+        hint = f"Did you mean {' or '.join(suggestions)}?"
+    else:
+        hint = "--help lists every key."
+    if _OPEN_NODE.match(key):
         hint += f" To add it, write +{key}=VALUE."
     return Refused(f"unknown key {key}.\n{hint}")
 
 
 def check_keys(unresolved: dict[str, Any]) -> None:
-    """Refuses a key that nothing reads. A key of the user's own counts as read if an interpolation names it."""
-    used = {
-        name
-        for found in re.findall(r"\$\{[^}]*", str(unresolved))
-        for name in re.findall(r"[\w.]+", found)
-    }
+    """Refuses a key that nothing reads.
 
-    def check(cls: type, given: Any, prefix: str) -> None:
-        known = {field.name: field.metadata for field in fields(cls) if field.metadata}
-        for name in given if isinstance(given, dict) else ():
-            key = f"{prefix}{name}"
-            if "section" in known.get(name, {}):
-                check(known[name]["section"], given[name], key + ".")
-            elif name in known or (cls is TrainerConfig and name in PASSED_ON):
-                continue
-            elif key in _GROUPS:
-                raise Refused(
-                    f"the {key} file lacks its header.\nMake this its first line: # @package _global_"
-                )
-            elif not any(
-                f"{ref}.".startswith(key + ".") or ref.lstrip(".") == name != ref for ref in used
-            ):
-                raise refusal(key)
+    A key that the user has added counts as read if an interpolation names it.
+    """
+    references = set()
+    for interpolation in re.findall(r"\$\{[^}]*", str(unresolved)):
+        references.update(re.findall(r"[\w.]+", interpolation))
+    _check_section(Config, unresolved, "", references)
 
-    check(Config, unresolved, "")
+
+def _check_section(cls: type, node: Any, prefix: str, references: set[str]) -> None:
+    if not isinstance(node, dict):
+        return  # `parse` refuses it, with a better message.
+    declared = {field.name: field.metadata for field in declared_fields(cls)}
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        if "section" in declared.get(name, {}):
+            _check_section(declared[name]["section"], value, f"{key}.", references)
+        elif name in declared or (cls is TrainerConfig and name in PASSED_ON):
+            continue
+        elif key in _GLOBAL_GROUPS:
+            raise Refused(
+                f"the {key} file lacks its header.\nMake this its first line: # @package _global_"
+            )
+        elif not any(_refers_to(reference, key, name) for reference in references):
+            raise refusal(key)
+
+
+def _refers_to(reference: str, key: str, name: str) -> bool:
+    """Returns whether an interpolation reads a key: as `${key}`, `${key.part}` or `${.name}`."""
+    if reference == key or reference.startswith(f"{key}."):
+        return True
+    return reference.startswith(".") and reference.lstrip(".") == name
+
+
+def _option_that_adds(key: str) -> str:
+    """Returns the choice of launcher or logger whose file holds a key."""
+    if key.startswith("logger."):
+        return "logger=wandb"
+    if key == "launcher.hosts":
+        return "launcher=ssh"
+    return "launcher=slurm"
+
+
+def _nearest_keys(key: str, known_keys: Iterable[str]) -> list[str]:
+    """Returns the keys whose last part contains the typed one, or else those spelt most alike."""
+    candidates = sorted(set(known_keys) - {key})
+    parent, _, leaf = key.lower().rpartition(".")
+    containing = []
+    if len(leaf) > 1:
+        containing = [name for name in candidates if leaf in name.rpartition(".")[2]]
+    if not containing:
+        return difflib.get_close_matches(key.lower(), candidates, n=3, cutoff=0.7)
+    siblings = [name for name in containing if name.rpartition(".")[0] == parent]
+    return (siblings or containing)[:_MAX_SUGGESTIONS]

@@ -1,7 +1,8 @@
 """The configs of a sweep's jobs, with one composition for each choice of config groups.
 
-Composing reads the YAML files, and takes far longer than setting a value. So jobs that differ only in plain values
-share one composed config, in which each sets its own. The files are read once, when the jobs are checked.
+Composing reads the YAML files, and takes far longer than setting a value. So jobs that differ
+only in plain values share one composed config, in which each job sets its values in turn. The
+files are read once, when the jobs are checked.
 """
 
 import functools
@@ -20,146 +21,203 @@ from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 
-
-@dataclass(frozen=True)
-class _Override:
-    key: str
-    prefix: str  # "", "+", "++" or "~"
-    value: Any
-    is_plain: bool  # it replaces one value, whatever was there
-
-
-@functools.cache
-def _read(line: str) -> _Override:
-    left, _, text = line.partition("=")
-    key = left.lstrip("+~")
-    prefix = left.removesuffix(key)
-    value: Any = verbatim.read_number(text)  # Hydra's parser is slow over a long range
-    if value is None:
-        value = OverridesParser.create().parse_override(line).value()
-    special = (
-        prefix == "~" or re.search(r"^hydra\.|[@/]", key) or re.search(r"\$\{|\?\?\?", str(value))
-    )
-    return _Override(key, prefix, value, is_plain=not special and not isinstance(value, dict))
-
-
-@functools.cache
-def _overwritten(keys: tuple[str, ...]) -> set[str]:
-    """The keys that a later override touches again, so that their order matters."""
-    return {
-        key
-        for position, key in enumerate(keys)
-        for later in keys[position + 1 :]
-        if f"{key}.".startswith(f"{later}.") or later.startswith(f"{key}.")
-    }
-
-
-def _with_value(node: Any, path: list[str], value: Any) -> Any:
-    """A copy of nested dicts with one value replaced. Raises LookupError where the path leads through anything else."""
-    if not path:
-        return value
-    if not isinstance(node, dict):
-        raise LookupError(path[0])
-    return node | {path[0]: _with_value(node[path[0]], path[1:], value)}
-
-
-class _Composed:
-    """One composition, which takes on the values of one job after another."""
-
-    def __init__(self, composed: DictConfig, overrides: list[str], number: int) -> None:
-        with flag_override(composed, ["readonly", "struct"], False):
-            composed.hydra.job.num = composed.hydra.job.id = number
-            HydraConfig.instance().set_config(composed)
-            del composed["hydra"]
-        self.composed = composed
-        self._hydra_config = HydraConfig.instance().cfg
-        self.hydra: Any = HydraConfig.get()
-        self._first = self._current = overrides
-        self._raw = compose.load(composed, self.hydra).raw
-        written = re.sub(r"\$\{hydra:runtime\.[\w.]+\}", "", str(OmegaConf.to_container(composed)))
-        interpolations = " ".join(re.findall(r"\$\{[^}]*", written))
-        self._references = [
-            name.strip(".").split(".") for name in re.findall(r"[\w.-]+", interpolations)
-        ]
-        self._reads_job = "hydra:" in interpolations
-
-    def load(self, overrides: list[str], number: int) -> Config:
-        for line, current in zip(overrides, self._current, strict=True):
-            if line != current:
-                OmegaConf.update(self.composed, _read(line).key, _read(line).value, merge=False)
-        self._current = overrides
-        self._describe_job(overrides, number)
-        return parse(compose.resolve(self.composed, self.hydra))
-
-    def _describe_job(self, overrides: list[str], number: int) -> None:
-        """Sets what `${hydra:...}` tells of a job, as Hydra does when it composes one."""
-        HydraConfig.instance().cfg = self._hydra_config
-        job = self.hydra.job
-        style = job.config.override_dirname
-        excluded = set(style.exclude_keys)
-        task = [line for line in overrides if not _read(line).key.startswith(("hydra.", "hydra/"))]
-        named = sorted(line for line in task if _read(line).key.partition("@")[0] not in excluded)
-        with flag_override(self.hydra, "readonly", False):
-            job.num = job.id = number
-            job.override_dirname = style.item_sep.join(named).replace("=", style.kv_sep)
-            self.hydra.overrides.task = task
-
-    def _is_referenced(self, path: list[str]) -> bool:
-        """Whether an interpolation may read a key. It errs towards yes."""
-        return any(path[-1] in reference or reference[-1] in path for reference in self._references)
-
-    def check(self, overrides: list[str], number: int) -> Config:
-        """Checks the job on plain dicts, unless an interpolation reads what differs. `load` confirms a refusal."""
-        changed = [
-            _read(line) for line, first in zip(overrides, self._first, strict=True) if line != first
-        ]
-        if not self._reads_job and not any(
-            self._is_referenced(each.key.split(".")) for each in changed
-        ):
-            with suppress(Refused, LookupError):
-                raw = self._raw
-                for each in changed:
-                    raw = _with_value(raw, each.key.split("."), each.value)
-                return parse(raw)
-        return self.load(overrides, number)
+_HYDRA_KEY_OR_GROUP = re.compile(r"^hydra\.|[@/]")
+_INTERPOLATION_OR_MISSING = re.compile(r"\$\{|\?\?\?")
 
 
 class Variants:
+    """Gives the config of each job of one sweep. A job is its overrides and its number.
+
+    Args:
+        loader: Hydra's config loader.
+        master: The config that Hydra composed for the sweep as a whole.
+    """
+
     def __init__(self, loader: Any, master: DictConfig) -> None:
-        self._loader, self._master = loader, master
-        self._composed: dict[Hashable, _Composed] = {}
-        self._groups: set[str] = set()
+        self._loader = loader
+        self._master = master
+        self._compositions: dict[Hashable, _Composition] = {}
+        self._config_groups: set[str] = set()
 
     def load(self, overrides: list[str], number: int) -> Config:
-        """The config that Hydra would compose for a job."""
-        return self._find(overrides, number).load(overrides, number)
+        """Returns the config that Hydra would compose for a job."""
+        return self._composition_for(overrides, number).load(overrides, number)
 
     def check(self, overrides: list[str], number: int) -> Config:
-        """Refuses what `load` would, in less time."""
-        return self._find(overrides, number).check(overrides, number)
+        """Refuses what `load` would refuse, in less time, and returns the job's config."""
+        return self._composition_for(overrides, number).check(overrides, number)
 
     def warnings(self, overrides: list[str]) -> list[str]:
-        found = self._find(overrides, 0)
-        return verbatim.yaml_warnings(found.composed, found.hydra)
+        """Returns the warnings about the YAML files that a job is composed from."""
+        composition = self._composition_for(overrides, 0)
+        return verbatim.yaml_warnings(composition.composed, composition.hydra)
 
-    def _find(self, overrides: list[str], number: int) -> _Composed:
-        if found := self._composed.get(self._shape(overrides)):
-            return found
-        found = _Composed(
-            self._loader.load_sweep_config(self._master, overrides), overrides, number
-        )
-        self._groups |= {group.partition("@")[0] for group in found.hydra.runtime.choices}
-        self._composed[self._shape(overrides)] = found
-        return found
+    def _composition_for(self, overrides: list[str], number: int) -> "_Composition":
+        """Returns the composition that a job shares with others, and makes it if it is new."""
+        if composition := self._compositions.get(self._sharing_key(overrides)):
+            return composition
+        composed = self._loader.load_sweep_config(self._master, overrides)
+        composition = _Composition(composed, overrides, number)
+        for group in composition.hydra.runtime.choices:
+            self._config_groups.add(group.partition("@")[0])
+        # The key is computed again, because it depends on the config groups.
+        self._compositions[self._sharing_key(overrides)] = composition
+        return composition
 
-    def _shape(self, overrides: list[str]) -> Hashable:
-        """What jobs must have in common to share a composition: all but their plain values."""
-        read = [_read(line) for line in overrides]
-        ordered = _overwritten(tuple(each.key for each in read))
-        shape: list[Hashable] = []
-        for line, each in zip(overrides, read, strict=True):
-            if each.is_plain and each.key not in self._groups and each.key not in ordered:
-                shape.append((each.prefix, each.key, isinstance(each.value, list)))
+    def _sharing_key(self, overrides: list[str]) -> Hashable:
+        """Returns what jobs that share a composition have in common: all but their plain values."""
+        parsed = [_parse(line) for line in overrides]
+        overridden_again = _keys_overridden_again(tuple(override.key for override in parsed))
+        parts: list[Hashable] = []
+        for line, override in zip(overrides, parsed, strict=True):
+            chooses_a_file = override.key in self._config_groups
+            if override.is_plain and not chooses_a_file and override.key not in overridden_again:
+                parts.append((override.prefix, override.key, isinstance(override.value, list)))
             else:
-                shape.append(line)
-        return tuple(shape)
+                parts.append(line)
+        return tuple(parts)
+
+
+class _Composition:
+    """One composed config, which takes on the values of one job after another."""
+
+    def __init__(self, composed: DictConfig, overrides: list[str], number: int) -> None:
+        with flag_override(composed, ["readonly", "struct"], False):
+            composed.hydra.job.num = number
+            composed.hydra.job.id = number
+            HydraConfig.instance().set_config(composed)
+            del composed["hydra"]
+        self.composed = composed
+        self.hydra: Any = HydraConfig.get()
+        self._hydra_config = HydraConfig.instance().cfg
+        self._first_overrides = overrides
+        self._current_overrides = overrides
+        self._first_raw = compose.load(composed, self.hydra).raw
+
+        interpolations = _interpolations_in(composed)
+        self._reads_job_details = "hydra:" in interpolations
+        self._referenced_paths = [
+            name.strip(".").split(".") for name in re.findall(r"[\w.-]+", interpolations)
+        ]
+
+    def load(self, overrides: list[str], number: int) -> Config:
+        """Sets a job's values in the composed config, and resolves and checks it."""
+        for override in _changed(overrides, self._current_overrides):
+            OmegaConf.update(self.composed, override.key, override.value, merge=False)
+        self._current_overrides = overrides
+        self._set_job_details(overrides, number)
+        return parse(compose.resolve(self.composed, self.hydra))
+
+    def check(self, overrides: list[str], number: int) -> Config:
+        """Checks a job on plain dicts, unless an interpolation reads a value that differs.
+
+        A job that fails there goes through `load`, which confirms the refusal.
+        """
+        changed = _changed(overrides, self._first_overrides)
+        if self._reads_job_details or any(map(self._is_referenced, changed)):
+            return self.load(overrides, number)
+        with suppress(Refused, LookupError):
+            raw = self._first_raw
+            for override in changed:
+                raw = _with_value(raw, override.key.split("."), override.value)
+            return parse(raw)
+        return self.load(overrides, number)
+
+    def _set_job_details(self, overrides: list[str], number: int) -> None:
+        """Sets what `${hydra:...}` tells of a job, as Hydra does when it composes one."""
+        HydraConfig.instance().cfg = self._hydra_config
+        job = self.hydra.job
+        task_overrides = [
+            line for line in overrides if not _parse(line).key.startswith(("hydra.", "hydra/"))
+        ]
+        dirname = _override_dirname(task_overrides, job.config.override_dirname)
+        with flag_override(self.hydra, "readonly", False):
+            job.num = number
+            job.id = number
+            job.override_dirname = dirname
+            self.hydra.overrides.task = task_overrides
+
+    def _is_referenced(self, override: "_Override") -> bool:
+        """Returns whether an interpolation may read an override's key. It errs towards yes."""
+        path = override.key.split(".")
+        return any(
+            path[-1] in referenced or referenced[-1] in path
+            for referenced in self._referenced_paths
+        )
+
+
+@dataclass(frozen=True)
+class _Override:
+    """One override of one job."""
+
+    key: str
+    prefix: str  # "", "+", "++" or "~".
+    value: Any
+    is_plain: bool  # Whether it replaces one value, whatever was there.
+
+
+@functools.cache
+def _parse(line: str) -> _Override:
+    prefixed_key, _, text = line.partition("=")
+    key = prefixed_key.lstrip("+~")
+    prefix = prefixed_key.removesuffix(key)
+    # Hydra's parser would be slow over the numbers of a long range.
+    value: Any = verbatim.read_number(text)
+    if value is None:
+        value = OverridesParser.create().parse_override(line).value()
+    needs_hydra = (
+        prefix == "~"
+        or isinstance(value, dict)
+        or _HYDRA_KEY_OR_GROUP.search(key)
+        or _INTERPOLATION_OR_MISSING.search(str(value))
+    )
+    return _Override(key, prefix, value, is_plain=not needs_hydra)
+
+
+def _changed(overrides: list[str], earlier_overrides: list[str]) -> list[_Override]:
+    """Returns the overrides in which a job differs from an earlier one of its composition."""
+    pairs = zip(overrides, earlier_overrides, strict=True)
+    return [_parse(line) for line, earlier_line in pairs if line != earlier_line]
+
+
+@functools.cache
+def _keys_overridden_again(keys: tuple[str, ...]) -> set[str]:
+    """Returns the keys that a later override touches again, so that their order matters."""
+    overridden_again = set()
+    for position, key in enumerate(keys):
+        for later_key in keys[position + 1 :]:
+            if f"{key}.".startswith(f"{later_key}.") or later_key.startswith(f"{key}."):
+                overridden_again.add(key)
+    return overridden_again
+
+
+def _interpolations_in(composed: DictConfig) -> str:
+    """Returns a config's interpolations as one string.
+
+    Those of `hydra.runtime` are left out, since they are the same for all jobs of a composition.
+    """
+    text = str(OmegaConf.to_container(composed))
+    text = re.sub(r"\$\{hydra:runtime\.[\w.]+\}", "", text)
+    return " ".join(re.findall(r"\$\{[^}]*", text))
+
+
+def _override_dirname(task_overrides: list[str], settings: Any) -> str:
+    """Returns `hydra.job.override_dirname`, given `hydra.job.config.override_dirname`."""
+    excluded_keys = set(settings.exclude_keys)
+    lines = [
+        line for line in task_overrides if _parse(line).key.partition("@")[0] not in excluded_keys
+    ]
+    return settings.item_sep.join(sorted(lines)).replace("=", settings.kv_sep)
+
+
+def _with_value(node: Any, path: list[str], value: Any) -> Any:
+    """Returns a copy of nested dicts with one value replaced.
+
+    Raises LookupError where the path leads through anything but a dict.
+    """
+    if not path:
+        return value
+    name = path[0]
+    if not isinstance(node, dict):
+        raise LookupError(name)
+    return node | {name: _with_value(node[name], path[1:], value)}
