@@ -1,1 +1,4 @@
-"""What the config and the launcher decide: batch arithmetic and topology. Plain data, no torch."""
+"""What the config and the launcher decide: the batch arithmetic and the topology.
+
+It is all plain data, and imports no torch.
+"""

@@ -1,4 +1,4 @@
-"""Batch arithmetic: G samples a step, on W ranks, in A microbatches of at most B."""
+"""Batch arithmetic: how the samples of one optimizer step are split over ranks and microbatches."""
 
 from dataclasses import dataclass
 
@@ -6,59 +6,91 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Returns the quotient rounded up, without going through floats."""
+    return -(-dividend // divisor)
 
 
 def part(total: int, parts: int, index: int) -> range:
-    """One of `parts` consecutive ranges that differ in length by at most one, the longer first."""
-    size, longer = divmod(total, parts)
-    start = index * size + min(index, longer)
-    return range(start, start + size + (index < longer))
+    """Returns one of `parts` consecutive ranges that together cover `range(total)`.
+
+    Their lengths differ by at most one, and the longer ones come first.
+    """
+    length, longer_parts = divmod(total, parts)
+    start = index * length + min(index, longer_parts)
+    if index < longer_parts:
+        length += 1
+    return range(start, start + length)
+
+
+def count(number: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 rank" or "2 microbatches"."""
+    if number == 1:
+        return f"1 {noun}"
+    if noun.endswith(("ch", "ss")):
+        return f"{number:,} {noun}es"
+    return f"{number:,} {noun}s"
 
 
 @dataclass(frozen=True)
 class Batch:
-    size: int  # G
-    world: int  # W
-    accumulation: int  # A
-    follows_layout: bool = False  # G was derived from W
+    """The global batch, and how it is split.
+
+    Attributes:
+        size: The samples in one optimizer step, over all ranks.
+        world: The number of ranks.
+        accumulation: The microbatches that each rank runs in one step.
+        follows_layout: Whether `size` was derived from the number of ranks.
+    """
+
+    size: int
+    world: int
+    accumulation: int
+    follows_layout: bool = False
 
     @property
     def micro(self) -> int:
-        """The largest microbatch."""
+        """The number of samples in the largest microbatch."""
         return ceil_div(self.size, self.world * self.accumulation)
 
     def cut(self, samples: int, rank: int) -> list[range]:
-        """A rank's microbatches, as positions within a step of so many samples.
+        """Returns a rank's microbatches, as positions within a step of so many samples.
 
-        Every rank gets as many as any other; empty ones come last. A short step is cut into as few as fit, because
-        a microbatch of one sample breaks BatchNorm.
+        Every rank gets as many as any other, and empty ones come last. A short step is cut into
+        as few microbatches as fit, because a microbatch of one sample breaks BatchNorm.
         """
-        full = samples == self.size
-        pieces = (
-            min(self.world * self.accumulation, samples) if full else ceil_div(samples, self.micro)
-        )
-        slots = range(rank, ceil_div(pieces, self.world) * self.world, self.world)
-        return [part(samples, pieces, slot) if slot < pieces else range(0) for slot in slots]
+        if samples == self.size:
+            num_microbatches = min(self.world * self.accumulation, samples)
+        else:
+            num_microbatches = ceil_div(samples, self.micro)
+
+        # The microbatches are dealt out in turn: rank r gets slots r, r + world, and so on.
+        num_slots = ceil_div(num_microbatches, self.world) * self.world
+        microbatches = []
+        for slot in range(rank, num_slots, self.world):
+            if slot < num_microbatches:
+                microbatches.append(part(samples, num_microbatches, slot))
+            else:
+                microbatches.append(range(0))
+        return microbatches
 
     def describe(self) -> str:
-        pieces = self.world * self.accumulation
-        least = self.size // pieces
-        sizes = f"{self.micro}" if least == self.micro else f"({least} or {self.micro})"
-        text = f"{self.size:,} per step = {count(self.world, 'rank')} × {count(self.accumulation, 'microbatch')}"
-        note = " · the global batch depends on the layout: set data.global_batch_size to fix it"
-        return f"{text} × {sizes}{note if self.follows_layout else ''}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + (
-        "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
-    )
+        """Returns the split in words, such as "64 per step = 2 ranks × 4 microbatches × 8"."""
+        smallest = self.size // (self.world * self.accumulation)
+        sizes = str(self.micro)
+        if smallest != self.micro:
+            sizes = f"({smallest} or {self.micro})"
+        ranks = count(self.world, "rank")
+        microbatches = count(self.accumulation, "microbatch")
+        text = f"{self.size:,} per step = {ranks} × {microbatches} × {sizes}"
+        if self.follows_layout:
+            text += " · the global batch depends on the layout: "
+            text += "set data.global_batch_size to fix it"
+        return text
 
 
 def fits_itself(config: Config) -> bool:
-    """Whether the split is left to memory."""
+    """Returns whether the config leaves the size of a microbatch to what fits in memory."""
     return (
         config.data.per_device_batch_size == "auto"
         and config.trainer.accumulate_grad_batches == "auto"
@@ -74,51 +106,84 @@ def decide(
     loader: int | None = None,
     fitted: int | None = None,
 ) -> Batch | None:
-    """The batch, or None where it takes a loader's batch size and none was given.
+    """Returns the batch, or None if that takes a loader's batch size and none was given.
 
-    `saved` is the G of the run being continued, `loader` the batch size of the user's own loader, and `fitted` the
-    largest microbatch that memory was found to allow.
+    Args:
+        config: The job's config.
+        nodes: The number of nodes.
+        devices: The number of devices on each node.
+        saved: The global batch size of the run that is being continued.
+        loader: The batch size of the user's DataLoader.
+        fitted: The largest microbatch that was found to fit in memory.
     """
     world = nodes * devices
-    size, most, times = (
-        None if value == "auto" else int(value)
-        for value in (
-            config.data.global_batch_size,
-            config.data.per_device_batch_size,
-            config.trainer.accumulate_grad_batches,
-        )
-    )
-    if size is None and most is None and config.data.datasets:
-        size = saved or config.data.fallback.global_batch_size
-        if size is None:
-            raise Refused(
-                "the batch size is not set.\n"
-                "Give data.global_batch_size, the samples in one optimizer step, or data.per_device_batch_size."
-            )
-    elif size is None and most is None:
-        if loader is None:
+    size = _unless_auto(config.data.global_batch_size)
+    per_device = _unless_auto(config.data.per_device_batch_size)
+    accumulation = _unless_auto(config.trainer.accumulate_grad_batches)
+
+    if size is None and per_device is None:
+        if config.data.datasets:
+            size = saved or _fallback_size(config)
+        elif loader is None:
             return None
-        most = None if saved and times else loader
-    follows_layout = size is None and saved is None
-    size = size or saved or world * (most or 1) * (times or 1)
+        elif not (saved and accumulation):  # Those two would already fix the microbatch.
+            per_device = loader
+
+    size = size or saved
+    follows_layout = size is None
+    if size is None:
+        size = world * (per_device or 1) * (accumulation or 1)
+
+    _check_every_rank_gets_a_sample(size, nodes, devices)
+    if per_device and accumulation:
+        _check_sizes_agree(size, world, per_device, accumulation)
+    if accumulation is None:
+        max_microbatch = per_device or size
+        if fitted and fits_itself(config):
+            max_microbatch = min(max_microbatch, fitted)
+        accumulation = ceil_div(size, world * max_microbatch)
+    return Batch(size, world, accumulation, follows_layout)
+
+
+def _unless_auto(value: int | str) -> int | None:
+    if value == "auto":
+        return None
+    return int(value)
+
+
+def _fallback_size(config: Config) -> int:
+    size = config.data.fallback.global_batch_size
+    if size is None:
+        raise Refused(
+            "the batch size is not set.\n"
+            "Give data.global_batch_size, the samples in one optimizer step, "
+            "or data.per_device_batch_size."
+        )
+    return size
+
+
+def _check_every_rank_gets_a_sample(size: int, nodes: int, devices: int) -> None:
+    world = nodes * devices
     if size < world:
         raise Refused(
             f"data.global_batch_size={size} is smaller than the {world} ranks "
             f"({count(devices, 'device')} × {count(nodes, 'node')}).\n"
             f"Raise it to at least {world}, or use fewer devices."
         )
-    if most and times and times != (needed := ceil_div(size, world * most)):
-        agreeing = ceil_div(size, world * times)
-        other = (
-            f", or data.per_device_batch_size={agreeing}"
-            if ceil_div(size, world * agreeing) == times
-            else ""
-        )
-        raise Refused(
-            f"data.global_batch_size={size}, data.per_device_batch_size={most} and "
-            f"trainer.accumulate_grad_batches={times} disagree on {count(world, 'rank')}.\n"
-            f"Set trainer.accumulate_grad_batches={needed} (or auto){other}, "
-            f"or data.global_batch_size={world * most * times}."
-        )
-    limit = min(most or size, fitted or size) if fits_itself(config) else most or size
-    return Batch(size, world, times or ceil_div(size, world * limit), follows_layout)
+
+
+def _check_sizes_agree(size: int, world: int, per_device: int, accumulation: int) -> None:
+    """Refuses three settings that contradict each other, and says how each could be mended."""
+    needed_accumulation = ceil_div(size, world * per_device)
+    if accumulation == needed_accumulation:
+        return
+    fixes = [f"trainer.accumulate_grad_batches={needed_accumulation} (or auto)"]
+    needed_per_device = ceil_div(size, world * accumulation)
+    if ceil_div(size, world * needed_per_device) == accumulation:
+        fixes.append(f"data.per_device_batch_size={needed_per_device}")
+    fixes.append(f"data.global_batch_size={world * per_device * accumulation}")
+    raise Refused(
+        f"data.global_batch_size={size}, data.per_device_batch_size={per_device} and "
+        f"trainer.accumulate_grad_batches={accumulation} disagree on {count(world, 'rank')}.\n"
+        f"Set {', or '.join(fixes)}."
+    )

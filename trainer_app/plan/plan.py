@@ -7,80 +7,123 @@ from trainer_app.config.schema import Config
 from trainer_app.plan.batch import Batch, count
 
 FORMAT_VERSION = 1
-_STARTED = {
+_LAUNCHER_DESCRIPTIONS = {
     "local": "on this machine",
     "rehearsal": "every node on this machine",
     "manual": "each node started by hand",
     "env": "started by RANK and WORLD_SIZE",
 }
+_LABEL_WIDTH = 8
 
 
 @dataclass
 class Plan:
-    """None stands for what only the data or the hardware can tell."""
+    """What a run will do. None stands for what only the data or the hardware can tell.
+
+    Attributes:
+        launcher: What starts the job, as `Topology.launcher` names it.
+        nodes: The number of nodes.
+        devices: The number of devices on each node.
+        batch: The global batch and its split.
+        workers: The DataLoader workers of each rank, by split.
+        undecided_split: Whether memory has yet to say how many microbatches a step takes.
+        backend: The backend of torch.distributed.
+        rows: Further rows to print, each a label and a text.
+    """
 
     launcher: str
     nodes: int | None
     devices: int | None
     batch: Batch | None
     workers: dict[str, int | None]
-    undecided_split: bool = False  # memory has yet to say how many microbatches
+    undecided_split: bool = False
     backend: str | None = None
     rows: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def world(self) -> int | None:
-        return self.nodes * self.devices if self.nodes and self.devices else None
+        """The number of ranks."""
+        if self.nodes and self.devices:
+            return self.nodes * self.devices
+        return None
 
     def as_json(self) -> dict[str, Any]:
-        split = None if self.undecided_split else self.batch
-        return {
+        """Returns the entries of plan.json."""
+        content: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "num_nodes": self.nodes,
             "devices": self.devices,
             "world_size": self.world,
-            "global_batch_size": self.batch and self.batch.size,
-            "per_device_batch_size": split and split.micro,
-            "accumulate_grad_batches": split and split.accumulation,
+            "global_batch_size": None,
+            "per_device_batch_size": None,
+            "accumulate_grad_batches": None,
             "num_workers": self.workers,
             "launcher": self.launcher,
         }
-
-    def layout(self) -> str:
-        nodes, devices, world = (
-            count(number, noun) if number else f"auto {noun}s"
-            for number, noun in (
-                (self.nodes, "node"),
-                (self.devices, "device"),
-                (self.world, "rank"),
-            )
-        )
-        how = f"ddp over {self.backend or 'auto'}" if self.world != 1 else "one process"
-        return f"{nodes} × {devices} = {world} · {how} · {_STARTED.get(self.launcher, f'started by {self.launcher}')}"
+        if self.batch:
+            content["global_batch_size"] = self.batch.size
+        if self.batch and not self.undecided_split:
+            content["per_device_batch_size"] = self.batch.micro
+            content["accumulate_grad_batches"] = self.batch.accumulation
+        return content
 
     def as_text(self) -> str:
-        batch = self.batch.describe() if self.batch else "auto"
-        if self.batch and self.undecided_split:
-            ranks = count(self.batch.world, "rank")
-            batch = f"{self.batch.size:,} per step = {ranks} × auto microbatches: as few as fit in memory"
-        return table([("layout", self.layout()), ("batch", batch), *self.rows])
+        """Returns the table that a run prints before it starts."""
+        return table([("layout", self.layout()), ("batch", self._describe_batch()), *self.rows])
+
+    def layout(self) -> str:
+        """Returns one line on the nodes, the devices, the strategy and the launcher."""
+        nodes = _count_or_auto(self.nodes, "node")
+        devices = _count_or_auto(self.devices, "device")
+        ranks = _count_or_auto(self.world, "rank")
+        strategy = "one process"
+        if self.world != 1:
+            strategy = f"ddp over {self.backend or 'auto'}"
+        launcher = _LAUNCHER_DESCRIPTIONS.get(self.launcher, f"started by {self.launcher}")
+        return f"{nodes} × {devices} = {ranks} · {strategy} · {launcher}"
+
+    def _describe_batch(self) -> str:
+        if self.batch is None:
+            return "auto"
+        if not self.undecided_split:
+            return self.batch.describe()
+        ranks = count(self.batch.world, "rank")
+        return (
+            f"{self.batch.size:,} per step = {ranks} × auto microbatches: as few as fit in memory"
+        )
 
 
 def table(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:<8} " + text.replace("\n", "\n" + " " * 9) for label, text in rows)
+    """Returns labels and texts as two columns. The later lines of a text are indented to match."""
+    indent = " " * (_LABEL_WIDTH + 1)
+    lines = []
+    for label, text in rows:
+        indented_text = text.replace("\n", "\n" + indent)
+        lines.append(f"{label:<{_LABEL_WIDTH}} {indented_text}")
+    return "\n".join(lines)
 
 
 def stated_workers(config: Config) -> dict[str, int | None]:
-    stated = config.data.num_workers
-    return {
-        split: None if (number := stated[split]) == "auto" else int(number)
-        for split in ("train", "val", "test")
-    }
+    """Returns `data.num_workers` by split, with None where it is auto."""
+    workers: dict[str, int | None] = {}
+    for split in ("train", "val", "test"):
+        number = config.data.num_workers[split]
+        workers[split] = None if number == "auto" else number
+    return workers
 
 
 def describe_length(config: Config) -> str:
-    steps, epochs = config.length
-    limits = [
-        count(number, noun) for number, noun in ((steps, "step"), (epochs, "epoch")) if number
-    ]
+    """Returns the run's limits in words, such as "200 steps or 3 epochs"."""
+    max_steps, max_epochs = config.length
+    limits = []
+    if max_steps:
+        limits.append(count(max_steps, "step"))
+    if max_epochs:
+        limits.append(count(max_epochs, "epoch"))
     return " or ".join(limits) or "until stopped"
+
+
+def _count_or_auto(number: int | None, noun: str) -> str:
+    if number:
+        return count(number, noun)
+    return f"auto {noun}s"

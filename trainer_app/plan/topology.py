@@ -1,26 +1,45 @@
-"""Who this process is among the job's, read from whatever started it."""
+"""Works out this process's place in the job, from the config and from whatever started it."""
 
 import random
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainer_app.compat.submitit import expand_hosts
-from trainer_app.config.schema import Config
+from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
+from trainer_app.plan.launcher_variables import (
+    INNER_LAUNCHERS,
+    SRUN,
+    Env,
+    LauncherVariables,
+    in_slurm_job,
+    in_srun_step,
+    read_int,
+    slurm_gpus_per_node,
+)
 
-Env = Mapping[str, str]
 DEFAULT_PORT = 29500
 LOOPBACK = "127.0.0.1"
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps above this
 
 
 @dataclass(frozen=True)
 class Topology:
-    """A job is `count` agents: processes that each supervise one node's ranks, or one rank if `per_rank`.
+    """The agents of a job, and where they meet. An agent is a process that supervises ranks.
 
-    `role` is "agent" where this process is one of them, and otherwise says how it is to start them.
+    Attributes:
+        launcher: What starts the agents, such as "local", "torchrun" or "srun".
+        role: "agent" if this process is one of them. Otherwise it says how to start them.
+        index: This agent's number.
+        count: The number of agents.
+        per_rank: Whether each agent supervises one rank, and not all the ranks of a node.
+        nodes: The number of nodes. None leaves it to the rendezvous.
+        devices: The devices on each node. None leaves them to the rendezvous or the hardware.
+        node: The launcher's name for this agent's node, if it has one.
+        address: The address of agent 0. None means that MPI has to be asked.
+        ports: Agent 0 listens on the first of these that is free. 0 stands for any port.
+        token: Tells this job from another on the same port.
+        store: The address of torchrun's store, through which agent 0 tells the others its port.
     """
 
     launcher: str
@@ -28,219 +47,227 @@ class Topology:
     index: int = 0
     count: int = 1
     per_rank: bool = False
-    nodes: int | None = None  # None: left to the roll call
-    devices: int | None = None  # None: left to the roll call or the hardware
-    node: str | None = None  # the launcher's name for this agent's node, if it has one
-    address: str | None = LOOPBACK  # None: ask MPI
-    ports: tuple[int, ...] = (0,)  # agent 0 listens on the first that is free; 0 is any
-    token: str = ""  # tells this job from another on the same port
-    store: tuple[str, int] | None = (
-        None  # torchrun's, through which agent 0 tells the others its port
-    )
-
-
-@dataclass(frozen=True)
-class _Variables:
-    """What a launcher that starts our processes calls things."""
-
-    name: str
-    sign: str
-    index: str
-    count: str
-    per_node: str = ""
-    node: str = ""
-    nodes: str = ""
-    job: tuple[str, ...] = ()
-    may_be_per_node: bool = True
-
-
-# Inner launchers first: torchrun may itself have been started by srun.
-_LAUNCHERS = (
-    _Variables("torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK",
-               "GROUP_WORLD_SIZE", may_be_per_node=False),
-    _Variables("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-               "OMPI_COMM_WORLD_LOCAL_SIZE", job=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")),
-    _Variables("mpirun", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    _Variables("env", "RANK", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", may_be_per_node=False),
-)  # fmt: skip
-_SRUN = _Variables("srun", "", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", "SLURM_NODEID", "SLURM_STEP_NUM_NODES",
-                   ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"))  # fmt: skip
+    nodes: int | None = None
+    devices: int | None = None
+    node: str | None = None
+    address: str | None = LOOPBACK
+    ports: tuple[int, ...] = (0,)
+    token: str = ""
+    store: tuple[str, int] | None = None
 
 
 def ports_for(token: str) -> tuple[int, ...]:
-    """Ports that every node of a job derives alike, below those that the kernel hands out."""
+    """Returns ports that every node of a job derives alike, below those the kernel hands out."""
     return tuple(random.Random(token).sample(range(20000, 29000), 8))
 
 
 def detect(config: Config, env: Env) -> Topology:
-    launcher, trainer = config.launcher, config.trainer
-    devices = trainer.device_count or (None if trainer.devices == "auto" else 1)
-    nodes = len(launcher.hosts) if launcher.kind == "ssh" else trainer.num_nodes or 1
-    here = Topology("local", count=nodes, nodes=nodes, devices=devices)
-    if launcher.kind in ("ssh", "slurm"):
-        return replace(
-            here, launcher=launcher.kind, role="ssh" if launcher.kind == "ssh" else "submit"
-        )
-    if launcher.kind == "auto":
-        node_rank = (
-            launcher.node_rank if launcher.node_rank is not None else _number(env, "NODE_RANK")
-        )
-        in_job = "SLURM_JOB_ID" in env and "SLURM_JOB_NODELIST" in env
-        in_step = (
-            in_job
-            and (step := _number(env, "SLURM_STEP_ID")) is not None
-            and step < _FIRST_SPECIAL_STEP
-        )
-        for names in _LAUNCHERS:
-            if names.sign in env and names.index in env and names.count in env:
-                return _started_by(names, config, env)
-        if in_step and (node_rank is None or _number(env, _SRUN.count) != 1):
-            return _started_by(_SRUN, config, env)
-        if node_rank is not None:
-            return _by_hand(node_rank, in_job, here, config, env)
-        if in_job:
-            return _allocation(config, env)
-        if nodes > 1 and (launcher.master_addr or env.get("MASTER_ADDR")):
+    """Returns this process's topology, or refuses a config that contradicts its launcher."""
+    kind = config.launcher.kind
+    devices = _configured_devices(config.trainer)
+    if kind == "ssh":
+        nodes = len(config.launcher.hosts)
+        return Topology("ssh", role="ssh", count=nodes, nodes=nodes, devices=devices)
+
+    nodes = config.trainer.num_nodes or 1
+    if kind == "slurm":
+        return Topology("slurm", role="submit", count=nodes, nodes=nodes, devices=devices)
+    if kind == "auto":
+        if topology := _from_environment(config, env):
+            return topology
+        if nodes > 1 and _given_address(config, env):
             raise Refused(
                 f"the master's address is set for {nodes} nodes, but this node's rank is not.\n"
                 f"Give each node its own launcher.node_rank (or NODE_RANK), from 0 to {nodes - 1}."
             )
-    return here if nodes == 1 else replace(here, launcher="rehearsal", role="rehearse")
+    if nodes > 1:
+        return Topology("rehearsal", role="rehearse", count=nodes, nodes=nodes, devices=devices)
+    return Topology("local", nodes=1, devices=devices)
 
 
-def _number(env: Env, name: str) -> int | None:
-    if not env.get(name):
-        return None
-    if not env[name].strip().isdecimal():
-        raise Refused(
-            f"the variable {name}={env[name]} is not a whole number.\nCorrect it or unset it."
-        )
-    return int(env[name])
+def _from_environment(config: Config, env: Env) -> Topology | None:
+    """Returns the topology that a launcher, a node rank or Slurm gives, or None if none does."""
+    node_rank = config.launcher.node_rank
+    if node_rank is None:
+        node_rank = read_int(env, "NODE_RANK")
+    started_by_srun = in_srun_step(env)
+
+    for variables in INNER_LAUNCHERS:
+        if variables.are_set(env):
+            return _from_launcher(variables, config, env)
+    # An srun of one task with a node rank is a way to start one node by hand.
+    if started_by_srun and (node_rank is None or read_int(env, SRUN.world_size) != 1):
+        return _from_launcher(SRUN, config, env)
+    if node_rank is not None:
+        return _from_node_rank(node_rank, config, env)
+    if in_slurm_job(env):
+        return _from_allocation(config, env)
+    return None
 
 
-def _agree(key: str, given: int | None, found: int | None, source: str) -> int | None:
-    if None not in (given, found) and given != found:
-        raise Refused(
-            f"{key}={given}, but {source}.\nLeave {key} out to take the launcher's {found}, or make the two agree."
-        )
-    return given if found is None else found
+@dataclass(frozen=True)
+class _Processes:
+    """The processes that a launcher has started. None stands for what it does not say."""
+
+    launcher: str
+    index: int
+    total: int
+    nodes: int | None
+    per_node: int | None
+
+    def describe(self) -> str:
+        """Returns a clause such as "srun started 4 processes on 2 nodes"."""
+        text = f"{self.launcher} started {count(self.total, 'process')}"
+        if self.nodes:
+            text += f" on {count(self.nodes, 'node')}"
+        return text
 
 
-def _meeting(
-    topology: Topology, config: Config, env: Env, address: str | None, job: list[str]
-) -> Topology:
-    """Adds where the agents meet. What the user gave comes first."""
-    token = "/".join(job)
-    port = config.launcher.master_port or _number(env, "MASTER_PORT")
-    if port is not None and not 0 < port < 65536:
-        raise Refused(f"the variable MASTER_PORT={port} is not a port.\nGive one from 1 to 65535.")
-    if topology.count == 1:
-        return topology
-    address = config.launcher.master_addr or env.get("MASTER_ADDR") or address
-    ports = (port,) if port else ports_for(token) if token else (DEFAULT_PORT,)
-    return replace(topology, address=address, ports=ports, token=token)
-
-
-def _slurm_gpus(config: Config, env: Env) -> int | None:
-    number = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
-    return int(number) if number.isdecimal() and config.trainer.accelerator != "cpu" else None
-
-
-def _started_by(names: _Variables, config: Config, env: Env) -> Topology:
-    trainer, name = config.trainer, names.name
-    index, total = _number(env, names.index) or 0, _number(env, names.count) or 1
+def _read_processes(variables: LauncherVariables, env: Env) -> _Processes:
+    index = read_int(env, variables.rank) or 0
+    total = read_int(env, variables.world_size) or 1
     if index >= total:
         raise Refused(
-            f"{names.index}={index} is not below {names.count}={total}.\nRanks count from 0."
+            f"{variables.rank}={index} is not below {variables.world_size}={total}.\n"
+            "Ranks count from 0."
         )
-    per_node, nodes = _number(env, names.per_node), _number(env, names.nodes)
-    started = f"{name} started {count(total, 'process')}"
+    per_node = read_int(env, variables.local_world_size)
+    nodes = read_int(env, variables.num_nodes)
     if total % (nodes or per_node or 1):
         raise Refused(
-            f"{started}, which the nodes do not share evenly.\nStart as many on each node as on any other."
+            f"{variables.launcher} started {count(total, 'process')}, "
+            "which the nodes do not share evenly.\nStart as many on each node as on any other."
         )
-    if nodes or per_node:
-        nodes = nodes or total // (per_node or 1)
-        per_node = total // nodes
-        started += f" on {count(nodes, 'node')}"
-    nodes = _agree("trainer.num_nodes", trainer.num_nodes, nodes, started)
-    per_rank = not (names.may_be_per_node and per_node == 1)
+    nodes, per_node = _complete_layout(total, nodes, per_node)
+    return _Processes(variables.launcher, index, total, nodes, per_node)
+
+
+def _complete_layout(
+    total: int, nodes: int | None, per_node: int | None
+) -> tuple[int | None, int | None]:
+    """Returns the number of nodes and the processes on each, where one follows from the other."""
+    if nodes:
+        return nodes, total // nodes
+    if per_node:
+        return total // per_node, per_node
+    return nodes, per_node
+
+
+def _from_launcher(variables: LauncherVariables, config: Config, env: Env) -> Topology:
+    """Returns the topology of a process that torchrun, mpirun, srun or the like has started."""
+    trainer = config.trainer
+    processes = _read_processes(variables, env)
+    nodes = _agree("trainer.num_nodes", trainer.num_nodes, processes.nodes, processes.describe())
+
+    per_rank = not (variables.may_start_one_per_node and processes.per_node == 1)
     devices = trainer.device_count
     if per_rank:
-        devices = _agree("trainer.devices", devices, per_node, f"{started}, {per_node} on each")
-        if (
-            total % (nodes or 1)
-            or total % (devices or 1)
-            or (nodes and devices and nodes * devices != total)
-        ):
-            given = {"devices": devices, "num_nodes": nodes}
-            said = " × ".join(f"trainer.{key}={value}" for key, value in given.items() if value)
-            raise Refused(
-                f"{said} does not make {names.count}={total} ranks.\nLeave it out, or make them agree."
-            )
-        if nodes or devices:
-            nodes = nodes or total // (devices or 1)
-            devices = total // nodes
+        source = f"{processes.describe()}, {processes.per_node} on each"
+        devices = _agree("trainer.devices", devices, processes.per_node, source)
+        _check_layout_makes_world(nodes, devices, processes.total, variables)
+        nodes, devices = _complete_layout(processes.total, nodes, devices)
+    elif trainer.devices is None and variables is SRUN:
+        devices = _allocated_devices(config, env)
     elif trainer.devices is None:
-        devices = (_slurm_gpus(config, env) if names is _SRUN else None) or 1
-    node = env.get(names.node)
-    if node is None and devices and not per_node:
-        node = str(index // devices)
+        devices = 1
+
+    node = env.get(variables.node_rank)
+    if node is None and devices and not processes.per_node:
+        node = str(processes.index // devices)
     if node is not None:
-        _agree(
-            "launcher.node_rank",
-            config.launcher.node_rank,
-            int(node),
-            f"{name} made this node {node}",
-        )
-    address = LOOPBACK if nodes == 1 else None
-    if names is _SRUN:
-        address = address or expand_hosts(env["SLURM_STEP_NODELIST"])[0]
+        source = f"{variables.launcher} made this node {node}"
+        _agree("launcher.node_rank", config.launcher.node_rank, int(node), source)
+
     topology = Topology(
-        name, index=index, count=total, per_rank=per_rank, nodes=nodes, devices=devices, node=node
+        variables.launcher,
+        index=processes.index,
+        count=processes.total,
+        per_rank=per_rank,
+        nodes=nodes,
+        devices=devices,
+        node=node,
     )
-    topology = _meeting(
-        topology, config, env, address, [env[key] for key in names.job if key in env]
+    return _with_launchers_rendezvous(topology, variables, config, env)
+
+
+def _check_layout_makes_world(
+    nodes: int | None, devices: int | None, world_size: int, variables: LauncherVariables
+) -> None:
+    if nodes and devices:
+        fits = nodes * devices == world_size
+    else:
+        fits = world_size % (nodes or devices or 1) == 0
+    if fits:
+        return
+    settings = []
+    if devices:
+        settings.append(f"trainer.devices={devices}")
+    if nodes:
+        settings.append(f"trainer.num_nodes={nodes}")
+    raise Refused(
+        f"{' × '.join(settings)} does not make {variables.world_size}={world_size} ranks.\n"
+        "Leave it out, or make them agree."
     )
-    if total > 1 and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-        address = config.launcher.master_addr or address or store[0]
+
+
+def _with_launchers_rendezvous(
+    topology: Topology, variables: LauncherVariables, config: Config, env: Env
+) -> Topology:
+    """Adds where the agents meet, from what their launcher tells."""
+    address = None
+    if topology.nodes == 1:
+        address = LOOPBACK
+    elif variables is SRUN:
+        address = expand_hosts(env["SLURM_STEP_NODELIST"])[0]
+    job_id = [env[name] for name in variables.job_id if name in env]
+    topology = _with_rendezvous(topology, config, env, address, job_id)
+
+    if topology.count > 1 and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # MASTER_PORT is taken by torchrun's store, so agent 0 listens on another.
         return replace(
-            topology, address=address, ports=(config.launcher.master_port or 0,), store=store
+            topology,
+            address=config.launcher.master_addr or address or env["MASTER_ADDR"],
+            ports=(config.launcher.master_port or 0,),
+            store=(env["MASTER_ADDR"], int(env["MASTER_PORT"])),
         )
-    if topology.address is None and name != "mpirun":
+    if topology.address is None and variables.launcher != "mpirun":
         raise Refused(
-            f"{names.index} and {names.count} are set, but not MASTER_ADDR.\nSet it to rank 0's address."
+            f"{variables.rank} and {variables.world_size} are set, but not MASTER_ADDR.\n"
+            "Set it to rank 0's address."
         )
     return topology
 
 
-def _by_hand(node_rank: int, in_job: bool, here: Topology, config: Config, env: Env) -> Topology:
-    nodes, address, job = config.trainer.num_nodes, None, []
-    topology = replace(here, launcher="manual", index=node_rank)
-    if in_job:
+def _from_node_rank(node_rank: int, config: Config, env: Env) -> Topology:
+    """Returns the topology of a node that was started by hand, inside a Slurm job or not."""
+    launcher = "manual"
+    nodes = config.trainer.num_nodes
+    devices = _configured_devices(config.trainer)
+    address = None
+    job_id = []
+    if in_slurm_job(env):
+        launcher = "srun"
         hosts = expand_hosts(env["SLURM_JOB_NODELIST"])
-        if not (nodes and (config.launcher.master_addr or env.get("MASTER_ADDR"))):
-            nodes = _agree(
-                "trainer.num_nodes",
-                nodes,
-                len(hosts),
-                f"Slurm allocated {count(len(hosts), 'node')}",
-            )
-        address, job = hosts[0], [env["SLURM_JOB_ID"], env.get("SLURM_RESTART_COUNT", "0")]
-        topology = replace(topology, launcher="srun")
+        if not (nodes and _given_address(config, env)):
+            nodes = _allocated_nodes(config, hosts)
         if config.trainer.devices is None:
-            topology = replace(topology, devices=_slurm_gpus(config, env) or 1)
-    if nodes is None and (node_rank or config.launcher.master_addr):
+            devices = _allocated_devices(config, env)
+        address = hosts[0]
+        job_id = [env["SLURM_JOB_ID"], env.get("SLURM_RESTART_COUNT", "0")]
+
+    if nodes is None and (node_rank > 0 or config.launcher.master_addr):
         raise Refused(
             f"this is node {node_rank}, but trainer.num_nodes is not set.\nGive it on every node."
         )
     nodes = nodes or 1
     if node_rank >= nodes:
         raise Refused(
-            f"the node rank is {node_rank}, but trainer.num_nodes={nodes}.\nCount from 0 to {nodes - 1}."
+            f"the node rank is {node_rank}, but trainer.num_nodes={nodes}.\n"
+            f"Count from 0 to {nodes - 1}."
         )
-    topology = _meeting(replace(topology, count=nodes, nodes=nodes), config, env, address, job)
+
+    topology = Topology(launcher, index=node_rank, count=nodes, nodes=nodes, devices=devices)
+    topology = _with_rendezvous(topology, config, env, address, job_id)
     if topology.address is None:
         raise Refused(
             f"this is node {node_rank} of {nodes}, but node 0's address is not set.\n"
@@ -249,25 +276,87 @@ def _by_hand(node_rank: int, in_job: bool, here: Topology, config: Config, env: 
     return topology
 
 
-def _allocation(config: Config, env: Env) -> Topology:
-    """A batch script or a shell in salloc, with no srun around us."""
+def _from_allocation(config: Config, env: Env) -> Topology:
+    """Returns the topology in a batch script or in salloc's shell, with no srun around it."""
     hosts = expand_hosts(env["SLURM_JOB_NODELIST"])
-    nodes, trainer = len(hosts), config.trainer
-    _agree("trainer.num_nodes", trainer.num_nodes, nodes, f"Slurm allocated {count(nodes, 'node')}")
-    devices = trainer.device_count
-    if trainer.devices is None:
-        tasks = (
-            _number(env, "SLURM_NTASKS_PER_NODE") or (_number(env, "SLURM_NTASKS") or 0) // nodes
+    nodes = _allocated_nodes(config, hosts)
+
+    devices = config.trainer.device_count
+    if config.trainer.devices is None:
+        devices = read_int(env, "SLURM_NTASKS_PER_NODE")
+        if not devices:
+            devices = (read_int(env, "SLURM_NTASKS") or 0) // nodes
+        if devices <= 1:
+            devices = _allocated_devices(config, env)
+
+    on_compute_node = "SLURMD_NODENAME" in env
+    launcher = "salloc"
+    if on_compute_node and "SLURM_STEP_ID" not in env:
+        launcher = "sbatch"
+
+    topology = Topology(launcher, count=nodes, nodes=nodes, devices=devices)
+    if nodes > 1:
+        return replace(topology, role="srun", address=hosts[0])
+    if not on_compute_node:
+        return replace(topology, role="srun")
+    return topology
+
+
+def _with_rendezvous(
+    topology: Topology, config: Config, env: Env, default_address: str | None, job_id: list[str]
+) -> Topology:
+    """Adds where the agents meet. An address or a port that the user gave comes first."""
+    port = config.launcher.master_port or read_int(env, "MASTER_PORT")
+    if port is not None and not 0 < port < 65536:
+        raise Refused(f"the variable MASTER_PORT={port} is not a port.\nGive one from 1 to 65535.")
+    if topology.count == 1:
+        return topology
+
+    token = "/".join(job_id)
+    ports: tuple[int, ...]
+    if port:
+        ports = (port,)
+    elif token:
+        ports = ports_for(token)
+    else:
+        ports = (DEFAULT_PORT,)
+    address = _given_address(config, env) or default_address
+    return replace(topology, address=address, ports=ports, token=token)
+
+
+def _agree(key: str, configured: int | None, launched: int | None, source: str) -> int | None:
+    """Returns the launcher's value or else the config's, and refuses two that differ."""
+    if launched is None:
+        return configured
+    if configured is not None and configured != launched:
+        raise Refused(
+            f"{key}={configured}, but {source}.\n"
+            f"Leave {key} out to take the launcher's {launched}, or make the two agree."
         )
-        devices = tasks if tasks > 1 else _slurm_gpus(config, env) or 1
-    on_node = "SLURMD_NODENAME" in env
-    name = "sbatch" if on_node and "SLURM_STEP_ID" not in env else "salloc"
-    role: Literal["agent", "srun"] = "agent" if nodes == 1 and on_node else "srun"
-    return Topology(
-        name,
-        role,
-        count=nodes,
-        nodes=nodes,
-        devices=devices,
-        address=hosts[0] if nodes > 1 else LOOPBACK,
-    )
+    return launched
+
+
+def _given_address(config: Config, env: Env) -> str | None:
+    return config.launcher.master_addr or env.get("MASTER_ADDR")
+
+
+def _configured_devices(trainer: TrainerConfig) -> int | None:
+    """Returns the devices on each node where no launcher has a say. None stands for auto."""
+    if trainer.devices == "auto":
+        return None
+    return trainer.device_count or 1
+
+
+def _allocated_nodes(config: Config, hosts: list[str]) -> int:
+    """Returns the number of nodes in a Slurm job, and refuses a config that states another."""
+    nodes = len(hosts)
+    source = f"Slurm allocated {count(nodes, 'node')}"
+    _agree("trainer.num_nodes", config.trainer.num_nodes, nodes, source)
+    return nodes
+
+
+def _allocated_devices(config: Config, env: Env) -> int:
+    """Returns one device for each GPU that Slurm has allocated on a node, or else one."""
+    if config.trainer.accelerator == "cpu":
+        return 1
+    return slurm_gpus_per_node(env) or 1
