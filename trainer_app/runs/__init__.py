@@ -1,1 +1,1 @@
-"""The run folder: its name, lock, files and formats."""
+"""The run folder: its name, its lock, its files and their formats."""

@@ -1,4 +1,4 @@
-"""What may not change while a run continues."""
+"""Refuses changes to the config that would alter what a continued run trains."""
 
 import re
 from typing import Any
@@ -8,38 +8,46 @@ from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 
-_TRAINED = re.compile(
+_TRAINING_KEY = re.compile(
     r"seed|freeze|model\..*|trainer\.(gradient_clip_\w+|limit_train_batches|overfit_batches)"
     r"|data\.(shuffle|drop_last|(train_dataset|module|collate_fn)(\..*)?)"
 )
-# A data module's loader settings are replaced by ours, so they define nothing.
-_LOADING = re.compile(
+# A data module's loaders are rebuilt with other settings, so these keys define nothing.
+_LOADER_KEY = re.compile(
     r"data\.module\.(batch_size|num_workers|pin_memory|persistent_workers|prefetch_factor)"
 )
 
 
-def refusal(changed: dict[str, tuple[Any, Any]], folder: object) -> Refused:
-    lines = [f"{key} was {show(old)} and is now {show(new)}" for key, (old, new) in changed.items()]
-    return Refused(
-        f"this would change what the run in {folder} trains: {'; '.join(lines)}.\n"
-        f"Undo that, or branch off with a new run_dir and ckpt_path={folder}/checkpoints/last.ckpt."
-    )
-
-
 def check(saved: dict[str, Any], config: Config, plan: dict[str, Any], folder: object) -> None:
-    changed = differences(
-        saved, config.raw, lambda key: _TRAINED.fullmatch(key) and not _LOADING.fullmatch(key)
-    )
+    """Refuses a config that trains something else than the run's config.yaml and plan.json say."""
+    changed = differences(saved, config.raw, matters=_defines_training)
     size = config.data.global_batch_size
-    if size != "auto" and plan.get("global_batch_size", size) != size:
-        changed["data.global_batch_size"] = plan["global_batch_size"], size
+    saved_size = plan.get("global_batch_size", size)
+    if size != "auto" and size != saved_size:
+        changed["data.global_batch_size"] = (saved_size, size)
     if changed:
         raise refusal(changed, folder)
 
 
-def is_longer(saved: dict[str, Any], config: Config) -> bool:
-    """Whether a limit on the run's length was raised or lifted."""
-    return any(
-        old is not None and (new is None or new > old)
-        for old, new in zip(parse(saved).length, config.length, strict=True)
+def refusal(changed: dict[str, tuple[Any, Any]], folder: object) -> Refused:
+    """Returns the refusal for these keys, each of which comes with its old and its new value."""
+    clauses = [
+        f"{key} was {show(old)} and is now {show(new)}" for key, (old, new) in changed.items()
+    ]
+    return Refused(
+        f"this would change what the run in {folder} trains: {'; '.join(clauses)}.\n"
+        "Undo that, or branch off with a new run_dir and "
+        f"ckpt_path={folder}/checkpoints/last.ckpt."
     )
+
+
+def is_longer(saved: dict[str, Any], config: Config) -> bool:
+    """Returns whether a limit on the run's length was raised or lifted."""
+    for old_limit, new_limit in zip(parse(saved).length, config.length, strict=True):
+        if old_limit is not None and (new_limit is None or new_limit > old_limit):
+            return True
+    return False
+
+
+def _defines_training(key: str) -> bool:
+    return bool(_TRAINING_KEY.fullmatch(key)) and not _LOADER_KEY.fullmatch(key)

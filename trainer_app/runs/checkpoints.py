@@ -1,6 +1,11 @@
-"""The files in checkpoints/: step-N.ckpt for the newest few, and last.ckpt and best.ckpt as further names for them."""
+"""The files in checkpoints/, and the choice of the one that a run goes on from.
+
+The newest few checkpoints are called step-N.ckpt. last.ckpt and best.ckpt are hard links to such
+files, or copies where the file system has no hard links.
+"""
 
 import itertools
+import math
 import os
 import pickletools
 import re
@@ -8,91 +13,80 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from trainer_app.errors import Refused
-from trainer_app.runs.files import beside, replacing, shown, staged, sync, unused_name
+from trainer_app.runs.files import replacing, shown, staged, staging_path, sync, unused_name
 from trainer_app.runs.naming import digest
 
-LAST, BEST = "last.ckpt", "best.ckpt"
-SET_ASIDE = "set-aside-"  # begins the name of a folder of checkpoints that the run has left behind
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError)
-_NUMBERED = re.compile(r"step-(\d+)\.ckpt")
+LAST = "last.ckpt"
+BEST = "best.ckpt"
+SET_ASIDE = "set-aside-"  # Begins the name of a folder of checkpoints that the run has left behind.
+_READ_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError)
+_NUMBERED_NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
 def numbered_name(step: int) -> str:
+    """Returns the file name of a step's checkpoint."""
     return f"step-{step:08d}.ckpt"
 
 
-def _numbered(folder: Path) -> list[tuple[int, Path]]:
-    """The step-N files with their steps, newest first."""
-    names = ((_NUMBERED.fullmatch(path.name), path) for path in folder.glob("step-*.ckpt"))
-    return sorted(((int(match[1]), path) for match, path in names if match), reverse=True)
-
-
 def step_of(path: Path) -> int | None:
-    """A checkpoint's step, from its name or the start of its pickle, which is not run. None if neither tells."""
-    if match := _NUMBERED.fullmatch(path.name):
+    """Returns a checkpoint's step, from its name or else its content. None if neither tells."""
+    if match := _NUMBERED_NAME.fullmatch(path.name):
         return int(match[1])
-    with suppress(*_UNREADABLE, StopIteration), zipfile.ZipFile(path) as archive:
-        with archive.open(
-            next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-        ) as pickled:
-            values = (
-                value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name
-            )
-            step = next(value for key, value in itertools.pairwise(values) if key == "global_step")
-        if isinstance(step, int):
-            return step
+    try:
+        step = _read_global_step(path)
+    except _READ_ERRORS:
+        return None
+    if isinstance(step, int):
+        return step
     return None
 
 
-def candidates(folder: Path) -> list[Path]:
-    """The checkpoints, newest first. Among those of one step, last.ckpt comes first."""
-    paths = [folder / LAST, *(path for _, path in _numbered(folder)), folder / BEST]
-
-    def newness(path: Path) -> float:
-        step = step_of(path)
-        if step is not None:
-            return step
-        return float("inf") if path.name == LAST else -1
-
-    return sorted(filter(Path.exists, paths), key=newness, reverse=True)
-
-
 def is_whole(path: Path) -> bool:
-    """Checks every record's checksum, which torch.load does not."""
+    """Returns whether every record has the right checksum, which torch.load does not check."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except _UNREADABLE:
+    except _READ_ERRORS:
         return False
 
 
 def fingerprint(path: Path) -> str | None:
-    """Tells one checkpoint from another by its checksums, without reading the weights."""
+    """Returns a hash that tells one checkpoint from another, without reading the weights."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return digest(repr([(record.file_size, record.CRC) for record in archive.infolist()]))
+            checksums = [(record.file_size, record.CRC) for record in archive.infolist()]
     except (zipfile.BadZipFile, OSError):
         return None
+    return digest(repr(checksums))
+
+
+def candidates(folder: Path) -> list[Path]:
+    """Returns the checkpoints, newest first. Among those of one step, last.ckpt comes first."""
+    numbered = [path for _, path in _numbered_files(folder)]
+    paths = [path for path in (folder / LAST, *numbered, folder / BEST) if path.exists()]
+    return sorted(paths, key=_step_for_sorting, reverse=True)
 
 
 def newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
-    """The checkpoint to go on from, or None if there is none. Refuses a folder in which all are damaged."""
+    """Returns the checkpoint to go on from, or None if the folder has none.
+
+    It refuses a folder in which all are damaged.
+    """
     damaged: list[str] = []
     for path in candidates(folder):
-        if is_whole(path):
-            if damaged:
-                warn(
-                    f"{' and '.join(damaged)} in {shown(folder)}: damaged. Falling back to {path.name}."
-                )
-            elif path.name != LAST and (folder / LAST).exists():
-                warn(f"{LAST} in {shown(folder)} is older than {path.name}, which is used instead.")
-            return path
-        damaged.append(path.name)
+        if not is_whole(path):
+            damaged.append(path.name)
+            continue
+        if damaged:
+            names = " and ".join(damaged)
+            warn(f"{names} in {shown(folder)}: damaged. Falling back to {path.name}.")
+        elif path.name != LAST and (folder / LAST).exists():
+            warn(f"{LAST} in {shown(folder)} is older than {path.name}, which is used instead.")
+        return path
     if damaged:
         raise Refused(
             f"every checkpoint in {shown(folder)} is damaged ({', '.join(damaged)}).\n"
@@ -101,59 +95,128 @@ def newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
     return None
 
 
-def _name_too(source: Path, name: Path) -> None:
-    """Makes `name` another name for the file, or a copy of it."""
-    beside(name).unlink(missing_ok=True)
-    try:
-        os.link(source, beside(name))
-    except OSError:  # a file system without hard links
-        with open(source, "rb") as old, replacing(name) as new:
-            shutil.copyfileobj(old, new)
-    else:
-        beside(name).replace(name)
-
-
 def commit(
     folder: Path, step: int, write: Callable[[IO[bytes]], None], *, best: bool, keep: int
 ) -> None:
-    """Publishes a checkpoint. last.ckpt is at every moment whole, and at least as new as any numbered file."""
+    """Writes a step's checkpoint with `write`, publishes it, and keeps only the newest `keep`.
+
+    At every moment last.ckpt is whole, and at least as new as any numbered file.
+    """
     folder.mkdir(exist_ok=True)
-    target = folder / numbered_name(step)
     for leftover in folder.glob(".*.partial"):
         leftover.unlink()
+
+    target = folder / numbered_name(step)
     with staged(target) as file:
         write(file)
+    new_file = staging_path(target)
     if best:
-        _name_too(beside(target), folder / BEST)
-    _name_too(beside(target), folder / LAST)
-    beside(target).replace(target)
+        _link_or_copy(new_file, folder / BEST)
+    _link_or_copy(new_file, folder / LAST)
+    new_file.replace(target)
     sync(folder)
-    for path in [path for number, path in _numbered(folder) if number <= step][keep:]:
+
+    up_to_this_step = [path for file_step, path in _numbered_files(folder) if file_step <= step]
+    for path in up_to_this_step[keep:]:
         path.unlink()
 
 
 def go_on_from(start: Path, step: int, best_step: int | None) -> Path | None:
-    """Makes `start` its folder's newest checkpoint, by moving aside all that a later save would overwrite or prune.
+    """Makes `start`, the checkpoint of `step`, the newest one in its folder.
 
-    Those are the ones after `step`, whether abandoned by a rewind or damaged, and a best.ckpt that is not the one of
-    `best_step`. Returns the folder that they went to, if there were any. If it is cut short, call it again.
+    It moves aside all that a later save would overwrite or prune. Those are the checkpoints after
+    `step`, whether abandoned by a rewind or damaged, and a best.ckpt that is not the one of
+    `best_step`. If it is cut short, call it again.
+
+    Returns:
+        The folder that they went to, or None if there were none.
     """
     folder = start.parent
-    last, best, numbered = folder / LAST, folder / BEST, folder / numbered_name(step)
+    numbered = folder / numbered_name(step)
     if not numbered.exists():
-        _name_too(start, numbered)
-    left = [path for number, path in _numbered(folder) if number > step]
-    if last.exists() and not last.samefile(start):
-        left.append(last)
-    if best.exists() and (best_step is None or step_of(best) != best_step):
-        left.append(best)
-    aside = unused_name(folder, SET_ASIDE + "{}")
-    for path in left:
-        aside.mkdir(exist_ok=True)
-        path.rename(aside / path.name)
-    if not last.exists():
-        _name_too(start if start.exists() else numbered, last)
-    if best_step is not None and not best.exists() and (folder / numbered_name(best_step)).exists():
-        _name_too(folder / numbered_name(best_step), best)
+        _link_or_copy(start, numbered)
+
+    set_aside_folder = _set_aside(folder, _abandoned_files(start, step, best_step))
+
+    if not start.exists():  # It was a best.ckpt that has just been set aside.
+        start = numbered
+    if not (folder / LAST).exists():
+        _link_or_copy(start, folder / LAST)
+    if best_step is not None and not (folder / BEST).exists():
+        numbered_best = folder / numbered_name(best_step)
+        if numbered_best.exists():
+            _link_or_copy(numbered_best, folder / BEST)
     sync(folder)
-    return aside if left else None
+    return set_aside_folder
+
+
+def _abandoned_files(start: Path, step: int, best_step: int | None) -> list[Path]:
+    """Returns the checkpoints that do not belong to a run that goes on from `start`."""
+    folder = start.parent
+    abandoned = [path for file_step, path in _numbered_files(folder) if file_step > step]
+    last = folder / LAST
+    if last.exists() and not last.samefile(start):
+        abandoned.append(last)
+    best = folder / BEST
+    if best.exists() and (best_step is None or step_of(best) != best_step):
+        abandoned.append(best)
+    return abandoned
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> Path | None:
+    """Moves files to a new subfolder, and returns it. With no files it makes none."""
+    if not paths:
+        return None
+    subfolder = unused_name(folder, SET_ASIDE + "{}")
+    subfolder.mkdir(exist_ok=True)
+    for path in paths:
+        path.rename(subfolder / path.name)
+    return subfolder
+
+
+def _numbered_files(folder: Path) -> list[tuple[int, Path]]:
+    """Returns the step and the path of each step-N.ckpt, newest first."""
+    files = []
+    for path in folder.glob("step-*.ckpt"):
+        if match := _NUMBERED_NAME.fullmatch(path.name):
+            files.append((int(match[1]), path))
+    return sorted(files, reverse=True)
+
+
+def _step_for_sorting(path: Path) -> float:
+    """Returns the step. An unreadable last.ckpt sorts first, so that its damage is reported."""
+    step = step_of(path)
+    if step is not None:
+        return step
+    if path.name == LAST:
+        return math.inf
+    return -1
+
+
+def _read_global_step(path: Path) -> Any:
+    """Returns the value that follows "global_step" in a checkpoint's pickle, which is not run."""
+    with zipfile.ZipFile(path) as archive:
+        pickle_names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        if not pickle_names:
+            return None
+        with archive.open(pickle_names[0]) as pickled:
+            # The PUT opcodes only number the objects, and stand between a key and its value.
+            operations = pickletools.genops(pickled)
+            values = (value for opcode, value, _ in operations if "PUT" not in opcode.name)
+            for key, value in itertools.pairwise(values):
+                if key == "global_step":
+                    return value
+    return None
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Atomically makes `target` a hard link to `source`, or else a copy of it."""
+    link = staging_path(target)
+    link.unlink(missing_ok=True)
+    try:
+        os.link(source, link)
+    except OSError:  # The file system has no hard links.
+        with open(source, "rb") as source_file, replacing(target) as target_file:
+            shutil.copyfileobj(source_file, target_file)
+    else:
+        link.replace(target)

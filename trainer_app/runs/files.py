@@ -1,6 +1,5 @@
-"""Writing files so that a crash leaves the old one or the new one, whole."""
+"""Writes files so that a crash leaves the old one or the new one, whole."""
 
-import itertools
 import json
 import math
 import os
@@ -13,28 +12,39 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def held_path(descriptor: int) -> Path:
-    """A path that leads to an open folder, in this process and its forks, whatever the folder is called by then."""
+    """Returns a path to an open folder that stays valid when the folder is renamed.
+
+    It works in this process and in its forks.
+    """
     return _OPEN_FILES / str(descriptor)
 
 
 def shown(path: Path) -> str:
-    """A path as the user knows it, where it may go through `held_path`."""
+    """Returns a path as the user knows it, where it may go through `held_path`."""
     if not path.is_relative_to(_OPEN_FILES):
         return str(path)
-    descriptor, *inside = path.relative_to(_OPEN_FILES).parts
-    real = (_OPEN_FILES / descriptor).readlink().joinpath(*inside)
-    here = Path("/proc/self/cwd").readlink()  # unlike getcwd, it also answers in a deleted folder
-    return str(real.relative_to(here) if real.is_relative_to(here) else real)
+    descriptor, *inner_parts = path.relative_to(_OPEN_FILES).parts
+    real_path = (_OPEN_FILES / descriptor).readlink().joinpath(*inner_parts)
+    # Unlike getcwd, this also answers in a folder that has been deleted.
+    working_folder = Path("/proc/self/cwd").readlink()
+    if real_path.is_relative_to(working_folder):
+        return str(real_path.relative_to(working_folder))
+    return str(real_path)
 
 
 def unused_name(folder: Path, pattern: str) -> Path:
-    """The first path in the folder that does not exist, with 1, 2, 3... for the `{}` in `pattern`."""
-    paths = (folder / pattern.format(number) for number in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    """Returns the first path that does not exist, with 1, 2, 3... for the `{}` in `pattern`."""
+    number = 1
+    while (folder / pattern.format(number)).exists():
+        number += 1
+    return folder / pattern.format(number)
 
 
-def beside(path: Path) -> Path:
-    """Where a file is staged: on its own file system, under a name that no reader takes for it."""
+def staging_path(path: Path) -> Path:
+    """Returns where a file is written before it is renamed to `path`.
+
+    That is on the same file system, under a name that no reader takes for the file.
+    """
     return path.with_name(f".{path.name}.partial")
 
 
@@ -49,45 +59,56 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def staged(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
-    """Writes `beside(path)` through to the disk, and removes it if that fails."""
-    beside(path).unlink(missing_ok=True)  # a leftover may be a link to a good file
+    """Opens `staging_path(path)`, and writes it through to the disk, or removes it on an error."""
+    temporary = staging_path(path)
+    temporary.unlink(missing_ok=True)  # A leftover may be a hard link to a good file.
     try:
-        with open(beside(path), mode, **options) as file:
+        with open(temporary, mode, **options) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
     except BaseException:
-        beside(path).unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
 
 
 @contextmanager
 def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
+    """Opens a file that atomically replaces `path` when the block ends without an error."""
     with staged(path, mode, **options) as file:
         yield file
-    beside(path).replace(path)
+    staging_path(path).replace(path)
     sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Atomically replaces a file with this text, in UTF-8."""
     with replacing(path, "w", encoding="utf-8") as file:
         file.write(text)
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(_strict(content), indent=2) + "\n")
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """Atomically replaces a file with JSON. NaN and infinity, which JSON lacks, become null."""
+    write_text(path, json.dumps(_null_if_not_finite(content), indent=2) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty where the file is absent or damaged: all that these files hold is written again by the next start."""
+    """Returns the mapping in a JSON file, or an empty one if the file is absent or damaged.
+
+    That loses nothing, because the next start writes again all that these files hold.
+    """
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
-    return content if isinstance(content, dict) else {}
+    if not isinstance(content, dict):
+        return {}
+    return content
+
+
+def _null_if_not_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _null_if_not_finite(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

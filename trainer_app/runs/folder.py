@@ -15,18 +15,23 @@ from trainer_app.plan.plan import FORMAT_VERSION
 from trainer_app.runs import lock
 from trainer_app.runs.files import held_path, read_json, shown, write_json, write_text
 
-__all__ = ["FORMAT_VERSION", "RunFolder", "remove"]
-_MARK = ".run.json"
-# All that a start makes before it has passed its checks, besides hidden files and a scheduler's log.
+__all__ = ["FORMAT_VERSION", "RunFolder", "check_version", "remove"]
+
+_MARKS_FILE = ".run.json"
+# What a folder may hold before it is a run. For example, other nodes may have made logs/.
+_ALLOWED_BEFORE_A_RUN = ("logs", "predictions", "lost+found")
+# All that a start makes before it has passed its checks, besides hidden files and Slurm's log.
 _DISPOSABLE = ("logs", "wandb", "tensorboard")
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`path` is the name that the user knows. Files are read and written under `root`.
+    """Reads and writes the files of one run.
 
-    A job gives the `descriptor` of the folder that it has locked. Its files then follow that folder if it is renamed,
-    and never land in another that has taken the name.
+    Attributes:
+        path: The folder's name as the user knows it.
+        descriptor: The open folder, which a job gives once it has locked it. The job's files then
+            follow that folder if it is renamed, and never land in another that has taken its name.
     """
 
     path: Path
@@ -34,137 +39,175 @@ class RunFolder:
 
     @property
     def root(self) -> Path:
-        return self.path if self.descriptor is None else held_path(self.descriptor)
+        """The path under which files are read and written."""
+        if self.descriptor is None:
+            return self.path
+        return held_path(self.descriptor)
 
     @property
     def checkpoints(self) -> Path:
+        """The folder of the checkpoints."""
         return self.root / "checkpoints"
 
     @property
     def logs(self) -> Path:
+        """The folder of the ranks' logs."""
         return self.root / "logs"
 
     @property
     def metrics(self) -> Path:
+        """The CSV file of the logged metrics."""
         return self.root / "metrics.csv"
 
     @property
     def predictions(self) -> Path:
+        """The folder that command=predict writes to."""
         return self.root / "predictions"
 
     def is_in_place(self) -> bool:
-        """Whether `path` still leads to the folder that was locked."""
+        """Returns whether `path` still leads to the folder that was locked."""
+        if self.descriptor is None:
+            return True
         try:
-            return self.descriptor is None or os.path.samestat(
-                os.fstat(self.descriptor), self.path.stat()
-            )
+            return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
         except OSError:
             return False
 
     def location(self) -> Path:
-        """Where the folder is now."""
-        return self.path if self.is_in_place() else Path(shown(self.root))
+        """Returns where the folder is now."""
+        if self.is_in_place():
+            return self.path
+        return Path(shown(self.root))
 
     def displacement(self) -> str | None:
-        """The message for a folder that was renamed or deleted under its job. None while it is in place."""
+        """Returns the message for a folder that was renamed or deleted under its job, or None."""
         if self.is_in_place():
             return None
         if not self.location().exists():
-            return f"{self.path} was deleted while its job was running.\nStart the run again, or restore a copy."
+            return (
+                f"{self.path} was deleted while its job was running.\n"
+                "Start the run again, or restore a copy."
+            )
         return (
             f"{self.path} was moved to {self.location()} while its job was running.\n"
             "Its files went with it: give that folder as run_dir to continue."
         )
 
     def check(self) -> None:
-        """Refuses, and touches nothing, unless the folder is absent, empty, or a run that this release can read."""
+        """Refuses the folder unless it is absent, empty, or a run that this release can read.
+
+        It changes nothing on the disk.
+        """
         if not self.path.exists():
             return
         if not self.path.is_dir():
             raise Refused(
                 f"run_dir={self.path} is a file.\nGive a folder; a checkpoint goes in ckpt_path."
             )
-        versions = [
-            read_json(self.path / name).get("format_version")
-            for name in (_MARK, "plan.json", "result.json")
-        ]
-        for version in filter(None, versions):
-            check_version(version, self.path)
-        # Schedulers write their own logs here before we start, and other nodes may have made logs/.
-        ours = ("logs", "predictions", "lost+found")
-        foreign = sorted(
-            entry.name
-            for entry in self.path.iterdir()
-            if not (entry.name.startswith(".") or entry.name in ours or entry.match("slurm-*.out"))
-        )
-        if foreign and not any(versions) and not (self.path / lock.NAME).exists():
+
+        is_a_run = False
+        for name in (_MARKS_FILE, "plan.json", "result.json"):
+            if version := read_json(self.path / name).get("format_version"):
+                check_version(version, self.path)
+                is_a_run = True
+
+        foreign_names = sorted(entry.name for entry in self.path.iterdir() if _is_foreign(entry))
+        if foreign_names and not is_a_run and not (self.path / lock.NAME).exists():
+            examples = ", ".join(foreign_names[:3])
             raise Refused(
-                f"run_dir={self.path} holds other files ({', '.join(foreign[:3])}) and is not a run.\n"
+                f"run_dir={self.path} holds other files ({examples}) and is not a run.\n"
                 "Give a new or empty folder, or that of the run to continue."
             )
 
     def identity(self) -> str:
-        """A name for the run that lasts across restarts and moves. The first call marks the folder as a run."""
+        """Returns an id for the run that lasts across restarts and moves.
+
+        The first call makes the id, and so marks the folder as a run.
+        """
         if "id" not in self.marks():
             self.mark(format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:16])
         return str(self.marks()["id"])
 
     def marks(self) -> dict[str, Any]:
-        """What the folder remembers of itself: see `runs.start` for the entries beyond its id and format."""
-        return read_json(self.root / _MARK)
+        """Returns the entries of .run.json: the id, the format, and those of `runs.start`."""
+        return read_json(self.root / _MARKS_FILE)
 
     def mark(self, **entries: Any) -> None:
-        old = self.marks()
-        if old | entries != old:
-            write_json(self.root / _MARK, old | entries)
+        """Sets entries of .run.json. The file is written only if that changes it."""
+        old_marks = self.marks()
+        new_marks = old_marks | entries
+        if new_marks != old_marks:
+            write_json(self.root / _MARKS_FILE, new_marks)
 
     def read_config(self) -> dict[str, Any] | None:
+        """Returns the saved config, or None if there is none. It refuses a damaged file."""
         file = self.root / "config.yaml"
         if not file.exists():
             return None
-        with suppress(yaml.YAMLError):
-            if isinstance(config := yaml.safe_load(file.read_bytes()), dict):
-                return config
-        raise Refused(
-            f"{shown(file)} is damaged.\nRestore it, or give its checkpoint as ckpt_path with a new run_dir."
-        )
+        try:
+            config = yaml.safe_load(file.read_bytes())
+        except yaml.YAMLError:
+            config = None
+        if not isinstance(config, dict):
+            raise Refused(
+                f"{shown(file)} is damaged.\n"
+                "Restore it, or give its checkpoint as ckpt_path with a new run_dir."
+            )
+        return config
 
     def write_config(self, raw: dict[str, Any]) -> None:
-        write_text(
-            self.root / "config.yaml", yaml.safe_dump(raw, sort_keys=False, allow_unicode=True)
-        )
+        """Saves a resolved config, whose secrets are masked, as config.yaml."""
+        text = yaml.safe_dump(raw, sort_keys=False, allow_unicode=True)
+        write_text(self.root / "config.yaml", text)
 
     def read(self, name: str) -> dict[str, Any]:
+        """Returns the entries of NAME.json, or none if it is absent or damaged."""
         return read_json(self.root / f"{name}.json")
 
     def write(self, name: str, content: dict[str, Any]) -> None:
+        """Writes NAME.json, with this release's format version."""
         write_json(self.root / f"{name}.json", {"format_version": FORMAT_VERSION, **content})
 
     def forget(self, name: str) -> None:
+        """Deletes NAME.json, if it exists."""
         (self.root / f"{name}.json").unlink(missing_ok=True)
 
 
 def check_version(version: Any, path: Path | str) -> None:
+    """Refuses a file or a folder whose format version this release cannot read."""
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise Refused(
-            f"{path} has format {version}, which is newer than this release's {FORMAT_VERSION}.\nUpgrade trainer_app."
+            f"{path} has format {version}, which is newer than this release's {FORMAT_VERSION}.\n"
+            "Upgrade trainer_app."
         )
 
 
-def remove(made: list[Path]) -> None:
-    """Takes back the folders that were made for a job that never began, innermost first.
+def remove(created: list[Path]) -> None:
+    """Removes the folders that were created for a job that never began, given innermost first.
 
-    Nothing else removes a run's folder. It leaves one alone that holds more than a start's logs: a plan, history, a
-    checkpoint, or any file that it does not know. The outer ones go only if they are empty.
+    Nothing else removes a run's folder. The folder stays if it holds more than a start's logs: a
+    plan, metrics, a checkpoint, or any unknown file. The outer ones go only if they are empty.
     """
+    if not created:
+        return
+    run_folder, *parents = created
     with suppress(OSError):
-        if made and all(map(_is_disposable, made[0].iterdir())):
-            shutil.rmtree(made[0])
-        for parent in made[1:]:
+        if all(_is_disposable(entry) for entry in run_folder.iterdir()):
+            shutil.rmtree(run_folder)
+        for parent in parents:
             parent.rmdir()
 
 
+def _is_hidden_or_slurm_log(entry: Path) -> bool:
+    """Slurm writes its log into the folder before the job starts."""
+    return entry.name.startswith(".") or entry.match("slurm-*.out")
+
+
+def _is_foreign(entry: Path) -> bool:
+    return not (_is_hidden_or_slurm_log(entry) or entry.name in _ALLOWED_BEFORE_A_RUN)
+
+
 def _is_disposable(entry: Path) -> bool:
-    if entry.name.startswith(".") or entry.name in _DISPOSABLE or entry.match("slurm-*.out"):
+    if _is_hidden_or_slurm_log(entry) or entry.name in _DISPOSABLE:
         return True
     return entry.is_dir() and not any(entry.iterdir())

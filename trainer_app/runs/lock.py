@@ -1,4 +1,7 @@
-"""One live job per folder. The kernel, or the file server, drops the lock when its process dies."""
+"""Allows one live job in a folder.
+
+The kernel, or the file server, releases the lock when the process that holds it dies.
+"""
 
 import errno
 import fcntl
@@ -13,52 +16,64 @@ from trainer_app.errors import Refused
 from trainer_app.runs.files import shown
 
 NAME = ".lock"
-_HELD = (errno.EACCES, errno.EAGAIN)
-_PATIENCE = 1.0  # `holder` takes the lock for an instant
+_ALREADY_LOCKED = (errno.EACCES, errno.EAGAIN)
+_RETRY_SECONDS = 1.0  # `holder` takes the lock for an instant, which must not refuse a job.
 
 
 def in_use(folder: Path, by: str | None) -> Refused:
+    """Returns the refusal for a folder whose lock another job holds."""
     return Refused(
-        f"{shown(folder)} is in use by a live job ({by}).\nStop that job, or choose another run_dir."
+        f"{shown(folder)} is in use by a live job ({by}).\n"
+        "Stop that job, or choose another run_dir."
     )
 
 
 def acquire(folder: Path) -> IO[str] | None:
-    """Holds the lock until the file is closed. None where the file system has no locks.
+    """Locks a folder until the returned file is closed. None if the file system has no locks.
 
-    A POSIX record lock, since NFS passes those on and forked ranks do not inherit them.
+    It is a POSIX record lock, because NFS passes those on and forked ranks do not inherit them.
     """
     file = open(folder / NAME, "a+", encoding="utf-8")  # noqa: SIM115
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except OSError as error:
-            if error.errno in _HELD and time.monotonic() < deadline:
-                time.sleep(0.1)
-                continue
-            file.close()
-            if error.errno not in _HELD:
-                return None
+    try:
+        _lock_with_retries(file)
+    except OSError as error:
+        file.close()
+        if error.errno in _ALREADY_LOCKED:
             raise in_use(folder, holder(folder)) from None
-    job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+        return None
+
     file.truncate(0)
-    with suppress(
-        OSError
-    ):  # on a full disk the lock holds all the same, and only its holder goes unnamed
-        os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}{job}".encode())
+    # On a full disk the lock holds all the same, and only its holder goes unnamed.
+    with suppress(OSError):
+        os.write(file.fileno(), _describe_this_process().encode())
     return file
 
 
 def holder(folder: Path) -> str | None:
-    """Who holds the lock, if another process does."""
-    try:
-        with open(folder / NAME, encoding="utf-8", errors="replace") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except OSError as error:
-                return (file.read() or "starting") if error.errno in _HELD else None
-    except OSError:
-        pass
+    """Returns a description of the process that holds the lock, if another process does."""
+    with suppress(OSError), open(folder / NAME, encoding="utf-8", errors="replace") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in _ALREADY_LOCKED:
+                return file.read() or "starting"
     return None
+
+
+def _lock_with_retries(file: IO[str]) -> None:
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except OSError as error:
+            if error.errno not in _ALREADY_LOCKED or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.1)
+
+
+def _describe_this_process() -> str:
+    description = f"process {os.getpid()} on {socket.gethostname()}"
+    if "SLURM_JOB_ID" in os.environ:
+        description += f", Slurm job {os.environ['SLURM_JOB_ID']}"
+    return description

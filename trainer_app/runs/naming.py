@@ -1,7 +1,6 @@
 """Names for run folders and sweep jobs. None needs quoting in a shell or in an override."""
 
 import hashlib
-import itertools
 import re
 import time
 from collections.abc import Mapping
@@ -10,56 +9,75 @@ from pathlib import Path
 from trainer_app.runs.files import read_json, write_json
 
 OUTPUTS = Path("outputs")
-MARK = ".job.json"
-_LONGEST = 120
+MARK = ".job.json"  # Says which scheduler's job, and which command, a new folder was made for.
+_MAX_NAME_LENGTH = 120
+_JOB_ID_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+_RESTART_COUNT_VARIABLES = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 def digest(text: str) -> str:
+    """Returns a hash of eight hexadecimal digits."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
 def safe(text: str, original: str | None = None) -> str:
-    """`text` in [A-Za-z0-9._-], with a hash of `original` where that altered or cut it."""
-    name = re.sub(r"[^A-Za-z0-9._-]+", "_", text).lstrip(".-")[:_LONGEST]
-    return name if name == text and name else f"{name}-{digest(original or text)}".lstrip("-")
+    """Returns `text` in the characters [A-Za-z0-9._-].
+
+    If that alters or cuts it, a hash of `original`, or else of `text`, keeps the name distinct.
+    """
+    name = re.sub(r"[^A-Za-z0-9._-]+", "_", text)
+    name = name.lstrip(".-")[:_MAX_NAME_LENGTH]
+    if not name:
+        return digest(original or text)
+    if name != text:
+        return f"{name}-{digest(original or text)}"
+    return name
 
 
 def job_name(swept: Mapping[str, str]) -> str:
-    return safe(
-        "_".join(f"{key}-{value}" for key, value in swept.items()) or "job",
-        repr(list(swept.items())),
-    )
+    """Returns the name of a sweep's job, such as "model.lr-0.001_seed-1"."""
+    name = "_".join(f"{key}-{value}" for key, value in swept.items())
+    return safe(name or "job", original=repr(list(swept.items())))
 
 
 def new_folder(name: str, arguments: list[str], env: Mapping[str, str]) -> tuple[Path, list[Path]]:
-    """A folder under outputs/, and the folders made for it, innermost first.
+    """Returns a folder under outputs/, and the folders that were created for it, innermost first.
 
     It is a new one, unless the scheduler has started this same job and command again.
     """
-    job = "/".join(env.get(key, "") for key in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"))
-    mark = {"job": job, "command": digest(repr(arguments))}
-    if any(
-        env.get(key, "0") != "0" for key in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-    ):
-        earlier = [path for path in OUTPUTS.glob(f"*/*/{MARK}") if read_json(path) == mark]
-        if earlier:
-            return max(earlier, key=lambda path: path.stat().st_mtime).parent, []
-    stem = OUTPUTS / safe(name) / time.strftime("%Y-%m-%d_%H-%M-%S")
-    for number in itertools.count(1):
-        folder = stem if number == 1 else stem.with_name(f"{stem.name}_{number}")
-        try:
-            made = make(folder, exist_ok=False)
-            break
-        except FileExistsError:
-            if not folder.exists():
-                raise
-    if job != "/":
+    job_ids = [env.get(variable, "") for variable in _JOB_ID_VARIABLES]
+    mark = {"job": "/".join(job_ids), "command": digest(repr(arguments))}
+
+    is_restart = any(env.get(variable, "0") != "0" for variable in _RESTART_COUNT_VARIABLES)
+    if is_restart:
+        earlier_marks = [path for path in OUTPUTS.glob(f"*/*/{MARK}") if read_json(path) == mark]
+        if earlier_marks:
+            newest_mark = max(earlier_marks, key=lambda path: path.stat().st_mtime)
+            return newest_mark.parent, []
+
+    folder, created = _make_dated_folder(OUTPUTS / safe(name))
+    if any(job_ids):
         write_json(folder / MARK, mark)
-    return folder, made
+    return folder, created
 
 
 def make(folder: Path, exist_ok: bool = True) -> list[Path]:
-    """Makes a folder, and returns those that were not there, innermost first."""
+    """Creates a folder and its parents, and returns those that were not there, innermost first."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=exist_ok)
     return missing
+
+
+def _make_dated_folder(parent: Path) -> tuple[Path, list[Path]]:
+    """Creates a folder that is named after the time, with a number if that name is taken."""
+    timestamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    folder = parent / timestamp
+    number = 1
+    while True:
+        try:
+            return folder, make(folder, exist_ok=False)
+        except FileExistsError:
+            if not folder.exists():  # Something is in the way of a parent, so no number helps.
+                raise
+        number += 1
+        folder = parent / f"{timestamp}_{number}"

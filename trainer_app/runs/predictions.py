@@ -10,40 +10,44 @@ from trainer_app.runs.files import read_json, replacing, shown, write_text
 
 
 def spans(indices: Iterable[int]) -> list[list[int]]:
-    """[start, stop) for each run of consecutive indices."""
-    found: list[list[int]] = []
+    """Returns [start, stop) for each stretch of consecutive indices."""
+    stretches: list[list[int]] = []
     for index in indices:
-        if found and found[-1][1] == index:
-            found[-1][1] += 1
+        if stretches and stretches[-1][1] == index:
+            stretches[-1][1] = index + 1
         else:
-            found.append([index, index + 1])
-    return found
-
-
-def _index(shard: Path) -> Path:
-    return shard.with_name(f".{shard.stem}.json")
+            stretches.append([index, index + 1])
+    return stretches
 
 
 def write(
     folder: Path, indices: list[int], source: dict[str, Any], save: Callable[[IO[bytes]], None]
 ) -> None:
-    """`source` says what made the predictions. Names sort by their first sample."""
+    """Writes the shard for these samples with `save`, and its index.
+
+    `source` says what made the predictions. The names of shards sort by their first sample.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     shard = folder / f"part-{indices[0]:012d}.pt"
-    write_text(_index(shard), json.dumps({"source": source, "spans": spans(indices)}))
+    index = {"source": source, "spans": spans(indices)}
+    write_text(_index_path(shard), json.dumps(index))
     with replacing(shard) as file:
         save(file)
 
 
 def done(folder: Path, source: dict[str, Any]) -> list[list[int]]:
-    """The spans that an earlier start predicted."""
-    found = []
+    """Returns the spans that an earlier start predicted, and refuses those of another source."""
+    predicted_spans = []
     for shard in folder.glob("*.pt"):
-        index = read_json(_index(shard))
+        index = read_json(_index_path(shard))
         if index.get("source") != source:
             raise Refused(
                 f"{shown(folder)} holds predictions from another checkpoint or other data.\n"
                 "Move that folder away, or give ckpt_path with a new run_dir."
             )
-        found += index["spans"]
-    return found
+        predicted_spans += index["spans"]
+    return predicted_spans
+
+
+def _index_path(shard: Path) -> Path:
+    return shard.with_name(f".{shard.stem}.json")
