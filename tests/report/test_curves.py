@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trainer_app.report import show
-from trainer_app.report.curves import FEWEST_POINTS, POINTS_PER_PAGE, thin, thin_all
+from trainer_app.report.curves import MIN_POINTS_PER_CURVE, POINTS_PER_PAGE, thin, thin_all
 from trainer_app.report.history import Series
 
 
@@ -23,7 +23,7 @@ def test_spikes_dips_nans_and_both_ends_survive(rows, points):
 
 
 def test_short_series_stay_whole_and_the_main_metric_gets_more():
-    curves = thin_all({"short": noise(60), "a": noise(50_000), "z": noise(50_000)}, 3000, main=["z"])
+    curves = thin_all({"short": noise(60), "a": noise(50_000), "z": noise(50_000)}, 3000, main_metrics=["z"])
     sizes = {name: len(curve.steps) for name, curve in curves.items()}
     assert sizes["short"] == 60
     assert sizes["z"] > 5 * sizes["a"]
@@ -32,9 +32,9 @@ def test_short_series_stay_whole_and_the_main_metric_gets_more():
 
 def test_too_many_metrics_cost_the_last_their_curves():
     history = {f"layer{n}": noise(500) for n in range(50)} | {"val/loss": noise(500), "z": noise(500)}
-    curves = thin_all(history, 3 * FEWEST_POINTS, main=["z"])
+    curves = thin_all(history, 3 * MIN_POINTS_PER_CURVE, main_metrics=["z"])
     assert set(curves) == {"z", "val/loss", "layer0"}
-    assert sum(len(curve.steps) for curve in curves.values()) <= 3 * FEWEST_POINTS
+    assert sum(len(curve.steps) for curve in curves.values()) <= 3 * MIN_POINTS_PER_CURVE
 
 
 def test_the_page_of_200_runs_with_many_metrics_is_under_20_mb(write_run, tmp_path):

@@ -1,4 +1,7 @@
-"""`command=report`: the runs under a folder as a table, a page of curves or JSON. Never imports torch."""
+"""`command=report`: shows the runs under a folder as a table, a page of curves or JSON.
+
+It never imports torch.
+"""
 
 import json
 from pathlib import Path
@@ -14,24 +17,32 @@ from trainer_app.report.text import visible
 
 
 def show(root: Path, as_json: bool) -> None:
-    """Print the table of the runs under `root` and write `root/report.html`, or print only a JSON list."""
+    """Prints the table of the runs under `root`, and writes `root/report.html`.
+
+    With `as_json` it only prints a JSON list.
+    """
+    shown_root = visible(str(root))
     if not root.is_dir():
         raise Refused(
-            f"run_dir={visible(str(root))} is not a folder. Give a run's folder, a sweep's, or any folder above them."
+            f"run_dir={shown_root} is not a folder. "
+            "Give a run's folder, a sweep's, or any folder above them."
         )
     folders = find_runs(root)
-    points = 0 if as_json else POINTS_PER_PAGE // max(len(folders), 1)
-    comparison = Comparison(root, [read_run(folder, points) for folder in folders])
     if as_json:
+        comparison = Comparison(root, [read_run(folder, points=0) for folder in folders])
         print(json.dumps(comparison.records(), indent=2, allow_nan=False))
-    elif not folders:
-        print(f"No runs under {visible(str(root))}. Train one, or give another folder as run_dir.")
-    else:
-        print_table(comparison)
-        _write(root / "report.html", render_page(comparison))
+        return
+    if not folders:
+        print(f"No runs under {shown_root}. Train one, or give another folder as run_dir.")
+        return
+
+    points_per_run = POINTS_PER_PAGE // len(folders)
+    comparison = Comparison(root, [read_run(folder, points_per_run) for folder in folders])
+    print_table(comparison)
+    _write_page(root / "report.html", render_page(comparison))
 
 
-def _write(path: Path, page: str) -> None:
+def _write_page(path: Path, page: str) -> None:
     try:
         path.write_text(page, encoding="utf-8")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Runs side by side: the metric that matters, the ranking by it, and the config keys that differ."""
+"""Puts runs side by side: the main metric, the ranking by it, and the config keys that differ."""
 
 import math
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 from trainer_app.report.metrics import (
     SAMPLES_PER_SECOND,
     TOKENS_PER_SECOND,
+    Point,
     by_interest,
     guess_mode,
     is_score,
@@ -17,91 +18,137 @@ from trainer_app.report.run import Run
 
 
 class Comparison:
+    """The runs under one folder, ranked.
+
+    Attributes:
+        root: The folder.
+        metrics: Every metric that a run has logged, the most interesting first.
+        scores: Those of them that have a best value.
+        main_metric: The score that the runs are ranked by, if there is one.
+        modes: Whether the best value of each score is its "min" or its "max".
+        differing_keys: The config keys in which the runs differ.
+        runs: The runs, best first. Damaged ones come last.
+    """
+
     def __init__(self, root: Path, runs: list[Run]) -> None:
         self.root = root
         logged = {name for run in runs for name in run.metrics}
-        votes = Counter(
-            name for run in runs for name in [n for n in run.named_metrics if n in logged][:1]
-        )
-        self.metrics = by_interest(logged, [name for name, _ in votes.most_common(1)])
+        votes = _votes_for_main_metric(runs, logged)
+        most_voted = [name for name, _ in votes.most_common(1)]
+        self.metrics = by_interest(logged, first=most_voted)
         self.scores = [name for name in self.metrics if is_score(name) or name in votes]
-        self.main = self.scores[0] if self.scores else None
-        self.modes = {name: guess_mode(name) for name in self.scores} | _configured_modes(runs)
-        self.keys = _differing_keys([run.config for run in runs if run.config])
+        self.main_metric = next(iter(self.scores), None)
+        guessed_modes = {name: guess_mode(name) for name in self.scores}
+        self.modes = guessed_modes | _configured_modes(runs)
+        self.differing_keys = _differing_keys([run.config for run in runs if run.config])
         self.runs = sorted(runs, key=self._rank)
 
     def label(self, run: Run) -> str:
-        return (
-            self.root.resolve().name
-            if run.folder == self.root
-            else str(run.folder.relative_to(self.root))
-        )
+        """Returns a run's folder relative to the root, or its name if it is the root."""
+        if run.folder == self.root:
+            return self.root.resolve().name
+        return str(run.folder.relative_to(self.root))
 
-    def best(self, run: Run, metric: str | None) -> tuple[float, int] | None:
-        """The best finite value, and its step."""
+    def best(self, run: Run, metric: str) -> Point | None:
+        """Returns a run's best finite value of a score, with its step."""
         if metric not in run.metrics:
             return None
-        return run.metrics[metric].high if self.modes[metric] == "max" else run.metrics[metric].low
+        if self.modes[metric] == "max":
+            return run.metrics[metric].highest
+        return run.metrics[metric].lowest
 
     def headline(self) -> str:
-        counts = ", ".join(
-            f"{n} {status}" for status, n in Counter(run.status for run in self.runs).most_common()
-        )
-        text = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}: {counts}."
-        if self.main is None:
+        """Returns the line above the table: how many runs there are, and what ranks them."""
+        statuses = Counter(run.status for run in self.runs)
+        counts = ", ".join(f"{number} {status}" for status, number in statuses.most_common())
+        noun = "run" if len(self.runs) == 1 else "runs"
+        text = f"{len(self.runs)} {noun}: {counts}."
+        if self.main_metric is None:
             return text
-        return f"{text} Ranked by best {self.main} ({'higher' if self.modes[self.main] == 'max' else 'lower'} is better)."
+        direction = "higher" if self.modes[self.main_metric] == "max" else "lower"
+        return f"{text} Ranked by best {self.main_metric} ({direction} is better)."
 
     def records(self) -> list[dict[str, Any]]:
-        """What `format=json` prints."""
+        """Returns what `format=json` prints."""
         return [self._record(run) for run in self.runs]
 
     def _record(self, run: Run) -> dict[str, Any]:
-        best = {name: found for name in self.scores if (found := self.best(run, name))}
+        best_points = {}
+        for name in self.scores:
+            if point := self.best(run, name):
+                best_points[name] = point
+        last_values = {name: _finite_or_none(summary.last) for name, summary in run.metrics.items()}
+        throughput = {
+            name.removeprefix("perf/"): run.median(name)
+            for name in (SAMPLES_PER_SECOND, TOKENS_PER_SECOND)
+        }
         return {
             "run_dir": str(run.folder),
             "name": str(run.config.get("name", self.label(run))),
             "status": run.status,
             "error": run.error,
             "global_step": run.global_step,
-            "metrics": {
-                name: m.last if math.isfinite(m.last) else None for name, m in run.metrics.items()
-            },
-            "best": {name: value for name, (value, _) in best.items()},
-            "best_step": {name: step for name, (_, step) in best.items()},
-            "config": {key: run.config[key] for key in self.keys if key in run.config},
-            "throughput": {
-                name.removeprefix("perf/"): run.metrics[name].median
-                if name in run.metrics
-                else None
-                for name in (SAMPLES_PER_SECOND, TOKENS_PER_SECOND)
-            },
+            "metrics": last_values,
+            "best": {name: point.value for name, point in best_points.items()},
+            "best_step": {name: point.step for name, point in best_points.items()},
+            "config": {key: run.config[key] for key in self.differing_keys if key in run.config},
+            "throughput": throughput,
             "resumes": [asdict(resume) for resume in run.resumes],
         }
 
     def _rank(self, run: Run) -> tuple[bool, float]:
-        best = self.best(run, self.main)
-        if best is None or self.main is None:
-            return run.status == "damaged", math.inf
-        return run.status == "damaged", -best[0] if self.modes[self.main] == "max" else best[0]
+        """Returns the key by which the runs are sorted: lower is better."""
+        is_damaged = run.status == "damaged"
+        if self.main_metric is None:
+            return is_damaged, math.inf
+        best = self.best(run, self.main_metric)
+        if best is None:
+            return is_damaged, math.inf
+        if self.modes[self.main_metric] == "max":
+            return is_damaged, -best.value
+        return is_damaged, best.value
+
+
+def _finite_or_none(value: float) -> float | None:
+    if math.isfinite(value):
+        return value
+    return None
+
+
+def _votes_for_main_metric(runs: list[Run], logged: set[str]) -> Counter[str]:
+    """Counts, for each run, the first metric that its config names and that any run has logged."""
+    votes: Counter[str] = Counter()
+    for run in runs:
+        for name in run.named_metrics:
+            if name in logged:
+                votes[name] += 1
+                break
+    return votes
 
 
 def _configured_modes(runs: list[Run]) -> dict[str, str]:
-    """`checkpoint.mode` for each monitored metric. Where runs disagree, the commonest."""
-    pairs = Counter(
-        (str(run.config.get("checkpoint.monitor")), str(run.config.get("checkpoint.mode")))
-        for run in runs
-    )
-    return {
-        metric: mode
-        for (metric, mode), _ in reversed(pairs.most_common())
-        if mode in ("min", "max")
-    }
+    """Returns `checkpoint.mode` for each monitored metric: the commonest, where runs disagree."""
+    settings: Counter[tuple[str, str]] = Counter()
+    for run in runs:
+        metric = str(run.config.get("checkpoint.monitor"))
+        mode = str(run.config.get("checkpoint.mode"))
+        settings[metric, mode] += 1
+
+    modes: dict[str, str] = {}
+    for (metric, mode), _ in settings.most_common():
+        if mode in ("min", "max"):
+            modes.setdefault(metric, mode)
+    return modes
 
 
 def _differing_keys(configs: list[dict[str, Any]]) -> list[str]:
-    # An empty mapping differs only where another run has keys in it, and those are listed.
-    keys = {key for config in configs for key, value in config.items() if value != {}} - {"run_dir"}
-    return sorted(
-        key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)
-    )
+    keys: set[str] = set()
+    for config in configs:
+        # An empty mapping differs only where another run has keys in it, and those are listed.
+        keys.update(key for key, value in config.items() if value != {})
+    keys.discard("run_dir")
+
+    def differs(key: str) -> bool:
+        return any(config.get(key) != configs[0].get(key) for config in configs)
+
+    return sorted(filter(differs, keys))

@@ -1,9 +1,13 @@
-"""Reading one run folder. A file that cannot be read marks the run as damaged, and the other files still count."""
+"""Reads one run folder.
+
+A file that cannot be read marks the run as damaged, and the other files still count.
+"""
 
 import csv
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,15 +19,20 @@ from trainer_app.config.compare import flatten
 from trainer_app.errors import Refused
 from trainer_app.report.curves import thin_all
 from trainer_app.report.history import Series, read_history
-from trainer_app.report.metrics import Summary, summarize
+from trainer_app.report.metrics import Summary, summarize, summarize_one
+from trainer_app.report.text import one_line
+from trainer_app.runs import lock
 from trainer_app.runs.folder import check_version
-from trainer_app.runs.lock import holder
 
 LAYOUT = "devices {devices} × nodes {num_nodes} × accumulation {accumulate_grad_batches}"
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CONTENT_ERRORS = (Refused, ValueError, TypeError, OverflowError, csv.Error, yaml.YAMLError)
 
 
 @dataclass(frozen=True)
 class Resume:
+    """A start of a run other than its first."""
+
     step: int
     layout: str
     layout_changed: bool
@@ -31,11 +40,25 @@ class Resume:
 
 @dataclass
 class Run:
+    """What a report needs of one run. Only `read_run` writes to it.
+
+    Attributes:
+        folder: The run's folder.
+        status: That of result.json, or else "running", "interrupted" or "damaged".
+        error: Why the run failed, or what is damaged.
+        global_step: The step that it has reached.
+        config: Its config, by dotted key.
+        metrics: The summary of each metric.
+        curves: The thinned series of the metrics that get a curve.
+        curves_left_out: The metrics for which the page has no points left.
+        resumes: Its starts after the first.
+    """
+
     folder: Path
     status: str = "interrupted"
     error: str | None = None
     global_step: int | None = None
-    config: dict[str, Any] = field(default_factory=dict)  # By dotted key.
+    config: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Summary] = field(default_factory=dict)
     curves: dict[str, Series] = field(default_factory=dict)
     curves_left_out: set[str] = field(default_factory=set)
@@ -44,99 +67,111 @@ class Run:
     @property
     def named_metrics(self) -> list[str]:
         """The metrics that the config says matter, the foremost first."""
-        return [
-            name
-            for key in ("objective", "checkpoint.monitor")
-            if isinstance(name := self.config.get(key), str)
-        ]
+        names = [self.config.get("objective"), self.config.get("checkpoint.monitor")]
+        return [name for name in names if isinstance(name, str)]
+
+    def last(self, metric: str) -> float | None:
+        """Returns a metric's last value, or None if the run has not logged it."""
+        if metric not in self.metrics:
+            return None
+        return self.metrics[metric].last
+
+    def median(self, metric: str) -> float | None:
+        """Returns the median of a metric's finite values, or None if the run has none."""
+        if metric not in self.metrics:
+            return None
+        return self.metrics[metric].median
 
 
 def read_run(folder: Path, points: int) -> Run:
-    """The run, with curves of at most `points` points in all. Its full history is not kept."""
+    """Returns a run with curves of at most `points` points in all. Its full history is not kept."""
     run = Run(folder)
-    faults = []
+    faults: list[str] = []
 
-    def attempt(name: str, read: Callable[[Run, Path], None]) -> None:
-        try:
-            read(run, folder / name)
-        except FileNotFoundError:
-            if name == "config.yaml" and run.status != "running":
-                faults.append(f"{name} is missing")
-        except OSError as error:
-            faults.append(f"{name}: {error.strerror or error}")
-        except KeyError as error:
-            faults.append(f"{name}: the key {error} is missing")
-        except (Refused, ValueError, TypeError, OverflowError, csv.Error, yaml.YAMLError) as error:
-            faults.append(f"{name}: {' '.join(str(error).split())}")
+    # The lock comes first: a run that ends meanwhile writes its result before it unlocks.
+    is_running = lock.holder(folder) is not None
+    with _noting_faults(folder / "config.yaml", faults, required=not is_running) as path:
+        run.config = _read_config(path)
+    with _noting_faults(folder / "plan.json", faults) as path:
+        run.resumes = _read_resumes(path)
+    with _noting_faults(folder / "metrics.csv", faults) as path:
+        _add_history(run, read_history(path), points)
+    if is_running:
+        run.status = "running"
+    else:
+        with _noting_faults(folder / "result.json", faults) as path:
+            _add_result(run, _read_versioned_json(path))
 
-    # The lock comes first: a run that ends meanwhile writes its result before it lets go.
-    attempt(".lock", _read_lock)
-    attempt("config.yaml", _read_config)
-    attempt("plan.json", _read_plan)
-    attempt("metrics.csv", lambda run, path: _read_metrics(run, path, points))
-    if run.status != "running":
-        attempt("result.json", _read_result)
     if faults:
-        run.status, run.error = "damaged", "; ".join(faults)
+        run.status = "damaged"
+        run.error = "; ".join(faults)
     return run
 
 
-def _read_lock(run: Run, path: Path) -> None:
-    if holder(path.parent) is not None:
-        run.status = "running"
+@contextmanager
+def _noting_faults(path: Path, faults: list[str], required: bool = False) -> Iterator[Path]:
+    """Turns an error in reading one file into an entry of `faults`."""
+    try:
+        yield path
+    except FileNotFoundError:
+        if required:
+            faults.append(f"{path.name} is missing")
+    except OSError as error:
+        faults.append(f"{path.name}: {error.strerror or error}")
+    except KeyError as error:
+        faults.append(f"{path.name}: the key {error} is missing")
+    except _CONTENT_ERRORS as error:
+        faults.append(f"{path.name}: {one_line(str(error))}")
 
 
-def _read_config(run: Run, path: Path) -> None:
-    config = yaml.load(
-        path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    )
-    # YAML has dates and .inf, and strict JSON has not: they become text.
-    run.config = flatten(json.loads(json.dumps(_mapping(config), default=str), parse_constant=str))
+def _read_config(path: Path) -> dict[str, Any]:
+    config = _expect_mapping(yaml.load(path.read_text(encoding="utf-8"), _YAML_LOADER))
+    # YAML has dates and .inf, and strict JSON has not. This round trip makes them text.
+    as_json = json.dumps(config, default=str)
+    return flatten(json.loads(as_json, parse_constant=str))
 
 
-def _read_plan(run: Run, path: Path) -> None:
-    starts = [
-        (int(start["step"]), LAYOUT.format_map(start))
-        for start in _versioned(path).get("starts", [])
-    ]
-    run.resumes = [
-        Resume(step, layout, layout != before) for (_, before), (step, layout) in pairwise(starts)
-    ]
+def _read_resumes(path: Path) -> list[Resume]:
+    plan = _read_versioned_json(path)
+    starts = [(int(start["step"]), LAYOUT.format_map(start)) for start in plan.get("starts", [])]
+    resumes = []
+    for (_, previous_layout), (step, layout) in pairwise(starts):
+        resumes.append(Resume(step, layout, layout_changed=layout != previous_layout))
+    return resumes
 
 
-def _read_metrics(run: Run, path: Path, points: int) -> None:
-    history = read_history(path)
+def _add_history(run: Run, history: dict[str, Series], points: int) -> None:
     run.metrics = {name: summarize(series) for name, series in history.items()}
     run.curves = thin_all(history, points, run.named_metrics)
     run.curves_left_out = history.keys() - run.curves.keys()
     run.global_step = max((int(series.steps[-1]) for series in history.values()), default=None)
 
 
-def _read_result(run: Run, path: Path) -> None:
-    result = _versioned(path)
+def _add_result(run: Run, result: dict[str, Any]) -> None:
+    """Adds what result.json says, which overrides the last step and values of metrics.csv."""
     if result["status"] not in ("finished", "stopped", "failed"):
         raise ValueError(f"unknown status {result['status']!r}")
-    run.status, run.error = result["status"], str(result["error"]) if result.get("error") else None
+    run.status = result["status"]
+    if result.get("error"):
+        run.error = str(result["error"])
     if result["global_step"] is not None:
         run.global_step = int(result["global_step"])
-    for name, value in _mapping(result["metrics"]).items():
+
+    for name, value in _expect_mapping(result["metrics"]).items():
         last = math.nan if value is None else float(value)
         if name in run.metrics:
             run.metrics[name] = replace(run.metrics[name], last=last)
-        elif math.isfinite(last):
-            only = (last, run.global_step or 0)
-            run.metrics[name] = Summary(last, only, only, last)
         else:
-            run.metrics[name] = Summary(last)
+            run.metrics[name] = summarize_one(last, run.global_step or 0)
 
 
-def _versioned(path: Path) -> dict[str, Any]:
-    content = _mapping(json.loads(path.read_text(encoding="utf-8")))
+def _read_versioned_json(path: Path) -> dict[str, Any]:
+    content = _expect_mapping(json.loads(path.read_text(encoding="utf-8")))
     check_version(content["format_version"], "it")
     return content
 
 
-def _mapping(value: object) -> dict[str, Any]:
+def _expect_mapping(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"expected keys and values, found {value!r:.40}")
     return value

@@ -11,10 +11,11 @@ from rich.text import Text
 from trainer_app.report import columns
 from trainer_app.report.columns import Column
 from trainer_app.report.comparison import Comparison
-from trainer_app.report.text import visible
+from trainer_app.report.text import one_line, visible
 
-FURTHER_METRICS = 4
-UNLIMITED = 1_000_000
+MAX_FURTHER_METRICS = 4
+UNLIMITED_WIDTH = 1_000_000
+COLUMN_GAP = 2
 STATUS_STYLES = {
     "finished": "green",
     "running": "cyan",
@@ -26,72 +27,94 @@ STATUS_STYLES = {
 
 
 def print_table(comparison: Comparison) -> None:
-    """One row per run. Keys that do not fit beside the results go below them, and nothing is cut."""
-    console = Console(width=None if sys.stdout.isatty() else UNLIMITED)
-    places = range(1, len(comparison.runs) + 1)
-    place = Column("#", [str(n) for n in places], list(places))
-    head = [place, columns.labels(comparison)]
-    results = [columns.statuses(comparison), columns.steps(comparison)]
-    if comparison.main is not None:
-        results += [
-            columns.best(comparison, comparison.main, "best"),
-            columns.last(comparison, comparison.main, "last"),
-        ]
-    settings, speeds = columns.settings(comparison), columns.speeds(comparison)
-    results += speeds[:1]
+    """Prints one row per run.
 
-    beside = _width(head + settings + results) <= console.width
-    shown = head + settings + results if beside else head + results
-    further = [
-        columns.last(comparison, name, name) for name in comparison.scores[1 : 1 + FURTHER_METRICS]
-    ]
-    for column in speeds[1:] + further:
+    Config keys that do not fit beside the results go below the table, and nothing is cut.
+    """
+    console = _make_console()
+    names = [_places(comparison), columns.labels(comparison)]
+    settings = columns.settings(comparison)
+    results = _essential_results(comparison)
+
+    shown = names + settings + results
+    settings_fit = _width(shown) <= console.width
+    if not settings_fit:
+        shown = names + results
+    for column in _optional_results(comparison):
         if _width([*shown, column]) <= console.width:
             shown.append(column)
 
     console.print(Text(visible(comparison.headline())), end="\n\n")
-    console.print(_table(shown))
-    if not beside:
-        _print_list(
-            console, "Keys that differ", [_overrides(settings, row) for row in range(len(places))]
-        )
-    _print_list(
-        console, "Errors", [visible(" ".join((run.error or "").split())) for run in comparison.runs]
-    )
+    console.print(_build_table(shown))
+    if not settings_fit:
+        overrides = [_as_overrides(settings, row) for row in range(len(comparison.runs))]
+        _print_list(console, "Keys that differ", overrides)
+    errors = [visible(one_line(run.error or "")) for run in comparison.runs]
+    _print_list(console, "Errors", errors)
+
+
+def _make_console() -> Console:
+    if sys.stdout.isatty():
+        return Console()
+    return Console(width=UNLIMITED_WIDTH)
+
+
+def _places(comparison: Comparison) -> Column:
+    places = range(1, len(comparison.runs) + 1)
+    return Column("#", texts=[str(place) for place in places], sort_keys=list(places))
+
+
+def _essential_results(comparison: Comparison) -> list[Column]:
+    """Returns the columns of results that are shown however narrow the terminal is."""
+    results = [columns.statuses(comparison), columns.steps(comparison)]
+    if comparison.main_metric is not None:
+        results.append(columns.best(comparison, comparison.main_metric, "best"))
+        results.append(columns.last(comparison, comparison.main_metric, "last"))
+    return results + columns.speeds(comparison)[:1]
+
+
+def _optional_results(comparison: Comparison) -> list[Column]:
+    """Returns the columns that are added where there is room, the most wanted first."""
+    results = columns.speeds(comparison)[1:]
+    for metric in comparison.scores[1 : 1 + MAX_FURTHER_METRICS]:
+        results.append(columns.last(comparison, metric, title=metric))
+    return results
 
 
 def _width(shown: list[Column]) -> int:
-    return sum(max(map(cell_len, [column.title, *column.texts])) + 2 for column in shown) - 2
+    widths = [max(map(cell_len, [column.title, *column.texts])) for column in shown]
+    return sum(widths) + COLUMN_GAP * (len(shown) - 1)
 
 
-def _table(shown: list[Column]) -> Table:
+def _build_table(shown: list[Column]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column in shown:
         table.add_column(
             Text(column.title), justify="right" if column.numeric else "left", overflow="fold"
         )
     for row in zip(*(column.texts for column in shown), strict=True):
-        table.add_row(*(Text(text, style=STATUS_STYLES.get(text, "")) for text in row))
+        cells = [Text(text, style=STATUS_STYLES.get(text, "")) for text in row]
+        table.add_row(*cells)
     return table
 
 
-def _overrides(settings: list[Column], row: int) -> str:
-    return " ".join(
-        f"{column.title}={column.texts[row]}"
-        for column in settings
-        if column.order[row] is not None
-    )
+def _as_overrides(settings: list[Column], row: int) -> str:
+    """Returns one run's settings as KEY=VALUE words."""
+    present = [column for column in settings if column.sort_keys[row] is not None]
+    return " ".join(f"{column.title}={column.texts[row]}" for column in present)
 
 
 def _print_list(console: Console, title: str, texts: list[str]) -> None:
-    """The runs that have a text, under their numbers in the table."""
+    """Prints the text of each run that has one, beside the run's place in the table."""
     if not any(texts):
         return
     console.print(Text(f"\n{title}", style="bold"))
-    digits = len(str(len(texts)))
-    for place, text in enumerate(texts, 1):
-        if text:
-            for index, line in enumerate(
-                Text(text).wrap(console, max(console.width - digits - 2, 1), overflow="fold")
-            ):
-                console.print(Text(f"{'' if index else place:>{digits}}  {line.plain.rstrip()}"))
+    place_width = len(str(len(texts)))
+    text_width = max(console.width - place_width - COLUMN_GAP, 1)
+    for place, text in enumerate(texts, start=1):
+        if not text:
+            continue
+        margin = str(place).rjust(place_width) + " " * COLUMN_GAP
+        for line in Text(text).wrap(console, text_width, overflow="fold"):
+            console.print(Text(margin + line.plain.rstrip()))
+            margin = " " * len(margin)
