@@ -31,11 +31,12 @@ checkpoint:
   mode: min  # Whether the best value of the monitored metric is its min or its max.
 
 hydra:
-  # The run folder is ours to make, after the checks.
+  # Hydra makes no folder: the application makes the run's folder, once the config has passed its checks.
   run: {dir: .}
   sweep: {dir: ., subdir: .}
   output_subdir: null
   callbacks:
+    # With -m, this puts the application's sweeper and launcher in the place of Hydra's.
     sweep: {_target_: trainer_app.commands.sweep.Adopt}
   help:
     app_name: trainer_app

@@ -1,8 +1,9 @@
-"""Fails when the private part of Hydra in compat/hydra.py moves."""
+"""Fails when a private part of Hydra in compat/hydra.py moves."""
 
+from hydra import compose, initialize
 from hydra.plugins.config_source import ConfigSource
 
-from trainer_app.compat.hydra import headers_read_after_a_bom
+from trainer_app.compat.hydra import BASIC_LAUNCHER, BASIC_SWEEPER, headers_read_after_a_bom
 
 HEADER = "\ufeff# @package _global_\r\n"
 
@@ -11,3 +12,10 @@ def test_a_header_after_a_bom_is_read_until_the_patch_is_undone():
     with headers_read_after_a_bom():
         assert ConfigSource._get_header_dict(HEADER) == {"package": "_global_"}
     assert ConfigSource._get_header_dict(HEADER) != {"package": "_global_"}
+
+
+def test_the_default_launcher_and_sweeper_have_these_names():
+    with initialize(config_path=None, version_base="1.3"):
+        hydra = compose(return_hydra_config=True).hydra
+    assert hydra.launcher._target_ == BASIC_LAUNCHER
+    assert hydra.sweeper._target_ == BASIC_SWEEPER

@@ -1,9 +1,9 @@
-"""From the overrides of one job of a sweep to its name, its checked config and its request to Slurm."""
+"""Turns the overrides of a sweep's job into its name, its config and its request to Slurm."""
 
 import functools
 import sys
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
@@ -16,102 +16,154 @@ from trainer_app.errors import Refused
 from trainer_app.launch import resources
 from trainer_app.runs import naming
 
+HydraLauncherName = Literal["basic", "submitit_slurm", "submitit_local"]
+# The `launcher.kind` that each of Hydra's submitit launchers stands for.
+_LAUNCHER_KINDS = {"submitit_slurm": "slurm", "submitit_local": "local"}
+
+
+@dataclass(frozen=True)
+class HydraLauncher:
+    """The launcher that `hydra/launcher` chose, and the unresolved keys under `hydra.launcher`."""
+
+    name: HydraLauncherName
+    settings: dict[str, Any]
+
+    @property
+    def uses_submitit(self) -> bool:
+        """Whether it is one of Hydra's submitit launchers."""
+        return self.name in _LAUNCHER_KINDS
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """A job as a sweeper asks for it: its number in the sweep, and its overrides."""
+
+    number: int
+    overrides: list[str]
+
 
 class SweepJobs:
-    """`launcher` and `settings` are those of Hydra's launcher."""
+    """Names, checks and builds the jobs of one sweep.
+
+    Args:
+        loader: Hydra's config loader.
+        master: The config that Hydra composed for the sweep as a whole.
+        launcher: The Hydra launcher that the user chose.
+        command_line: The command line as it was typed.
+        needs_objective: Whether the sweeper chooses later jobs by the results of earlier ones.
+    """
 
     def __init__(
         self,
         loader: Any,
         master: DictConfig,
-        launcher: str | None,
-        settings: dict[str, Any],
+        launcher: HydraLauncher,
+        command_line: str,
         needs_objective: bool,
     ) -> None:
-        self.master, self.launcher, self.settings = master, launcher, settings
-        self.needs_objective = needs_objective
+        self._master = master
+        self._launcher = launcher
+        self._command_line = command_line
+        self._needs_objective = needs_objective
         self._variants = Variants(loader, master)
-        self._layout: Any = None
-        # Unresolved: an override may interpolate a swept key, which only the jobs have.
-        given = cast(dict[str, list[str]], OmegaConf.to_container(master.hydra.overrides))
-        typed = OverridesParser.create().parse_overrides(given["task"])
-        self._fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
+        self._first_layout: tuple[int, object] | None = None
+
+        # These stay unresolved: an override may interpolate a swept key, which only the jobs have.
+        typed = cast(dict[str, list[str]], OmegaConf.to_container(master.hydra.overrides))
+        task_overrides = OverridesParser.create().parse_overrides(typed["task"])
+        self._fixed_keys = {
+            override.key_or_group for override in task_overrides if not override.is_sweep_override()
+        }
         self._typed_settings = {
-            key_of(each).removeprefix("hydra.launcher.") for each in given["hydra"]
+            key_of(override).removeprefix("hydra.launcher.") for override in typed["hydra"]
         }
 
-    def name(self, overrides: list[str], typed: str) -> str:
-        """The job's folder, after the swept keys. `typed` is the command line."""
-        swept = {
-            key_of(override): verbatim.without_added_quotes(override.partition("=")[2], typed)
-            for override in overrides
-            if key_of(override).partition("@")[0] not in self._fixed
-        }
+    def name(self, spec: JobSpec) -> str:
+        """Returns the name of a job's folder, which is made of the swept keys and their values."""
+        swept = {}
+        for override in spec.overrides:
+            key = key_of(override)
+            if key.partition("@")[0] not in self._fixed_keys:
+                value = override.partition("=")[2]
+                swept[key] = verbatim.without_added_quotes(value, self._command_line)
         return naming.job_name(swept)
 
-    def warnings(self, overrides: list[str]) -> list[str]:
-        return self._variants.warnings(overrides)
+    def warnings(self, spec: JobSpec) -> list[str]:
+        """Returns the warnings about the YAML files that a job is composed from."""
+        return self._variants.warnings(spec.overrides)
 
-    def build(self, overrides: list[str], number: int) -> Job:
-        job = Job(self._variants.load(overrides, number), split(sys.argv[1:])[0] + overrides)
-        kind = self._checked(job.config).launcher.kind
-        if kind != job.config.launcher.kind:
-            return job.with_config(launcher=job.config.raw["launcher"] | {"kind": kind})
-        return job
+    def build(self, spec: JobSpec) -> Job:
+        """Returns a job, with the arguments that would run it alone."""
+        config = self._variants.load(spec.overrides, spec.number)
+        kind = self._check_launcher(config).launcher.kind
+        flags, _ = split(sys.argv[1:])
+        job = Job(config, flags + spec.overrides)
+        if kind == config.launcher.kind:
+            return job
+        return job.with_config(launcher=config.raw["launcher"] | {"kind": kind})
 
-    def check(self, overrides: list[str], number: int) -> Config:
+    def check(self, spec: JobSpec) -> Config:
         """Refuses what `build` would, in less time. The config is fit only for `is_submitted`."""
-        return self._checked(self._variants.check(overrides, number))
+        return self._check_launcher(self._variants.check(spec.overrides, spec.number))
 
     def is_submitted(self, config: Config) -> bool:
-        return config.command != "plan" and (
-            self.launcher != "basic" or config.launcher.kind == "slurm"
-        )
+        """Returns whether a job goes through submitit, and does not run in this process."""
+        if config.command == "plan":
+            return False
+        return self._launcher.uses_submitit or config.launcher.kind == "slurm"
 
-    def _checked(self, config: Config) -> Config:
-        """The config, with the launcher that Hydra's launcher stands for."""
-        if self.launcher != "basic":
-            self._check_one_layout(config)
-            kind = "slurm" if self.launcher == "submitit_slurm" else "local"
+    def parameters(self, config: Config) -> dict[str, Any]:
+        """Returns what to ask submitit's executor for."""
+        if not self._launcher.uses_submitit:
+            return resources.from_launcher(config)
+        parameters = resources.from_hydra(config, self._resolved_settings, self._typed_settings)
+        if self._launcher.name == "submitit_local":
+            return {"timeout_min": parameters["time"], "stderr_to_stdout": True}
+        return parameters
+
+    def _check_launcher(self, config: Config) -> Config:
+        """Refuses a job that cannot be launched as asked.
+
+        Returns its config, with the `launcher.kind` that Hydra's launcher stands for.
+        """
+        if self._launcher.uses_submitit:
+            self._check_same_layout(config)
+            self._check_only_one_launcher(config)
+            kind = _LAUNCHER_KINDS[self._launcher.name]
             config = replace(config, launcher=replace(config.launcher, kind=kind))
-        if self.launcher != "basic" or self.is_submitted(config):
-            self.parameters(config)
-        if self.needs_objective and config.launcher.kind == "slurm" and not config.launcher.wait:
+        if self._launcher.uses_submitit or self.is_submitted(config):
+            self.parameters(config)  # This refuses resources that contradict the config.
+        if self._needs_objective and config.launcher.kind == "slurm" and not config.launcher.wait:
             raise Refused(
                 "this sweeper needs each job's objective, but launcher.wait=false.\nLeave that out."
             )
         return config
 
-    def _check_one_layout(self, config: Config) -> None:
-        layout = config.trainer.num_nodes or 1, config.trainer.devices or 1
-        self._layout = self._layout or layout
-        if layout != self._layout:
+    def _check_same_layout(self, config: Config) -> None:
+        layout = (config.trainer.num_nodes or 1, config.trainer.devices or 1)
+        if self._first_layout is None:
+            self._first_layout = layout
+        if layout != self._first_layout:
             raise Refused(
-                f"hydra/launcher={self.launcher} holds one set of resources, but the jobs differ in "
-                "trainer.devices or trainer.num_nodes.\nUse launcher=slurm, which asks for each job's own."
+                f"hydra/launcher={self._launcher.name} holds one set of resources, "
+                "but the jobs differ in trainer.devices or trainer.num_nodes.\n"
+                "Use launcher=slurm, which asks for each job's own."
             )
+
+    def _check_only_one_launcher(self, config: Config) -> None:
         if config.launcher.kind != "auto":
             raise Refused(
-                f"launcher={config.launcher.kind} and hydra/launcher={self.launcher} are both set.\nUse one."
+                f"launcher={config.launcher.kind} and hydra/launcher={self._launcher.name} "
+                "are both set.\nUse one."
             )
 
     @functools.cached_property
     def _resolved_settings(self) -> dict[str, Any]:
-        settings = {
-            name: value
-            for name, value in self.settings.items()
-            if name != "submitit_folder" and (name != "name" or name in self._typed_settings)
-        }
-        resolved = OmegaConf.to_container(
-            OmegaConf.create(settings, parent=self.master), resolve=True
-        )
-        return {"signal_delay_s": 120} | cast(dict[str, Any], resolved)
-
-    def parameters(self, config: Config) -> dict[str, Any]:
-        """What to ask submitit's executor for."""
-        if self.launcher == "basic":
-            return resources.from_launcher(config)
-        parameters = resources.from_hydra(config, self._resolved_settings, self._typed_settings)
-        if self.launcher == "submitit_local":
-            return {"timeout_min": parameters["time"], "stderr_to_stdout": True}
-        return parameters
+        """The settings of Hydra's launcher, less those that follow from each job."""
+        settings = dict(self._launcher.settings)
+        settings.pop("submitit_folder", None)
+        if "name" not in self._typed_settings:
+            settings.pop("name", None)
+        node = OmegaConf.create(settings, parent=self._master)
+        resolved = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True))
+        return {"signal_delay_s": 120} | resolved

@@ -1,4 +1,4 @@
-"""The private part of Hydra that reads a config file's header."""
+"""Hydra's private parts: its reader of a config file's header, and its built-in plugins."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,10 @@ from typing import Any
 from hydra.plugins.config_source import ConfigSource
 
 from trainer_app.compat.patching import replaced
+
+# The `_target_` of hydra/launcher=basic and of hydra/sweeper=basic.
+BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 
 
 @contextmanager
