@@ -16,58 +16,78 @@ from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
 from trainer_app.compat.hydra import headers_read_after_a_bom
 from trainer_app.config import compose, saved, verbatim
 from trainer_app.errors import Failed, Refused
-from trainer_app.launch import remote
+from trainer_app.launch.starters import remote_agent
 from trainer_app.protocol import streams
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:
-    """torch.distributed.launch adds it, and sets LOCAL_RANK too."""
+    """Drops the flag that torch.distributed.launch adds. It sets LOCAL_RANK too."""
     return [
         argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)
     ]
 
 
 def run(arguments: list[str]) -> int:
+    """Runs a command line, and returns its exit status."""
     streams.protect()
     sys.path.insert(0, os.getcwd())
-    if arguments == [remote.FLAG]:
+    if arguments == [remote_agent.FLAG]:
         dispatch.as_remote_agent()
         return 0
     Sweep.typed = " ".join(arguments)
     arguments = [verbatim.quote(argument) for argument in _without_local_rank(arguments)]
     sys.argv[1:] = saved.deferred(arguments)
-    outcomes = [Outcome("finished")]
+
+    try:
+        outcome = _run_under_hydra(arguments)
+    except (Failed, Ended) as error:
+        outcome = Outcome.of(error)
+        Console().conclude(outcome)
+    except KeyboardInterrupt:
+        outcome = Outcome("stopped", signal=signal.SIGINT)
+    sweep_status = 0
+    if Sweep.current:
+        sweep_status = Sweep.current.conclude()
+    return outcome.exit_status or sweep_status
+
+
+def _run_under_hydra(arguments: list[str]) -> Outcome:
+    """Has Hydra compose the config from `sys.argv`, and returns the outcome of the job.
+
+    Hydra calls no task for its own flags, such as --help, nor for a sweep that `Sweep` runs.
+    """
+    outcome = Outcome("finished")
 
     def task(composed: DictConfig) -> None:
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            raise Refused(FOREIGN_LAUNCHER)
-        job, console = Job(compose.load(composed, HydraConfig.get()), arguments), Console()
-        for warning in verbatim.yaml_warnings(composed, HydraConfig.get()):
-            console.warn(warning)
-        outcomes.append(dispatch.execute(job, console))
+        nonlocal outcome
+        outcome = _run_job(composed, arguments)
 
-    os.environ["HYDRA_FULL_ERROR"] = (
-        "1"  # Hydra then raises its errors, where it would print them and exit 1
-    )
+    # With this, Hydra raises its errors, where it would print them and exit with 1.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    decorate = hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")
     try:
         with headers_read_after_a_bom():
-            hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(
-                task
-            )()
-    except (Failed, Ended, *compose.ERRORS) as error:
-        outcomes.append(
-            Outcome.of(error if isinstance(error, Failed | Ended) else compose.explain(error))
-        )
-        Console().conclude(outcomes[-1])
-    except KeyboardInterrupt:
-        outcomes.append(Outcome("stopped", signal=signal.SIGINT))
-    swept = Sweep.current.conclude() if Sweep.current else 0
-    return outcomes[-1].exit_status or swept
+            decorate(task)()
+    except compose.ERRORS as error:
+        raise compose.explain(error) from None
+    return outcome
+
+
+def _run_job(composed: DictConfig, arguments: list[str]) -> Outcome:
+    hydra_config = HydraConfig.get()
+    if hydra_config.mode == RunMode.MULTIRUN:
+        raise Refused(FOREIGN_LAUNCHER)
+    job = Job(compose.load(composed, hydra_config), arguments)
+    console = Console()
+    for warning in verbatim.yaml_warnings(composed, hydra_config):
+        console.warn(warning)
+    return dispatch.execute(job, console)
 
 
 def main() -> None:
+    """Runs this process's command line, and exits."""
     sys.exit(run(sys.argv[1:]))
 
 

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from tests.oracle import Plain
 from tests.project import toy
 from trainer_app.config.parse import parse
-from trainer_app.launch.rollcall import Card
+from trainer_app.launch.rendezvous.membership import JoinRequest
 
 SLOW = "+callbacks.slow._target_=launching.Slow"
 AWKWARD = """-x a  b "c" 'd' $HOME $(id) `id`; e & é"""
@@ -29,7 +29,7 @@ def config_of(overrides):
     return parse(OmegaConf.to_container(OmegaConf.from_dotlist(["model._target_=toy.Net", *overrides.split()])))
 
 
-def card(index, count, **changes):
+def join_request(index, count, **changes):
     usual = {
         "per_rank": False,
         "node": None,
@@ -39,7 +39,7 @@ def card(index, count, **changes):
         "versions": {},
         "config": {},
     }
-    return Card(index, count, **usual | changes)
+    return JoinRequest(index, count, **usual | changes)
 
 
 def witness(*names):

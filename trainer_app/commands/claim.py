@@ -10,6 +10,7 @@ from trainer_app.commands.job import Job
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.protocol import signals
+from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import lock, naming
 from trainer_app.runs.files import shown
@@ -18,15 +19,45 @@ from trainer_app.runs.folder import RunFolder, remove
 
 @dataclass
 class Claim:
-    first: RunFolder  # node 0's
-    own: RunFolder  # this node's, which is the same where they share a file system
-    unused: bool = (
-        False  # set when the job has ended without beginning, so that a new folder can go
-    )
+    """A job's folders. The two are the same where the nodes share a file system."""
+
+    main_folder: RunFolder  # node 0's, which holds the run
+    node_folder: RunFolder  # this node's, which holds its logs
+    unused: bool = False  # the command sets it if the job never began, so a new folder can go
+
+
+@contextmanager
+def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
+    """Holds the job's folder open on every node, and locked on node 0.
+
+    The folder is kept, unless it is new and the job was refused or stopped before it began.
+    """
+    with ExitStack() as stack:
+        holder = _FolderHolder(agent.console, stack)
+        try:
+            claim = _take(agent, job, holder)
+            yield claim
+        except signals.Interrupted:
+            holder.remove_new_folders()
+            raise
+        except (Failed, Ended) as error:
+            if Outcome.of(error).status in ("refused", "stopped"):
+                holder.remove_new_folders()
+            raise
+        if claim.unused:
+            holder.remove_new_folders()
+
+
+def _take(agent: Agent, job: Job, holder: "_FolderHolder") -> Claim:
+    main_path = Path(agent.rounds.share("the run folder", lambda: str(holder.lock(job).path)))
+    if holder.folder:  # only on the first agent, which has just locked it
+        return Claim(holder.folder, holder.folder)
+    node_path = Path(job.config.run_dir or main_path).expanduser()
+    return Claim(RunFolder(main_path), holder.open_for_logs(node_path))
 
 
 def make_folder(job: Job) -> tuple[Path, list[Path]]:
-    """The folder, and those made for it."""
+    """Makes the job's folder if need be. Returns it, and the folders that were created for it."""
     config = job.config
     path = Path(config.run_dir or naming.OUTPUTS).expanduser()
     try:
@@ -39,7 +70,10 @@ def make_folder(job: Job) -> tuple[Path, list[Path]]:
 
 
 def unwritable(error: OSError, folder: Path = naming.OUTPUTS) -> Refused:
-    """`folder` is named where the error has no path, as that of a write to a full disk has not."""
+    """Returns the refusal for a folder that cannot be written to.
+
+    It names `folder` where the error has no path, as that of a write to a full disk has not.
+    """
     path = shown(Path(error.filename or folder))
     return Refused(
         f"cannot write to {path}: {error.strerror}.\nGive a run_dir that you can write to."
@@ -47,86 +81,64 @@ def unwritable(error: OSError, folder: Path = naming.OUTPUTS) -> Refused:
 
 
 def existing_file(key: str, path: str | None) -> str | None:
-    if path is not None and not (file := Path(path).expanduser()).is_file():
-        inside = (
-            f" That run's checkpoint is {path}/checkpoints/last.ckpt."
-            if (file / "checkpoints").is_dir()
-            else ""
-        )
-        raise Refused(f"{key}={path} is not a file.\nCheck the path.{inside}")
-    return path and str(Path(path).expanduser())
+    """Returns the path that a config key holds, with `~` expanded. Refuses one that is no file."""
+    if path is None:
+        return None
+    file = Path(path).expanduser()
+    if file.is_file():
+        return str(file)
+    fix = "Check the path."
+    if (file / "checkpoints").is_dir():
+        fix += f" That run's checkpoint is {path}/checkpoints/last.ckpt."
+    raise Refused(f"{key}={path} is not a file.\n{fix}")
 
 
-@contextmanager
-def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
-    """Holds the job's folder open on every node, and locked on node 0.
-
-    The folder is kept, unless it is new and the job was refused or stopped before it began.
-    """
-    with ExitStack() as stack:
-        holder = _Holder(agent, stack)
-        try:
-            first = Path(agent.share(lambda: holder.lock(job)))
-            if agent.first:
-                claim = Claim(holder.folder, holder.folder)
-            else:
-                holder.join(Path(job.config.run_dir or first).expanduser())
-                claim = Claim(RunFolder(first), holder.folder)
-            yield claim
-        except (Failed, Ended, signals.Interrupted) as error:
-            if isinstance(error, signals.Interrupted) or Outcome.of(error).status in (
-                "refused",
-                "stopped",
-            ):
-                holder.give_back()
-            raise
-        if claim.unused:
-            holder.give_back()
-
-
-class _Holder:
+class _FolderHolder:
     """One agent's hold on its folder. `stack` closes what it opens."""
 
-    folder: RunFolder
+    def __init__(self, console: Console, stack: ExitStack) -> None:
+        self.folder: RunFolder | None = None
+        self._console = console
+        self._stack = stack
+        self._created: list[Path] = []
 
-    def __init__(self, agent: Agent, stack: ExitStack) -> None:
-        self._console, self._stack = agent.console, stack
-        self._made: list[Path] = []
-
-    def lock(self, job: Job) -> str:
-        """On node 0: makes the folder and locks it. Returns its path."""
-        path, made = make_folder(job)
+    def lock(self, job: Job) -> RunFolder:
+        """Makes the folder and locks it, on node 0."""
+        path, created = make_folder(job)
         try:
-            self._open(path)
-            if held := lock.acquire(self.folder.root):
-                self._stack.enter_context(held)
+            folder = self._open(path)
+            if held_lock := lock.acquire(folder.root):
+                self._stack.enter_context(held_lock)
             else:
                 self._console.warn(
-                    f"the file system of {path} has no locks, so a second job there would go unnoticed."
+                    f"the file system of {path} has no locks, "
+                    "so a second job there would go unnoticed."
                 )
-            self._made = (
-                made  # not before: a folder that another job has locked first is that job's
-            )
-            self.folder.logs.mkdir(exist_ok=True)
+            # Only now: a folder that another job has locked first is that job's to remove.
+            self._created = created
+            folder.logs.mkdir(exist_ok=True)
         except OSError as error:
-            self._made = made
+            self._created = created
             raise unwritable(error, path) from None
-        return str(path)
+        return folder
 
-    def join(self, path: Path) -> None:
-        """On another node, which needs a folder for its logs."""
+    def open_for_logs(self, path: Path) -> RunFolder:
+        """Makes and opens the folder of another node, which needs one for its logs."""
         try:
-            self._made = naming.make(path)
-            self._open(path)
-            self.folder.logs.mkdir(exist_ok=True)
+            self._created = naming.make(path)
+            folder = self._open(path)
+            folder.logs.mkdir(exist_ok=True)
         except OSError as error:
             raise unwritable(error, path) from None
+        return folder
 
-    def _open(self, path: Path) -> None:
+    def remove_new_folders(self) -> None:
+        """Removes what was created for the job, unless something else has taken its place."""
+        if self.folder is None or self.folder.is_in_place():
+            remove(self._created)
+
+    def _open(self, path: Path) -> RunFolder:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         self._stack.callback(os.close, descriptor)
         self.folder = RunFolder(path, descriptor)
-
-    def give_back(self) -> None:
-        if not hasattr(self, "folder") or self.folder.is_in_place():
-            remove(self._made)
+        return self.folder

@@ -1,149 +1,106 @@
 """Takes a job to its command, in this process or wherever its launcher runs it."""
 
-import importlib
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from trainer_app.commands import plan
+from trainer_app.commands import plan, rehearse, serving
 from trainer_app.commands.job import Job
-from trainer_app.errors import Failed, Refused
-from trainer_app.launch import capacity, environment, hardware, rehearsal, remote
-from trainer_app.launch.agent import Agent
-from trainer_app.plan.batch import count
+from trainer_app.errors import Failed
+from trainer_app.launch import capacity, environment
+from trainer_app.launch.starters import remote, remote_agent
 from trainer_app.plan.topology import Topology, detect
 from trainer_app.protocol import streams
-from trainer_app.protocol.console import BriefRelay, Console, Quiet, Relay
+from trainer_app.protocol.console import Console, Quiet
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.naming import OUTPUTS
 
-# Each has `run(agent, job)`, which every agent calls, and `load_entry()`, which imports its ranks' function.
-_MODULES = {
-    "train": "train",
-    "evaluate": "inference",
-    "predict": "inference",
-    "verify": "verify",
-    "doctor": "doctor",
-}
-
-
-def _module(job: Job) -> ModuleType:
-    return importlib.import_module(f"trainer_app.commands.{_MODULES[job.config.command]}")
-
 
 def execute(job: Job, console: Console, topology: Topology | None = None) -> Outcome:
-    """Runs the job and shows how it ended."""
+    """Runs the job, and shows and returns how it ended. A given topology counts as checked."""
     try:
-        return _execute(job, console, topology)
+        if job.config.command == "report":
+            return _report(job)
+        return _launch(job, topology or check(job, console), console)
     except Failed as error:
-        outcome = Outcome.of(error)
-        console.conclude(outcome)
-        return outcome
+        return _conclude(error, console)
 
 
 def check(job: Job, console: Console) -> Topology:
-    """All that can be refused without starting anything."""
+    """Refuses all that can be refused without starting anything, and returns the topology."""
     topology = detect(job.config, os.environ)
-    if topology.index == 0:
-        for warning in environment.typed_secrets(job.config):
-            console.warn(warning)
-        if job.config.command in ("train", "verify") and (
-            topology.count == 1 or topology.role != "agent"
-        ):
-            plan.stated_batch(
-                job, topology
-            )  # otherwise the roll call goes first, so that every node hears the cause
+    if topology.index != 0:
+        return topology
+    for warning in environment.secret_warnings(job.config):
+        console.warn(warning)
+    # Where other agents are already running, the roll call goes first, so that all hear the cause.
+    has_running_peers = topology.role == "agent" and topology.count > 1
+    if job.config.command in ("train", "verify") and not has_running_peers:
+        plan.stated_batch(job, topology)
     return topology
 
 
-def _execute(job: Job, console: Console, topology: Topology | None) -> Outcome:
-    config = job.config
-    if config.command == "report":
-        from trainer_app import report
-
-        report.show(Path(config.run_dir or OUTPUTS).expanduser(), as_json=config.format == "json")
-        return Outcome("finished")
-    topology = topology or check(job, console)
-    if config.command == "plan":
-        return plan.run(job, topology, console)
-    if topology.role == "submit":
-        from trainer_app.commands import queue
-
-        return queue.run([job], console, work=in_queue)[0]
-    if topology.role == "rehearse":
-        return _rehearse(job, topology, console)
-    if topology.role != "agent":
-        capacity.check_count(1, topology.devices or 1)
-        outcome = remote.run(config, topology, job.to_json(), console)
-        console.conclude(outcome)
-        return outcome
-    if not topology.per_rank:
-        capacity.check_here(1, topology.devices or 1)
-    return _serve(
-        Agent(config, topology, console if topology.index == 0 else Quiet(errors=True)), job
-    )
-
-
-def _serve(agent: Agent, job: Job) -> Outcome:
-    module = _module(job)
-    getattr(module, "prepare", lambda _: None)(agent)
-    return agent.serve(lambda agent: module.run(agent, job))
-
-
-def _rehearse(job: Job, topology: Topology, console: Console) -> Outcome:
-    config, nodes = job.config, topology.count
-    commands = plan.real_nodes(job, nodes)
-    if config.launcher.kind == "auto" and rehearsal.on_slurm_cluster():
-        raise Refused(
-            f"trainer.num_nodes={nodes}, but this is a Slurm login node and no job is running.\n{commands}\n"
-            "Or add launcher=local to run every node here."
-        )
-    try:
-        capacity.check_here(nodes, topology.devices or 1)
-    except Refused as error:
-        raise Refused(f"{error}\nOr use real nodes:\n{commands}") from None
-    with environment.applied(environment.stated(config)):
-        _module(job).load_entry()
-        visible = hardware.visible_gpus() if config.trainer.accelerator != "cpu" else 0
-    needed = nodes * (topology.devices or 1)
-    if config.trainer.wants_gpu and visible < needed:
-        raise Refused(
-            f"the job needs {count(needed, 'GPU')} on {nodes} nodes; this one has {visible}, and no other is named.\n"
-            f"{commands}\nOr rehearse on the CPU with trainer.accelerator=cpu."
-        )
-    where = "its GPUs" if visible >= needed else "the CPU"
-    lines = [f"Rehearsing: all {nodes} nodes run on this machine, on {where}."]
-    if config.launcher.kind == "auto" and not job.sweep:
-        lines += [
-            "No other node is named. To use real ones:",
-            *(f"  {line}" for line in commands.splitlines()),
-        ]
-    console.line("\n".join(lines))
-    return rehearsal.run(config, topology, console, lambda agent: _serve(agent, job))
-
-
 def in_queue(content: dict[str, Any]) -> Outcome:
-    """In a job that submitit started."""
+    """Runs a job in a task that submitit has started.
+
+    A queued job has pickled this function by its module and name, so both must stay.
+    """
     streams.protect()
     job = Job.from_json(content)
     sys.path.insert(0, os.getcwd())
+    console = Console()
     if job.config.launcher.kind != "slurm":
-        return execute(job, Console())
+        return execute(job, console)
+
+    # The job is in Slurm now. It must find its place there, and not submit itself again.
+    launcher = replace(job.config.launcher, kind="auto")
     try:
-        topology = detect(
-            replace(job.config, launcher=replace(job.config.launcher, kind="auto")), os.environ
-        )
+        topology = detect(replace(job.config, launcher=launcher), os.environ)
     except Failed as error:
-        Console().conclude(Outcome.of(error))
-        return Outcome.of(error)
-    return execute(job, Console(), replace(topology, launcher="slurm"))
+        return _conclude(error, console)
+    return execute(job, console, replace(topology, launcher="slurm"))
 
 
 def as_remote_agent() -> None:
-    """In a process that `launch.remote` started. The outcome travels back as an event."""
-    with remote.received() as (content, topology):
-        job = Job.from_json(content)
-        _serve(Agent(job.config, topology, Relay() if topology.index == 0 else BriefRelay()), job)
+    """Serves as an agent that ssh or srun has started. The outcome travels back as a message."""
+    with remote_agent.taking_orders() as (content, topology):
+        serving.serve(Job.from_json(content), topology, remote_agent.console_for(topology))
+
+
+def _conclude(error: Failed, console: Console) -> Outcome:
+    outcome = Outcome.of(error)
+    console.conclude(outcome)
+    return outcome
+
+
+def _report(job: Job) -> Outcome:
+    from trainer_app import report
+
+    folder = Path(job.config.run_dir or OUTPUTS).expanduser()
+    report.show(folder, as_json=job.config.format == "json")
+    return Outcome("finished")
+
+
+def _launch(job: Job, topology: Topology, console: Console) -> Outcome:
+    if job.config.command == "plan":
+        return plan.run(job, topology, console)
+    match topology.role:
+        case "submit":
+            from trainer_app.commands import queue  # late, since it imports submitit
+
+            return queue.run([job], console, work=in_queue)[0]
+        case "rehearse":
+            return rehearse.run(job, topology, console)
+        case "ssh" | "srun":
+            capacity.check_count(1, topology.devices or 1)
+            outcome = remote.run(job.config, topology, job.to_json(), console)
+            console.conclude(outcome)
+            return outcome
+        case "agent":
+            if not topology.per_rank:
+                capacity.check_here(1, topology.devices or 1)
+            if topology.index != 0:
+                console = Quiet(errors=True)
+            return serving.serve(job, topology, console)

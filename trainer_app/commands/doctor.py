@@ -6,8 +6,9 @@ from trainer_app.launch.agent import Agent
 from trainer_app.protocol.outcome import Outcome
 
 load_entry = reduce.load_entry
-prepare = script.prepare
+join_settings = script.join_settings
 
 
 def run(agent: Agent, job: Job) -> Outcome:
+    """Does one agent's part of the checks."""
     return script.examine(agent)

@@ -1,5 +1,6 @@
 """One job: a config, and what is known of the command line that gave it."""
 
+import re
 import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,15 +12,20 @@ from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 
 PROGRAM = "python -m trainer_app"
+_CONFIG_FLAGS = ("--config-", "-cd", "-cn", "-cp")
+_NEEDS_NO_QUOTES = re.compile(r"[A-Za-z0-9/:+._-]*")
 
 
 @dataclass(frozen=True)
 class Job:
+    """What one start of the command line runs, or one job of a sweep."""
+
     config: Config
     arguments: list[str] = field(default_factory=list)  # that would run this job alone
     sweep: str | None = None  # its sweep's name
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the job as plain data. A job in Slurm's queue holds it, so keep the keys."""
         return {
             "config": self.config.raw,
             "arguments": secrets.mask(self.arguments),
@@ -28,46 +34,55 @@ class Job:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Job":
+        """Returns the job that `to_json` was called on."""
         return cls(parse(content["config"]), content["arguments"], content["sweep"])
 
     def with_config(self, **changes: Any) -> "Job":
+        """Returns the job with other values for some top-level keys of its config."""
         return replace(self, config=parse(self.config.raw | changes))
 
     @property
     def overridden(self) -> list[str]:
-        return [key_of(override) for override in split(self.arguments)[1]]
+        """The keys that the command line overrides."""
+        _, overrides = split(self.arguments)
+        return [key_of(override) for override in overrides]
 
-    def command(self, *without: str, **more: object) -> str:
-        """The command line, less some keys and with others, whose dots are written as two underscores."""
-        added = {name.replace("__", "."): value for name, value in more.items()}
-        flags, overrides = split(self.arguments)  # Hydra takes no flag between two overrides
-        kept = flags + [
-            override for override in overrides if key_of(override) not in (*without, *added)
-        ]
-        return f"{PROGRAM} {shlex.join(secrets.mask(kept) + [f'{key}={quoted(str(v))}' for key, v in added.items()])}"
+    def command(self, *without: str, **changes: object) -> str:
+        """Returns the job's command line, without some keys and with new values for others.
+
+        Write a dot in a changed key as two underscores, as in `launcher__node_rank=1`.
+        """
+        values = {name.replace("__", "."): str(value) for name, value in changes.items()}
+        dropped = {*without, *values}
+        flags, overrides = split(self.arguments)
+        kept = [override for override in overrides if key_of(override) not in dropped]
+        added = [f"{key}={quoted(value)}" for key, value in values.items()]
+        # The flags go first, because Hydra takes none between two overrides.
+        return f"{PROGRAM} {shlex.join(secrets.mask(flags + kept) + added)}"
 
 
 def split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The flags that say where the config is, with their values, and the overrides."""
-    flags, overrides, rest = [], [], iter(arguments)
-    for argument in rest:
-        if argument.startswith(("--config-", "-cd", "-cn", "-cp")):
-            flags += [argument] if "=" in argument else [argument, next(rest, "")]
+    """Returns the flags that say where the config is, with their values, and the overrides."""
+    flags = []
+    overrides = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument.startswith(_CONFIG_FLAGS):
+            flags.append(argument)
+            if "=" not in argument:
+                flags.append(next(remaining, ""))
         elif not argument.startswith("-"):
             overrides.append(argument)
     return flags, overrides
 
 
 def key_of(override: str) -> str:
+    """Returns the key that an override sets, adds or deletes."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def quoted(value: str) -> str:
-    """For Hydra's parser, which takes few characters bare."""
-    plain = all(
-        character.isascii() and (character.isalnum() or character in "/:-+._")
-        for character in value
-    )
-    if plain and value.lower() not in ("null", "true", "false"):
+    """Returns a text as the value of an override. Hydra takes few characters without quotes."""
+    if _NEEDS_NO_QUOTES.fullmatch(value) and value.lower() not in ("null", "true", "false"):
         return value
     return QuotedString(value.replace("${", "\\${"), Quote.single).with_quotes()

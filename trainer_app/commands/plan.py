@@ -1,12 +1,17 @@
-"""command=plan: what the config decides. It writes nothing, imports no torch and checks no hardware."""
+"""command=plan: shows what the config decides.
+
+It writes nothing, imports no torch and checks no hardware.
+"""
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from trainer_app.commands.job import Job
 from trainer_app.config import secrets
-from trainer_app.launch import remote, resources
+from trainer_app.launch.slurm import options
+from trainer_app.launch.starters.command_lines import srun_command, ssh_command
 from trainer_app.plan import batch
 from trainer_app.plan.batch import Batch
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
@@ -16,77 +21,36 @@ from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.folder import RunFolder
 from trainer_app.runs.naming import OUTPUTS, safe
 
-
-def stated_batch(job: Job, topology: Topology) -> Batch | None:
-    """As far as the config, and the plan of the run in run_dir, tell. Refuses a batch that cannot be met."""
-    config = job.config
-    saved = RunFolder(Path(config.run_dir).expanduser()).read("plan") if config.run_dir else {}
-    from_elsewhere = config.data.global_batch_size == "auto" and config.ckpt_path and not saved
-    if not (topology.nodes and topology.devices) or from_elsewhere:
-        return None
-    return batch.decide(
-        config, topology.nodes, topology.devices, saved=saved.get("global_batch_size")
-    )
-
-
-def real_nodes(job: Job, nodes: int) -> str:
-    """The commands that run this job on real nodes."""
-    job = Job(
-        job.config,
-        [
-            argument
-            for argument in job.arguments
-            if not argument.startswith(("command=plan", "format="))
-        ],
-    )
-    hosts = ",".join(f"HOST{number}" for number in range(min(nodes, 4))) + ",..." * (nodes > 4)
-    return "\n".join([
-        f"by Slurm:  {job.command(launcher='slurm')}",
-        f"by ssh:    {job.command(launcher='ssh')} {shlex.quote(f'launcher.hosts=[{hosts}]')}",
-        f"by hand:   {job.command('launcher', launcher__master_addr='HOST0', launcher__node_rank='N')}"
-        f"  # on each node, N from 0 to {nodes - 1}",
-    ])  # fmt: skip
+_MAX_EXAMPLE_HOSTS = 4
 
 
 def run(
     job: Job,
     topology: Topology,
     console: Console,
-    parameters: resources.Parameters = resources.from_launcher,
+    parameters: options.ParametersFor = options.from_launcher,
 ) -> Outcome:
-    config, decided, workers = job.config, stated_batch(job, topology), stated_workers(job.config)
-    folder = Path(config.run_dir) if config.run_dir else OUTPUTS / safe(config.name) / "DATE"
+    """Shows the plan. `parameters` says what a job that is submitted would ask Slurm for."""
+    config = job.config
+    decided_batch = stated_batch(job, topology)
+    workers = stated_workers(config)
+    folder = Path(config.run_dir or OUTPUTS / safe(config.name) / "DATE")
+    train_workers = "auto" if workers["train"] is None else workers["train"]
     rows = [
-        ("data", f"{'auto' if workers['train'] is None else workers['train']} workers per rank"),
+        ("data", f"{train_workers} workers per rank"),
         ("run", f"{folder} · {describe_length(config)}"),
     ]
+    if launch := _describe_launch(job, topology):
+        rows.append(("launch", launch))
     script = ""
     if topology.role == "submit":
-        script = resources.script(parameters(config), folder)
-        rows.append(("launch", "sbatch, with this script:"))
-    elif topology.role == "ssh":
-        rows.append(
-            (
-                "launch",
-                "\n".join(
-                    shlex.join(remote.ssh_command(host, config)) for host in config.launcher.hosts
-                ),
-            )
-        )
-    elif topology.role == "srun":
-        rows.append(("launch", shlex.join(remote.srun_command(topology.count))))
-    elif topology.role == "rehearse":
-        rows.append(
-            (
-                "launch",
-                f"a rehearsal, as no other node is named. On real nodes:\n{real_nodes(job, topology.count)}",
-            )
-        )
+        script = options.script(parameters(config), folder)
+
     plan = Plan(
         topology.launcher,
         topology.nodes,
         topology.devices,
-        decided,
+        decided_batch,
         workers,
         batch.fits_itself(config),
         rows=rows,
@@ -96,3 +60,54 @@ def run(
     else:
         console.line(secrets.mask(f"{plan.as_text()}\n{script}".rstrip()))
     return Outcome("finished")
+
+
+def _describe_launch(job: Job, topology: Topology) -> str | None:
+    """Returns how this process would start the agents, or None if it is one itself."""
+    match topology.role:
+        case "submit":
+            return "sbatch, with this script:"
+        case "ssh":
+            hosts = job.config.launcher.hosts
+            return "\n".join(shlex.join(ssh_command(host, job.config)) for host in hosts)
+        case "srun":
+            return shlex.join(srun_command(topology.count))
+        case "rehearse":
+            commands = commands_for_real_nodes(job, topology.count)
+            return f"a rehearsal, as no other node is named. On real nodes:\n{commands}"
+    return None
+
+
+def stated_batch(job: Job, topology: Topology) -> Batch | None:
+    """Returns the batch, if the config and the plan of the run in run_dir decide it.
+
+    It refuses a batch that cannot be met.
+    """
+    config = job.config
+    saved_plan = {}
+    if config.run_dir:
+        saved_plan = RunFolder(Path(config.run_dir).expanduser()).read("plan")
+    if not topology.nodes or not topology.devices:
+        return None
+    if config.data.global_batch_size == "auto" and config.ckpt_path and not saved_plan:
+        return None  # only the checkpoint knows the size
+    saved_size = saved_plan.get("global_batch_size")
+    return batch.decide(config, topology.nodes, topology.devices, saved=saved_size)
+
+
+def commands_for_real_nodes(job: Job, nodes: int) -> str:
+    """Returns three lines: the commands that run the job by Slurm, by ssh and by hand."""
+    plan_only = ("command=plan", "format=")
+    arguments = [argument for argument in job.arguments if not argument.startswith(plan_only)]
+    job = replace(job, arguments=arguments)
+
+    hosts = [f"HOST{number}" for number in range(min(nodes, _MAX_EXAMPLE_HOSTS))]
+    if nodes > _MAX_EXAMPLE_HOSTS:
+        hosts.append("...")
+    hosts_override = shlex.quote(f"launcher.hosts=[{','.join(hosts)}]")
+    by_hand = job.command("launcher", launcher__master_addr="HOST0", launcher__node_rank="N")
+    return (
+        f"by Slurm:  {job.command(launcher='slurm')}\n"
+        f"by ssh:    {job.command(launcher='ssh')} {hosts_override}\n"
+        f"by hand:   {by_hand}  # on each node, N from 0 to {nodes - 1}"
+    )

@@ -13,7 +13,7 @@ from trainer_app.config import verbatim
 from trainer_app.config.schema import Config
 from trainer_app.config.variants import Variants
 from trainer_app.errors import Refused
-from trainer_app.launch import resources
+from trainer_app.launch.slurm import options
 from trainer_app.runs import naming
 
 
@@ -110,8 +110,8 @@ class SweepJobs:
     def parameters(self, config: Config) -> dict[str, Any]:
         """What to ask submitit's executor for."""
         if self.launcher == "basic":
-            return resources.from_launcher(config)
-        parameters = resources.from_hydra(config, self._resolved_settings, self._typed_settings)
+            return options.from_launcher(config)
+        parameters = options.from_hydra(config, self._resolved_settings, self._typed_settings)
         if self.launcher == "submitit_local":
             return {"timeout_min": parameters["time"], "stderr_to_stdout": True}
         return parameters

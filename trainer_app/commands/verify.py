@@ -1,8 +1,9 @@
 """command=verify: a few steps on the layout and on one process, then a stop and a resume."""
 
-from trainer_app.commands.claim import existing_file
 from trainer_app.commands.job import Job
+from trainer_app.commands.starting_point import with_given_start
 from trainer_app.launch.agent import Agent
+from trainer_app.protocol.messages import TrainTask
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import runs, script
 
@@ -10,10 +11,10 @@ load_entry = runs.load_entry
 
 
 def run(agent: Agent, job: Job) -> Outcome:
-    def start() -> dict[str, str | None]:
-        return {
-            "checkpoint": existing_file("ckpt_path", job.config.ckpt_path),
-            "init_from": existing_file("init_from", job.config.init_from),
-        }
-
-    return script.verify(agent, agent.share(start))
+    """Does one agent's part of the comparison."""
+    start = agent.rounds.share(
+        "the starting point",
+        lambda: with_given_start(TrainTask(folder=""), job.config),  # each run gets its own folder
+        as_type=TrainTask,
+    )
+    return script.verify(agent, start)

@@ -1,18 +1,21 @@
 """Keeps the doctor within launcher.timeout, counted from the start of the process."""
 
-import json
 import os
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from trainer_app.config.schema import Config
 from trainer_app.launch import processes
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.rendezvous.joining import JoinSettings
+from trainer_app.plan.topology import Topology
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.outcome import Ended, Outcome
 
@@ -39,25 +42,25 @@ def _reserve(timeout: float) -> float:
     return min(3.0, max(_LEAST, timeout / 12))
 
 
-def schedule(agent: Agent) -> None:
-    """Sets when the roll call ends, and when an agent that does not answer is named. Checks end with the former."""
-    timeout, age = agent.config.launcher.timeout, _age()
+def schedule(config: Config, topology: Topology) -> JoinSettings:
+    """Returns when the roll call and the checks end, and when a silent agent is named."""
+    timeout, age = config.launcher.timeout, _age()
     reserve = _reserve(timeout)
-    spent = age + (age + reserve) * (agent.topology.launcher in _STARTED_FROM_AFAR)
-    agent.timeout = round(max(_LEAST, timeout - spent - 2 * reserve), 1)
-    agent.deadline = time.monotonic() + agent.timeout + reserve
+    spent = age + (age + reserve) * (topology.launcher in _STARTED_FROM_AFAR)
+    join_timeout = round(max(_LEAST, timeout - spent - 2 * reserve), 1)
+    return JoinSettings(join_timeout, deadline=time.monotonic() + join_timeout + reserve)
 
 
 def end_of_checks(agent: Agent) -> float:
     """The same moment on every agent: that of the one with the least time left."""
-    own = agent.deadline - _reserve(agent.config.launcher.timeout) - time.monotonic()
-    left = agent.collect(own)
-    return agent.share(lambda: min(left)) + time.monotonic()
+    own = agent.settings.deadline - _reserve(agent.config.launcher.timeout) - time.monotonic()
+    left = agent.rounds.collect("the time left", own)
+    return agent.rounds.share("the least time left", lambda: min(left)) + time.monotonic()
 
 
 @contextmanager
 def alarm(agent: Agent) -> Iterator[None]:
-    """The hub names an agent that falls silent. This is for when the hub's own node does."""
+    """The rendezvous server names an agent that falls silent. This is for when the server's own node does."""
 
     def ring(*_: object) -> None:
         error = "node 0, or a node that it waits for, did not answer in time."
@@ -66,7 +69,9 @@ def alarm(agent: Agent) -> Iterator[None]:
         )
 
     before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, max(0.0, agent.deadline - time.monotonic()) + _LEAST / 2)
+    signal.setitimer(
+        signal.ITIMER_REAL, max(0.0, agent.settings.deadline - time.monotonic()) + _LEAST / 2
+    )
     try:
         yield
     finally:
@@ -74,19 +79,22 @@ def alarm(agent: Agent) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
+@dataclass(frozen=True)
+class _Returned:
+    value: Any
+
+
 def within(deadline: float, function: Callable[[], Any]) -> Any:
     """Calls it in a child, which may hang or crash. Returns its JSON, or None if that did not come in time."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        child = processes.fork(
-            lambda: theirs.sendall(json.dumps({"value": function()}).encode() + b"\n")
-        )
+        child = processes.fork(lambda: Channel(theirs).send(_Returned(function())))
         theirs.close()
-        channel = Channel(ours)
+        channel = Channel(ours, _Returned)
         try:
             while channel.open and wait([ours], max(0.0, deadline - time.monotonic())):
                 for message in channel.receive():
-                    return message["value"]
+                    return message.value
             return None
         finally:
             processes.end(child)

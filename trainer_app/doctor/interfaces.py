@@ -5,14 +5,13 @@ import socket
 
 import psutil
 
-from trainer_app.launch import network
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.rendezvous import network
 
 
 def route(agent: Agent) -> tuple[str, str | None]:
     """This node's address on the connection to node 0, and its interface."""
-    own = network.plain(agent.link.channel.socket.getsockname()[0])
-    own = agent.seat.hub or own if network.is_loopback(own) else own
+    own = agent.membership.local_address
     return own, network.interface_of(own)
 
 
@@ -23,7 +22,7 @@ def advice(working: str | None) -> str:
 def chosen(agent: Agent) -> tuple[str | None, str | None, str | None]:
     """Its name, its address, and what is wrong with it."""
     variable = os.environ.get("GLOO_SOCKET_IFNAME")
-    names, (address, working) = variable or agent.interface, route(agent)
+    names, (address, working) = variable or agent.membership.interface, route(agent)
     if not names:
         return None, address, None
     known, fix = psutil.net_if_addrs(), advice(working)
@@ -42,6 +41,6 @@ def chosen(agent: Agent) -> tuple[str | None, str | None, str | None]:
     if not entries or not psutil.net_if_stats()[first].isup:
         return names, None, f"wrong interface: {setting}, which is down or has no address.\n{fix}"
     own = network.plain(entries[0][1])
-    if agent.seat.hub and network.is_loopback(own):
+    if agent.membership.assignment.public_address and network.is_loopback(own):
         return names, own, f"wrong interface: {setting}, which no other host can reach.\n{fix}"
     return names, own, None

@@ -14,8 +14,9 @@ from typing import Any
 from trainer_app.doctor import clock, interfaces
 from trainer_app.doctor.findings import Findings, listed
 from trainer_app.doctor.survey import Survey
-from trainer_app.launch import network, processes
+from trainer_app.launch import processes
 from trainer_app.launch.agent import Agent
+from trainer_app.launch.rendezvous import network
 
 _PATIENCE = 5.0  # seconds, in which a lost first packet is sent twice more
 _LEAST = 1.5  # with less, silence means nothing
@@ -65,26 +66,37 @@ def check(
     agent: Agent, own: Survey, surveys: list[Survey], deadline: float, findings: Findings
 ) -> bool:
     """Whether all calls came through. `surveys`, `findings` and the answer are the first agent's."""
-    patience = agent.share(lambda: min(_PATIENCE, (deadline - time.monotonic()) / 1.5))
+    patience = agent.rounds.share(
+        "the time for a call", lambda: min(_PATIENCE, (deadline - time.monotonic()) / 1.5)
+    )
     if patience < _LEAST:
         findings.no_time("the ports")
         return True
-    listener = network.listen([0], loopback=agent.seat.hub is None) if own.leads else None
+    listener = (
+        network.listen([0], loopback=agent.membership.assignment.public_address is None)
+        if own.leads
+        else None
+    )
     port = listener.getsockname()[1] if listener else 0
     server = processes.fork(_answer, listener, _name(own.node, port)) if listener else None
     try:
         # With all nodes on one host, the listener is on loopback, whichever interface was chosen.
-        usable = own.address if agent.seat.hub and not own.interface_fault else None
-        entries: list[Any] = agent.collect(
-            [own.node, [usable or own.route, own.route, port]] if own.leads else None
+        usable = (
+            own.address
+            if agent.membership.assignment.public_address and not own.interface_fault
+            else None
         )
-        book: list[list[Any]] = agent.share(
-            lambda: [entry for _, entry in sorted(filter(None, entries))]
+        entries: list[Any] = agent.rounds.collect(
+            "the open ports",
+            [own.node, [usable or own.route, own.route, port]] if own.leads else None,
+        )
+        book: list[list[Any]] = agent.rounds.share(
+            "the ports to call", lambda: [entry for _, entry in sorted(filter(None, entries))]
         )
         made: Any = (
             clock.within(deadline, lambda: _calls(own.node, book, patience)) if own.leads else []
         )
-        results = agent.collect(made)
+        results = agent.rounds.collect("the calls", made)
     finally:
         if listener and server:
             listener.close()

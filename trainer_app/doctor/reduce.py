@@ -1,6 +1,5 @@
 """A real all-reduce, on ranks that are started as training's are."""
 
-import json
 import os
 import threading
 import time
@@ -12,9 +11,10 @@ from trainer_app.doctor import slowness
 from trainer_app.doctor.findings import Findings, rate, size
 from trainer_app.doctor.survey import Survey
 from trainer_app.launch.agent import Agent
-from trainer_app.launch.child import Entry
-from trainer_app.launch.preload import preloading
+from trainer_app.launch.ranks.entry import EntryFunction
+from trainer_app.launch.ranks.preload import preloading
 from trainer_app.plan.batch import count
+from trainer_app.protocol.channel import FrameReader, frame
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 
@@ -36,7 +36,14 @@ class ReduceTask:
     pipe: int
 
 
-def load_entry() -> Entry:
+@dataclass(frozen=True)
+class _RankState:
+    """How far a rank came, and what it measured."""
+
+    state: dict[str, Any]
+
+
+def load_entry() -> EntryFunction:
     """Returns the ranks' function. They import torch themselves, so that a slow import is named."""
     with preloading():
         return main
@@ -70,10 +77,8 @@ def main(rank: Rank, task: ReduceTask) -> Outcome:
     thread.start()
     while thread.is_alive() and time.monotonic() < min(task.deadline, state["since"] + _STUCK):
         thread.join(0.02)
-    os.write(
-        task.pipe,
-        json.dumps(state | {"waited": time.monotonic() - state["since"]}).encode() + b"\n",
-    )
+    report = _RankState(state | {"waited": time.monotonic() - state["since"]})
+    os.write(task.pipe, frame(report).encode())
     return Outcome("finished")
 
 
@@ -81,12 +86,14 @@ def check(
     agent: Agent, own: Survey, surveys: list[Survey], deadline: float, findings: Findings
 ) -> list[tuple[str, str]]:
     """Returns rows to show. Those, `surveys` and `findings` are the first agent's."""
-    agent.gpus(own.visible)
+    agent.ranks.assign_gpus(agent.config, agent.console, own.visible)
     ours, theirs = os.pipe()
     os.set_blocking(ours, False)
     said = b""
     try:
-        outcome = agent.run(load_entry(), ReduceTask(deadline, theirs))
+        outcome = agent.ranks.run(
+            load_entry(), ReduceTask(deadline, theirs), agent.config, agent.console
+        )
         with suppress(BlockingIOError):
             said = os.read(ours, 2**20)
     finally:
@@ -94,7 +101,8 @@ def check(
         os.close(theirs)
     if outcome.status == "stopped" or outcome.cause == "lost":
         raise Ended(outcome)
-    states = agent.collect([json.loads(line) for line in said.splitlines()])
+    reports = FrameReader(_RankState).feed(said)
+    states = agent.rounds.collect("how far the ranks came", [report.state for report in reports])
     if not agent.first:
         return []
     if outcome.error:

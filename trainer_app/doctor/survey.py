@@ -14,7 +14,8 @@ from trainer_app.doctor import clock, gpus, infiniband, interfaces
 from trainer_app.doctor.folder import Marker
 from trainer_app.errors import Refused
 from trainer_app.launch import hardware
-from trainer_app.launch.agent import Agent, versions
+from trainer_app.launch.agent import Agent
+from trainer_app.launch.rendezvous.joining import versions
 from trainer_app.runs.naming import OUTPUTS
 
 _FILE_SYSTEM = 20.0  # seconds; one that takes longer over a small file has hung
@@ -59,7 +60,7 @@ def run_folder(agent: Agent) -> Path:
 
 
 def of_machine(agent: Agent) -> Survey:
-    seat, packages, free = agent.seat, versions(), None
+    assignment, packages, free = agent.membership.assignment, versions(), None
     with suppress(metadata.PackageNotFoundError):
         packages["trainer-app"] = metadata.version("trainer-app")
     with suppress(OSError):
@@ -67,10 +68,10 @@ def of_machine(agent: Agent) -> Survey:
     interface, address, fault = interfaces.chosen(agent)
     route, route_interface = interfaces.route(agent)
     return Survey(
-        seat.node,
-        seat.local == 0,
+        assignment.node,
+        assignment.local_index == 0,
         socket.gethostname(),
-        hardware.cores_per_rank(seat, 1) * seat.agents_on_node,
+        hardware.cores_per_rank(assignment, 1) * assignment.agents_on_node,
         free,
         packages,
         interface,
@@ -87,7 +88,7 @@ def of_machine(agent: Agent) -> Survey:
 
 def add_folder(survey: Survey, agent: Agent, deadline: float) -> None:
     marker, index = (
-        Marker(run_folder(agent), agent.share(lambda: os.urandom(6).hex())),
+        Marker(run_folder(agent), agent.rounds.share("the marker", lambda: os.urandom(6).hex())),
         agent.topology.index,
     )
 
@@ -102,12 +103,12 @@ def add_folder(survey: Survey, agent: Agent, deadline: float) -> None:
         if survey.unwritable is None and time.monotonic() - started >= _FILE_SYSTEM:
             survey.unwritable = f"its file system does not answer within {_FILE_SYSTEM:g} s"
         if (
-            agent.share(lambda: survey.unwritable == "")
+            agent.rounds.share("whether node 0 wrote the marker", lambda: survey.unwritable == "")
             and survey.leads
             and survey.unwritable is not None
         ):
             survey.shared = clock.within(soon(), lambda: marker.sees(0))
-        agent.collect(None)  # everyone has looked
+        agent.rounds.collect("everyone has looked", None)
     finally:
         if survey.leads:
             clock.within(
@@ -135,6 +136,8 @@ def add_gpus(survey: Survey, agent: Agent, deadline: float) -> None:
             )
             return
     try:
-        survey.ranks = hardware.assign(trainer, agent.topology, agent.seat, survey.visible or 0)
+        survey.ranks = hardware.assign(
+            trainer, agent.topology, agent.membership.assignment, survey.visible or 0
+        )
     except Refused as error:
         survey.gpu_fault = str(error)

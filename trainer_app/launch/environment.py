@@ -1,4 +1,4 @@
-"""The variables that ranks run with."""
+"""The environment variables that agents and ranks run with."""
 
 import os
 import re
@@ -11,77 +11,89 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.protocol.rank import Place
 
-_FORWARDED = re.compile(
+_ALWAYS_FORWARDED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|WANDB)_\w+|(OMP|MKL)_NUM_THREADS|PYTORCH_\w*ALLOC_CONF"
 )
 
 
 def stated(config: Config) -> dict[str, str]:
-    """launcher.env, with the values that it takes from this process's environment."""
-    env = config.launcher.env
-    for name, value in env.items():
-        if value is None and name not in os.environ:
-            raise Refused(
-                f"launcher.env.{name}=null forwards {name}, which is not set here.\nExport it first."
+    """Returns launcher.env as text. A null stands for the value that this process has."""
+    variables = {}
+    for name, value in config.launcher.env.items():
+        if value is None:
+            variables[name] = _inherited(name)
+        elif isinstance(value, bool):
+            variables[name] = str(value).lower()
+        else:
+            variables[name] = str(value)
+    return variables
+
+
+def _inherited(name: str) -> str:
+    if name not in os.environ:
+        raise Refused(
+            f"launcher.env.{name}=null forwards {name}, which is not set here.\nExport it first."
+        )
+    return os.environ[name]
+
+
+def secret_warnings(config: Config) -> list[str]:
+    """Returns a warning for each secret that the user wrote into launcher.env."""
+    warnings = []
+    for name, value in config.raw.get("launcher", {}).get("env", {}).items():
+        is_written_out = isinstance(value, str) and not secrets.masked_names(value)
+        if secrets.looks_secret(name) and is_written_out:
+            warnings.append(
+                f"launcher.env.{name} looks like a secret, and is stored with the config.\n"
+                f"Export {name} in your shell, and write +launcher.env.{name}=null "
+                "to forward it without storing it."
             )
-    texts = {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in env.items()
-    }
-    return {name: os.environ[name] if env[name] is None else text for name, text in texts.items()}
-
-
-def typed_secrets(config: Config) -> list[str]:
-    """A warning for each secret that the user wrote into launcher.env."""
-    return [
-        f"launcher.env.{name} looks like a secret, and is stored with the config.\n"
-        f"Export {name} in your shell, and write +launcher.env.{name}=null to forward it without storing it."
-        for name, value in config.raw.get("launcher", {}).get("env", {}).items()
-        if secrets.looks_secret(name) and isinstance(value, str) and not secrets.masked_names(value)
-    ]
+    return warnings
 
 
 def forwarded(config: Config) -> dict[str, str]:
-    """What a node that does not inherit this environment needs of it."""
-    named = {
-        *secrets.masked_names(config.raw),
-        *(name for name, v in config.launcher.env.items() if v is None),
-    }
+    """Returns what a node that does not inherit this process's environment needs of it."""
+    named = set(secrets.masked_names(config.raw))
+    named.update(name for name, value in config.launcher.env.items() if value is None)
     return {
         name: value
         for name, value in os.environ.items()
-        if name in named or _FORWARDED.fullmatch(name)
+        if name in named or _ALWAYS_FORWARDED.fullmatch(name)
     }
 
 
 @contextmanager
 def applied(variables: Mapping[str, str]) -> Iterator[None]:
-    """Sets variables for one job of a sweep and not for the next."""
-    before, path = dict(os.environ), list(sys.path)
+    """Sets variables during the block, so that one job of a sweep has them and the next does not.
+
+    A PYTHONPATH among them also takes effect in this process.
+    """
+    previous_values = {name: os.environ.get(name) for name in variables}
+    previous_path = list(sys.path)
     os.environ.update(variables)
     sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     try:
         yield
     finally:
-        for name in variables.keys() - before.keys():
-            os.environ.pop(name, None)
-        os.environ.update({name: before[name] for name in variables.keys() & before.keys()})
-        sys.path[:] = path
+        for name, value in previous_values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        sys.path[:] = previous_path
 
 
-def enter(place: Place, interface: str | None) -> None:
-    """In a rank: torch's usual variables, and defaults for those that the user left unset."""
-    numbers = {
-        "RANK": place.rank,
-        "WORLD_SIZE": place.world_size,
-        "LOCAL_RANK": place.local_rank,
-        "LOCAL_WORLD_SIZE": place.devices,
-        "NODE_RANK": place.node,
-        "GROUP_RANK": place.node,
-        "MASTER_PORT": place.port,
-    }
+def set_rank_variables(place: Place, interface: str | None) -> None:
+    """Sets torch's usual variables in a rank, and defaults for those that the user left unset."""
     os.environ.update(
-        {name: str(number) for name, number in numbers.items()}, MASTER_ADDR=place.address
+        RANK=str(place.rank),
+        WORLD_SIZE=str(place.world_size),
+        LOCAL_RANK=str(place.local_rank),
+        LOCAL_WORLD_SIZE=str(place.devices),
+        NODE_RANK=str(place.node),
+        GROUP_RANK=str(place.node),
+        MASTER_ADDR=place.address,
+        MASTER_PORT=str(place.port),
     )
     os.environ.setdefault("OMP_NUM_THREADS", str(place.cores))
     if interface:

@@ -1,120 +1,147 @@
 """The cores and GPUs that fall to an agent's ranks."""
 
-import multiprocessing
 import os
 import socket
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.errors import Refused
-from trainer_app.launch.rollcall import Seat
+from trainer_app.launch import processes
+from trainer_app.launch.rendezvous.membership import NodeAssignment
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import Topology
 
+_NVIDIA_DEVICES = "nvidia[0-9]*"
+_GPU_DEVICES = (_NVIDIA_DEVICES, "kfd", "nvhost-gpu", "nvgpu", "dxg")
+
 
 def affinity() -> list[int]:
-    return (
-        sorted(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else list(range(os.cpu_count() or 1))
-    )
+    """Returns the cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def machine() -> str:
-    """The same in every container and namespace of one kernel."""
+    """Returns a name that is the same in every container and namespace of one kernel."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
 
 
 def cgroup_cores(
-    root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+    root: Path = Path("/sys/fs/cgroup"), cgroup_list: Path = Path("/proc/self/cgroup")
 ) -> float | None:
-    """The tightest CPU quota on this process's cgroup or one above it, in either version's files."""
+    """Returns the tightest CPU quota on this process's cgroup or one above it, in cores."""
+    if not cgroup_list.exists():
+        return None
     quotas = []
-    for line in own.read_text().splitlines() if own.exists() else []:
+    for line in cgroup_list.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for folder in (group := Path(path.lstrip("/")), *group.parents):
-            with suppress(OSError, ValueError):
-                quota, period = " ".join(
-                    (root / controllers / folder / name).read_text() for name in names
-                ).split()
-                quotas.append(int(quota) / int(period))
+        group = Path(path.lstrip("/"))
+        for folder in group, *group.parents:
+            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                quotas.append(_read_quota(root / controllers / folder, version_1=bool(controllers)))
     return min((quota for quota in quotas if quota > 0), default=None)
 
 
-def cores_per_rank(seat: Seat, ranks: int) -> int:
-    shares = [len(affinity()) / seat.agents_on_cpus]
+def _read_quota(folder: Path, version_1: bool) -> float:
+    if version_1:
+        quota = (folder / "cpu.cfs_quota_us").read_text()
+        period = (folder / "cpu.cfs_period_us").read_text()
+    else:
+        quota, period = (folder / "cpu.max").read_text().split()
+    return int(quota) / int(period)
+
+
+def cores_per_rank(assignment: NodeAssignment, ranks: int) -> int:
+    """Returns the cores for each of an agent's ranks, under the tightest limit that applies."""
+    agent_cores = [len(affinity()) / assignment.agents_on_cpus]
     if quota := cgroup_cores():
-        shares.append(quota / seat.agents_on_host)
-    if "SLURM_STEP_ID" in os.environ and os.environ.get("SLURM_CPUS_PER_TASK", "").isdecimal():
-        per_task = int(os.environ["SLURM_CPUS_PER_TASK"])
-        shares.append(per_task * _tasks_here() / seat.agents_on_host)
-    elif os.environ.get("SLURM_CPUS_ON_NODE", "").isdecimal():
-        shares.append(int(os.environ["SLURM_CPUS_ON_NODE"]) / seat.agents_on_host)
-    return max(1, int(min(shares) / ranks))
+        agent_cores.append(quota / assignment.agents_on_host)
+    allocated = _slurm_cores_on_node()
+    if allocated is not None:
+        agent_cores.append(allocated / assignment.agents_on_host)
+    return max(1, int(min(agent_cores) / ranks))
 
 
-def _tasks_here() -> int:
-    return len(os.environ.get("SLURM_GTIDS", "0").split(","))
+def _slurm_cores_on_node() -> int | None:
+    """Returns the cores that Slurm has given this step, or else this job, on this node."""
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if "SLURM_STEP_ID" in os.environ and per_task.isdecimal():
+        tasks_on_node = len(os.environ.get("SLURM_GTIDS", "0").split(","))
+        return int(per_task) * tasks_on_node
+    on_node = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if on_node.isdecimal():
+        return int(on_node)
+    return None
 
 
 def gpus_in_view() -> str:
-    """The same for processes of one host that see the same GPUs. Under Slurm's cgroups, each task's own is number 0."""
-    allowed = [
-        path.name for path in sorted(Path("/dev").glob("nvidia[0-9]*")) if os.access(path, os.R_OK)
-    ]
-    return " ".join([os.environ.get("CUDA_VISIBLE_DEVICES", "all"), *allowed])
+    """Returns a text that is the same for the processes of one host that see the same GPUs.
+
+    The variable alone does not tell: under Slurm's cgroups, each task's own GPU is number 0.
+    """
+    devices = sorted(Path("/dev").glob(_NVIDIA_DEVICES))
+    readable = [device.name for device in devices if os.access(device, os.R_OK)]
+    return " ".join([os.environ.get("CUDA_VISIBLE_DEVICES", "all"), *readable])
 
 
 def has_gpu_devices() -> bool:
-    """Whether the kernel offers any: NVIDIA's, AMD's, Tegra's or WSL's."""
-    return any(
-        any(Path("/dev").glob(name))
-        for name in ("nvidia[0-9]*", "kfd", "nvhost-gpu", "nvgpu", "dxg")
-    )
+    """Returns whether the kernel offers any GPU: NVIDIA's, AMD's, Tegra's or WSL's."""
+    return any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICES)
 
 
-def visible_gpus() -> int:
+def usable_gpus(trainer: TrainerConfig) -> int:
+    """Returns the number of GPUs that torch sees, or 0 if the config asks for the CPU."""
+    if trainer.accelerator == "cpu":
+        return 0
     if "torch" not in sys.modules and not has_gpu_devices():  # not worth the import
         return 0
     import torch
 
     if not (torch.version.cuda or torch.version.hip):
         return 0
-    # In a child: a process that has touched CUDA cannot fork ranks that use it.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(torch.cuda.device_count).result()
+    # A process that has touched CUDA cannot fork ranks that use it, so a child counts.
+    return processes.call_in_child(torch.cuda.device_count)
 
 
 def assign(
-    trainer: TrainerConfig, topology: Topology, seat: Seat, visible: int
+    trainer: TrainerConfig, topology: Topology, assignment: NodeAssignment, visible: int
 ) -> list[int | None]:
-    """For each rank of this agent, its GPU or None for the CPU."""
-    rehearsal, sharing = topology.launcher == "rehearsal", seat.agents_on_gpus
-    ranks = 1 if topology.per_rank else topology.devices or max(1, visible // sharing)
-    needed = ranks * sharing
-    too_few = visible < needed if rehearsal else visible == 0
-    if trainer.accelerator == "cpu" or (too_few and not trainer.wants_gpu):
-        return [None] * (1 if topology.per_rank else topology.devices or 1)
-    gpus = list(range(seat.gpu_turn * ranks, (seat.gpu_turn + 1) * ranks))
-    if isinstance(trainer.devices, list) and not rehearsal:
-        gpus = trainer.devices[seat.local : seat.local + ranks]
+    """Returns a GPU, or None for the CPU, for each rank of this agent."""
+    stated_ranks = 1 if topology.per_rank else topology.devices
+    ranks = stated_ranks or max(1, visible // assignment.agents_on_gpus)
+    needed = ranks * assignment.agents_on_gpus
+
+    # Unless the config insists on GPUs, a rehearsal does without them if there are too few, and
+    # a real job only if there are none.
+    is_rehearsal = topology.launcher == "rehearsal"
+    lacks_gpus = visible == 0 or (is_rehearsal and visible < needed)
+    if trainer.accelerator == "cpu" or (lacks_gpus and not trainer.wants_gpu):
+        return [None for _ in range(stated_ranks or 1)]
+
+    if isinstance(trainer.devices, list) and not is_rehearsal:
+        gpus = trainer.devices[assignment.local_index : assignment.local_index + ranks]
         needed = max(trainer.devices) + 1
+    else:
+        first_gpu = assignment.index_on_gpus * ranks
+        gpus = list(range(first_gpu, first_gpu + ranks))
     if visible < needed:
-        limited = os.environ.get("CUDA_VISIBLE_DEVICES")
-        why = f" (CUDA_VISIBLE_DEVICES={limited})" if limited is not None else ""
-        fewer = (
-            f"Use at most {visible} with trainer.devices, or"
-            if visible
-            else "Check the driver and torch's build, or"
-        )
-        raise Refused(
-            f"the job needs {count(needed, 'GPU')} on {socket.gethostname()}, which has {visible}{why}.\n"
-            f"{fewer} train on the CPU with trainer.accelerator=cpu."
-        )
+        raise _too_few_gpus(needed, visible)
     return list(gpus)
+
+
+def _too_few_gpus(needed: int, visible: int) -> Refused:
+    available = str(visible)
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        available += f" (CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']})"
+    fix = "Check the driver and torch's build"
+    if visible:
+        fix = f"Use at most {visible} with trainer.devices"
+    return Refused(
+        f"the job needs {count(needed, 'GPU')} on {socket.gethostname()}, which has {available}.\n"
+        f"{fix}, or train on the CPU with trainer.accelerator=cpu."
+    )

@@ -2,27 +2,33 @@
 
 import multiprocessing
 import os
-import signal
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from trainer_app.protocol import signals
 
+T = TypeVar("T")
+
 
 def fork(function: Callable[..., Any], *args: Any) -> BaseProcess:
-    """The child starts with the stop signals blocked, so that none reaches a handler that it inherited."""
+    """Calls a function in a forked child, and returns the child without waiting for it.
+
+    The child starts with the stop signals blocked, so that none reaches a handler that it
+    inherited.
+    """
     parent = os.getpid()
 
     def main() -> None:
         status = 1
         try:
             signals.die_with_parent()
-            if os.getppid() == parent:
+            if os.getppid() == parent:  # otherwise the parent died before that took effect
                 function(*args)
                 status = 0
         except BaseException:
@@ -36,18 +42,20 @@ def fork(function: Callable[..., Any], *args: Any) -> BaseProcess:
     return process
 
 
-def unblock_signals() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP)
+def call_in_child(function: Callable[[], T]) -> T:
+    """Returns a function's value from a forked child, which leaves this process untouched."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function).result()
 
 
 def end(process: BaseProcess) -> None:
     """Kills a child and all that it started."""
-    family = []
+    descendants = []
     if process.exitcode is None:
         with suppress(psutil.Error):
-            family = psutil.Process(process.pid).children(recursive=True)
+            descendants = psutil.Process(process.pid).children(recursive=True)
         process.kill()
-    for member in family:
+    for descendant in descendants:
         with suppress(psutil.Error):
-            member.kill()
+            descendant.kill()
     process.join()

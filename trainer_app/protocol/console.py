@@ -4,133 +4,162 @@ import shutil
 import sys
 import time
 from contextlib import suppress
-from typing import Any, TextIO
+from dataclasses import dataclass
+from typing import Literal, TextIO
 
 from trainer_app.config import secrets
-from trainer_app.protocol import codec
 from trainer_app.protocol.outcome import Outcome
 
-EVENT = "\x1etrainer_app "
-_LINE_EVERY = 10.0
-_PLAIN = str.maketrans("×·→", "x->")
+_SECONDS_BETWEEN_PROGRESS_LINES = 10.0
+_ERASE_LINE = "\r\x1b[K"
+_TO_ASCII = str.maketrans("×·→", "x->")
 
 
-def labelled(label: str, text: str) -> str:
-    """A warning or an error as it is shown: indented under its label, with secrets masked."""
+@dataclass(frozen=True)
+class Text:
+    """A line or a warning of ours, or a piece of what a rank wrote to one of its streams."""
+
+    kind: Literal["line", "warn", "stdout", "stderr"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state of the progress bar."""
+
+    step: int
+    total: int | None
+    text: str
+
+
+Event = Text | Progress
+
+
+def _labelled(label: str, text: str) -> str:
+    """Returns a warning or an error as it is shown: indented under its label, secrets masked."""
+    prefix = f"{label}: "
     masked: str = secrets.mask(text)
-    return f"{label}: " + masked.replace("\n", "\n" + " " * (len(label) + 2)) + "\n"
+    return prefix + masked.replace("\n", "\n" + " " * len(prefix)) + "\n"
 
 
 class Console:
-    """Events are `line`, `warn`, `stdout` and `stderr` with a text, and `progress` with step, total and text."""
+    """Writes events to a terminal, or to a file such as a log."""
 
     def __init__(self, out: TextIO | None = None, err: TextIO | None = None) -> None:
-        self.out, self.err = out or sys.stdout, err or out or sys.stderr
-        self._bar = False  # one is on the last line of the terminal
-        self._mid_line = False  # a rank's output is
-        self._first: tuple[float, int] | None = None
-        self._last_line = -_LINE_EVERY
+        """With only `out` given, warnings and errors go there too."""
+        self.out = out or sys.stdout
+        self.err = err or out or sys.stderr
+        self._bar_is_shown = False  # on the last line of the terminal
+        self._line_is_unfinished = False  # a rank's output has not ended with a newline
+        self._bar_start_step: int | None = None
+        self._bar_start_time = 0.0
+        self._last_progress_line = -_SECONDS_BETWEEN_PROGRESS_LINES
 
     def line(self, text: str) -> None:
-        self.show("line", text)
+        """Shows a line."""
+        self.show(Text("line", text))
 
     def warn(self, text: str) -> None:
-        self.show("warn", text)
+        """Shows a warning."""
+        self.show(Text("warn", text))
 
-    def show(self, kind: str, content: Any) -> None:
-        if kind == "progress":
-            self._progress(**content)
-            return
-        text = (
-            content + "\n"
-            if kind == "line"
-            else labelled("warning", content)
-            if kind == "warn"
-            else content
-        )
-        self._write(self.err if kind in ("warn", "stderr") else self.out, text)
-        self._mid_line = not text.endswith("\n")
+    def show(self, event: Event) -> None:
+        """Shows any event. Subclasses override it to drop events, or to pass them on."""
+        if isinstance(event, Progress):
+            self._show_progress(event)
+        else:
+            self._show_text(event)
 
     def conclude(self, outcome: Outcome) -> None:
+        """Shows an outcome's error and its closing lines."""
         if outcome.error and outcome.trace:
-            self.show("stderr", f"error: {secrets.mask(outcome.trace)}")
+            self.show(Text("stderr", f"error: {secrets.mask(outcome.trace)}"))
         elif outcome.error:
-            self.show("stderr", labelled("error", outcome.error))
+            self.show(Text("stderr", _labelled("error", outcome.error)))
         if outcome.text:
             self.line(outcome.text)
 
+    def _show_text(self, event: Text) -> None:
+        text = event.text
+        if event.kind == "line":
+            text += "\n"
+        elif event.kind == "warn":
+            text = _labelled("warning", text)
+        if event.kind in ("warn", "stderr"):
+            self._write(self.err, text)
+        else:
+            self._write(self.out, text)
+        self._line_is_unfinished = not text.endswith("\n")
+
     def _write(self, stream: TextIO, text: str) -> None:
+        """Writes in place of the progress bar, in characters that the stream can take."""
         with suppress(OSError):  # a closed terminal or a full log must not end the run
-            if self._bar:
-                self._bar = False
-                self.out.write("\r\x1b[K")
+            if self._bar_is_shown:
+                self._bar_is_shown = False
+                self.out.write(_ERASE_LINE)
                 self.out.flush()
             encoding = stream.encoding or "utf-8"
-            text = text if encoding.lower().startswith("utf") else text.translate(_PLAIN)
+            if not encoding.lower().startswith("utf"):
+                text = text.translate(_TO_ASCII)
             stream.write(text.encode(encoding, "replace").decode(encoding))
             stream.flush()
 
-    def _progress(self, step: int, total: int | None, text: str) -> None:
+    def _show_progress(self, progress: Progress) -> None:
         now = time.monotonic()
-        if self._first is None or step < self._first[1]:
-            self._first = now, step
+        if self._bar_start_step is None or progress.step < self._bar_start_step:
+            self._bar_start_step = progress.step
+            self._bar_start_time = now
         if not self.out.isatty():
-            if now - self._last_line >= _LINE_EVERY or step == total:
-                self._last_line = now
-                self.line(
-                    f"step {step:,}" + (f" of {total:,}" if total else "") + (text and f" · {text}")
-                )
-        elif not self._mid_line:
-            from tqdm import tqdm
+            self._show_progress_line(progress, now)
+        elif not self._line_is_unfinished:
+            self._draw_bar(progress, self._bar_start_step, now - self._bar_start_time)
 
-            shape = (
-                "step {n:,} of {total:,} |{bar:20}| {remaining} left"
-                if total
-                else "step {n:,} · {elapsed}"
-            )
-            meter = tqdm.format_meter(
-                step, total or 0, now - self._first[0], bar_format=shape, initial=self._first[1]
-            )
-            self._write(self.out, f"{meter} · {text}"[: shutil.get_terminal_size().columns - 1])
-            self._bar = True
+    def _show_progress_line(self, progress: Progress, now: float) -> None:
+        """Stands in for the bar in a file: writes a line now and then, and at the last step."""
+        is_due = now - self._last_progress_line >= _SECONDS_BETWEEN_PROGRESS_LINES
+        if not is_due and progress.step != progress.total:
+            return
+        self._last_progress_line = now
+        line = f"step {progress.step:,}"
+        if progress.total:
+            line += f" of {progress.total:,}"
+        if progress.text:
+            line += f" · {progress.text}"
+        self.line(line)
+
+    def _draw_bar(self, progress: Progress, start_step: int, elapsed: float) -> None:
+        from tqdm import tqdm
+
+        if progress.total:
+            bar_format = "step {n:,} of {total:,} |{bar:20}| {remaining} left"
+        else:
+            bar_format = "step {n:,} · {elapsed}"
+        meter = tqdm.format_meter(
+            progress.step, progress.total or 0, elapsed, bar_format=bar_format, initial=start_step
+        )
+        width = shutil.get_terminal_size().columns - 1
+        self._write(self.out, f"{meter} · {progress.text}"[:width])
+        self._bar_is_shown = True
 
 
 class Quiet(Console):
-    """For an agent other than the first, whose ranks speak in their logs."""
+    """Shows nothing, or only the final error. It suits every agent but the first.
+
+    The ranks of those agents speak in their logs.
+    """
 
     def __init__(self, errors: bool = False) -> None:
         super().__init__()
         self.errors = errors
 
-    def show(self, kind: str, content: Any) -> None:
-        pass
+    def mute(self) -> None:
+        """Leaves out the final error too."""
+        self.errors = False
+
+    def show(self, event: Event) -> None:
+        """Drops the event."""
 
     def conclude(self, outcome: Outcome) -> None:
+        """Shows the error without its traceback, if this console shows errors."""
         if self.errors and outcome.error:
-            self._write(self.err, labelled("error", outcome.error))
-
-
-class Relay(Console):
-    """Passes events to the process that started this node through ssh or srun."""
-
-    def show(self, kind: str, content: Any) -> None:
-        self._write(self.out, EVENT + codec.dumps([kind, content]) + "\n")
-
-    def conclude(self, outcome: Outcome) -> None:
-        self.show("outcome", outcome)
-
-
-class BriefRelay(Relay):
-    """For the other nodes, which pass on only their outcome. It is short, since srun splits long lines."""
-
-    def show(self, kind: str, content: Any) -> None:
-        pass
-
-    def conclude(self, outcome: Outcome) -> None:
-        brief = Outcome(
-            outcome.status,
-            outcome.error and outcome.error[:600],
-            outcome.cause,
-            signal=outcome.signal,
-        )
-        self._write(self.err, EVENT + codec.dumps(["outcome", brief]) + "\n")
+            self._write(self.err, _labelled("error", outcome.error))

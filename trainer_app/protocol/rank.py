@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trainer_app.config.schema import Config
 from trainer_app.protocol import messages
 from trainer_app.protocol.channel import Channel
+from trainer_app.protocol.console import Event, Progress, Text
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
 
 # Set-up, compiling, validation batches and saves may take this many times trainer.hang_timeout.
@@ -66,20 +67,20 @@ class Rank:
 
     def show(self, text: str) -> None:
         """Shows a line on the user's console."""
-        self._send("line", text)
+        self._send(Text("line", text))
 
     def warn(self, text: str) -> None:
         """Shows a warning on the user's console."""
-        self._send("warn", text)
+        self._send(Text("warn", text))
 
     def show_progress(self, step: int, total: int | None, text: str) -> None:
         """Moves the progress bar. `total` is None where the length is not known."""
-        self._send("progress", {"step": step, "total": total, "text": text})
+        self._send(Progress(step, total, text))
 
     def report(self, message: messages.Report) -> None:
         """Tells the supervisor something that is to outlast a crash of this process."""
-        self._send("report", message)
+        self._send(message)
 
-    def _send(self, kind: str, content: object) -> None:
+    def _send(self, message: Event | messages.Report) -> None:
         if self.place.rank == 0:
-            self._channel.send(kind=kind, content=content)
+            self._channel.send(message)

@@ -1,4 +1,7 @@
-"""The four short runs: on the layout, on one process, and on the layout again with a stop and a resume."""
+"""The four short runs of command=verify.
+
+They are on the layout, on one process, and on the layout again with a stop and then a resume.
+"""
 
 import signal
 from dataclasses import dataclass, replace
@@ -8,153 +11,197 @@ from typing import Any
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.launch.agent import Agent
-from trainer_app.launch.child import Entry
-from trainer_app.launch.facts import RunFacts
-from trainer_app.launch.preload import preloading
+from trainer_app.launch.ranks.entry import EntryFunction
+from trainer_app.launch.ranks.facts import RunFacts
+from trainer_app.launch.ranks.preload import preloading
 from trainer_app.plan.batch import ceil_div, fits_itself
-from trainer_app.protocol import codec, signals
+from trainer_app.protocol import signals
 from trainer_app.protocol.console import Quiet
-from trainer_app.protocol.messages import OutOfMemory, TrainTask
+from trainer_app.protocol.messages import FitStarted, OutOfMemory, TrainTask
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.verify.trace import Trace, VerifyTask
 
 STEPS = 4
-_DOING = {
-    "layout": "on the layout",
+_LATER_RUNS = {
     "reference": "on one process",
     "stopped": "up to the stop",
     "resumed": "after the resume",
 }
 
 
-def load_entry() -> Entry:
+def load_entry() -> EntryFunction:
+    """Imports and returns the function with which the ranks train and record."""
     with preloading():
         from trainer_app.verify import record
     return record.main
 
 
-def _changed(config: Config, **groups: dict[str, Any]) -> Config:
-    return parse(
-        config.raw | {name: config.raw[name] | changes for name, changes in groups.items()}
-    )
+@dataclass(frozen=True)
+class LayoutRun:
+    """What the later runs must know of the first one."""
+
+    global_batch_size: int
+    steps: int  # fewer than `STEPS` if the whole run is shorter
+    max_microbatch: int | None  # set if the microbatch had to shrink to fit in memory
 
 
-def _out_of_memory(outcome: Outcome) -> bool:
-    """The kernel's way of saying so is SIGKILL."""
-    if outcome.cause == "memory":
-        return isinstance(outcome.result, OutOfMemory) and not outcome.result.evaluating
-    return outcome.cause == "crash" and "SIGKILL" in (outcome.error or "")
-
-
-@dataclass
 class Runs:
-    """Every agent calls the same methods. Only the first may `read`."""
+    """Does the short runs, each of which leaves a trace in the scratch folder.
 
-    agent: Agent
-    scratch: Path  # node 0's
-    start: dict[str, str | None]  # the checkpoint or the initial weights that the user gave
-    fitted: int | None = None
+    Every agent calls the same methods, but only the first may `read`.
+    """
 
-    def __post_init__(self) -> None:
-        self.facts = RunFacts()
-        trainer = {
-            "max_time": None,
-            "enable_progress_bar": False,
-            "profiler": None,
-            "check_replicas": True,
-        }
-        self.config = _changed(
-            self.agent.config, logger={"kind": "csv"}, checkpoint={"monitor": None}, trainer=trainer
+    def __init__(self, agent: Agent, scratch: Path, start: TrainTask) -> None:
+        """`scratch` is on node 0. `start` has the user's checkpoint or initial weights, if any."""
+        self._agent = agent
+        self._scratch = scratch
+        self._start = start
+        self.config = _with_changes(
+            agent.config,
+            logger={"kind": "csv"},
+            checkpoint={"monitor": None},
+            trainer={
+                "max_time": None,
+                "enable_progress_bar": False,
+                "profiler": None,
+                "check_replicas": True,
+            },
         )
 
     def read(self, role: str) -> Trace:
-        return Trace.read(self.scratch / f"{role}.json")
+        """Returns the trace of one of the runs."""
+        return Trace.read(self._trace_path(role))
 
-    def _run(self, role: str, steps: int, config: Config, **where: Any) -> Outcome:
-        """What the ranks print is left out: it would be the plan of a run that never happens, four times."""
-        agent = self.agent
-        folder = self.scratch / ("stopped" if role == "resumed" else role)
-        if agent.first:
+    def layout(self) -> LayoutRun:
+        """Runs on the user's layout."""
+        outcome, max_microbatch = self._run_until_it_fits("layout", STEPS, self.config)
+        _require_finished("layout", outcome)
+
+        def summarize() -> LayoutRun:
+            trace = self.read("layout")
+            return LayoutRun(trace.size, len(trace.steps), max_microbatch)
+
+        return self._agent.rounds.share("the first run", summarize, as_type=LayoutRun)
+
+    def reference(self, layout: LayoutRun) -> bool:
+        """Runs on one process. Returns False if one device cannot hold a step, however cut."""
+        config = _with_changes(
+            self.config,
+            data={"global_batch_size": layout.global_batch_size, "per_device_batch_size": "auto"},
+            trainer={"accumulate_grad_batches": "auto"},
+        )
+        outcome, _ = self._run_until_it_fits("reference", layout.steps, config)
+        if _ran_out_of_memory(outcome):
+            return False
+        _require_finished("reference", outcome)
+        return True
+
+    def stop_and_resume(self, layout: LayoutRun) -> bool:
+        """Runs on the layout again, with a stop halfway and a resume.
+
+        Returns False if there is no step to stop after, or if the run ends by itself before the
+        stop, which the first one did not.
+        """
+        if layout.steps <= 1:
+            return False
+        stop_after = layout.steps // 2
+        task = replace(self._start, max_microbatch=layout.max_microbatch)
+        outcome = self._run("stopped", stop_after, self.config, task)
+        if outcome.status != "stopped" or self._was_stopped_by_user(stop_after):
+            _require_finished("stopped", outcome)
+            return False
+
+        checkpoint = self._folder("stopped") / "checkpoints" / "last.ckpt"
+        task = replace(task, checkpoint=str(checkpoint), same_run=True, init_from=None)
+        # The checkpoint is the one that this command has just written, in a folder of its own.
+        config = parse(self.config.raw | {"trust_checkpoint": True})
+        outcome = self._run("resumed", layout.steps - stop_after, config, task)
+        _require_finished("resumed", outcome)
+        return True
+
+    def _run_until_it_fits(
+        self, role: str, steps: int, config: Config
+    ) -> tuple[Outcome, int | None]:
+        """Runs, and halves the microbatch until it fits where the config leaves that to memory.
+
+        Returns the last outcome, and the limit on the microbatch that it ran with.
+        """
+        task = self._start
+        while True:
+            facts = RunFacts()
+            outcome = self._run(role, steps, config, task, facts)
+            if not (_ran_out_of_memory(outcome) and fits_itself(config)):
+                return outcome, task.max_microbatch
+            fit = self._share_fit(facts)
+            if fit is None or fit.microbatch_size == 1 or not fit.can_accumulate:
+                return outcome, task.max_microbatch
+            task = replace(task, max_microbatch=ceil_div(fit.microbatch_size, 2))
+
+    def _run(
+        self, role: str, steps: int, config: Config, task: TrainTask, facts: RunFacts | None = None
+    ) -> Outcome:
+        """Runs once, quietly: the ranks would print the plan of a run that never happens."""
+        folder = self._folder(role)
+        if self._agent.first:
             folder.mkdir(exist_ok=True)
-        task = VerifyTask(TrainTask(str(folder), **where), str(self.scratch), role, steps)
-        self.facts = RunFacts()
-        return agent.run(
+        verify_task = VerifyTask(replace(task, folder=str(folder)), str(self._scratch), role, steps)
+        return self._agent.ranks.run(
             load_entry(),
-            task,
-            config=config,
-            console=Quiet(),
-            facts=self.facts,
+            verify_task,
+            config,
+            Quiet(),
+            facts=facts,
             saves=role == "stopped",
             alone=role == "reference",
         )
 
-    def _require(self, role: str, outcome: Outcome) -> None:
-        if outcome.status == "stopped":
-            number = outcome.signal or signal.SIGTERM
-            raise Ended(
-                replace(
-                    outcome,
-                    signal=number,
-                    text=f"stopped by {signals.name(number)}, with no verdict",
-                )
-            )
-        if outcome.status != "finished":
-            raise Ended(
-                replace(outcome, text=f"verify could not train {_DOING[role]}" * (role != "layout"))
-            )
-
-    def _fitting(self, role: str, steps: int, config: Config) -> tuple[Outcome, int | None]:
-        """Halves the microbatch until it fits, where the config leaves it to memory."""
-        fitted = None
-        while True:
-            outcome = self._run(role, steps, config, max_microbatch=fitted, **self.start)
-            if not (_out_of_memory(outcome) and fits_itself(config)):
-                return outcome, fitted
-            fit = codec.convert(self.agent.share(lambda: self.facts), RunFacts).fit
-            if fit is None or fit.microbatch_size == 1 or not fit.can_accumulate:
-                return outcome, fitted
-            fitted = ceil_div(fit.microbatch_size, 2)
-
-    def layout(self) -> tuple[int, int]:
-        """Returns G, and the number of steps, which is less than `STEPS` in a shorter run."""
-        outcome, self.fitted = self._fitting("layout", STEPS, self.config)
-        self._require("layout", outcome)
-        size, steps = self.agent.share(
-            lambda: ((trace := self.read("layout")).size, len(trace.steps))
+    def _share_fit(self, facts: RunFacts) -> FitStarted | None:
+        return self._agent.rounds.share(
+            "the microbatch", lambda: facts.fit, as_type=FitStarted | None
         )
-        return size, steps
 
-    def reference(self, size: int, steps: int) -> bool:
-        """False if one device cannot hold it, however the step is cut."""
-        data = {"global_batch_size": size, "per_device_batch_size": "auto"}
-        config = _changed(self.config, data=data, trainer={"accumulate_grad_batches": "auto"})
-        outcome, _ = self._fitting("reference", steps, config)
-        if _out_of_memory(outcome):
-            return False
-        self._require("reference", outcome)
-        return True
+    def _was_stopped_by_user(self, stop_after: int) -> bool:
+        """Returns whether the stop came from outside, and was not the one that was planned."""
 
-    def stop_and_resume(self, stop: int, steps: int) -> bool:
-        """False if the run ended by itself before the stop, which the first one did not."""
-        outcome = self._run("stopped", stop, self.config, max_microbatch=self.fitted, **self.start)
-        if outcome.status != "stopped" or self.agent.share(lambda: self._is_cut_short(stop)):
-            self._require("stopped", outcome)
-            return False
-        where = {
-            "checkpoint": str(self.scratch / "stopped" / "checkpoints" / "last.ckpt"),
-            "same_run": True,
-        }
-        # The checkpoint is the one that this command has just written, in a folder of its own.
-        trusting = parse(self.config.raw | {"trust_checkpoint": True})
-        self._require(
-            "resumed",
-            self._run("resumed", steps - stop, trusting, max_microbatch=self.fitted, **where),
-        )
-        return True
+        def decide() -> bool:
+            if self._agent.stop_requests.number or not self._trace_path("stopped").exists():
+                return True
+            return len(self.read("stopped").steps) < stop_after
 
-    def _is_cut_short(self, stop: int) -> bool:
-        """Whether the stop was the user's, and not ours."""
-        began = (self.scratch / "stopped.json").exists()
-        return (
-            bool(self.agent.requests.number) or not began or len(self.read("stopped").steps) < stop
-        )
+        return self._agent.rounds.share("who stopped the run", decide)
+
+    def _folder(self, role: str) -> Path:
+        """Returns a run's folder. The resumed run goes on in that of the stopped one."""
+        if role == "resumed":
+            return self._scratch / "stopped"
+        return self._scratch / role
+
+    def _trace_path(self, role: str) -> Path:
+        return self._scratch / f"{role}.json"
+
+
+def _with_changes(config: Config, **sections: dict[str, Any]) -> Config:
+    """Returns the config with other values for some keys of the named sections."""
+    changed = {name: config.raw[name] | changes for name, changes in sections.items()}
+    return parse(config.raw | changed)
+
+
+def _ran_out_of_memory(outcome: Outcome) -> bool:
+    """Returns whether a training step ran out of memory, which the kernel says by SIGKILL."""
+    if isinstance(outcome.result, OutOfMemory):
+        return not outcome.result.evaluating
+    return outcome.cause == "crash" and "SIGKILL" in (outcome.error or "")
+
+
+def _require_finished(role: str, outcome: Outcome) -> None:
+    """Ends the command, with no verdict, unless the run has finished."""
+    if outcome.status == "finished":
+        return
+    if outcome.status == "stopped":
+        number = outcome.signal or signal.SIGTERM
+        text = f"stopped by {signals.name(number)}, with no verdict"
+        raise Ended(replace(outcome, signal=number, text=text))
+    text = ""  # a failure of the first run is one that training would have too
+    if role in _LATER_RUNS:
+        text = f"verify could not train {_LATER_RUNS[role]}"
+    raise Ended(replace(outcome, text=text))

@@ -1,147 +1,166 @@
 """What `command=verify` does, in order, and what it says."""
 
 import tempfile
-from contextlib import nullcontext
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
 
 from trainer_app.launch.agent import Agent
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import table
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.messages import TrainTask
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import advice, verdict
 from trainer_app.verify.runs import Runs
 from trainer_app.verify.trace import Trace
 from trainer_app.verify.verdict import Difference
 
-Rows = list[tuple[str, str]]
 
+def verify(agent: Agent, start: TrainTask) -> Outcome:
+    """Does the short runs on every agent, and returns the first agent's verdict on them."""
+    with ExitStack() as stack:
 
-def verify(agent: Agent, start: dict[str, str | None]) -> Outcome:
-    with (
-        tempfile.TemporaryDirectory(prefix="trainer_app-verify-")
-        if agent.first
-        else nullcontext("") as scratch
-    ):
-        runs = Runs(agent, Path(agent.share(lambda: scratch)), start)
-        size, steps = runs.layout()
+        def make_scratch() -> str:
+            return stack.enter_context(tempfile.TemporaryDirectory(prefix="trainer_app-verify-"))
+
+        scratch = Path(agent.rounds.share("the scratch folder", make_scratch))
+        runs = Runs(agent, scratch, start)
+        layout = runs.layout()
         if agent.first:
-            layout = runs.read("layout")
-            agent.console.line(table([("layout", layout.layout), ("batch", layout.split)]))
-        compared = runs.reference(size, steps)
-        resumed = steps > 1 and runs.stop_and_resume(steps // 2, steps)
-        return Outcome(**agent.share(lambda: asdict(_Judge(runs, compared, resumed).outcome())))
+            trace = runs.read("layout")
+            agent.console.line(table([("layout", trace.layout), ("batch", trace.split)]))
+        has_reference = runs.reference(layout)
+        has_resume = runs.stop_and_resume(layout)
+        return agent.rounds.share(
+            "the verdict",
+            lambda: _Judge(runs, has_reference, has_resume).conclude(agent.console),
+            as_type=Outcome,
+        )
 
 
 class _Judge:
-    def __init__(self, runs: Runs, compared: bool, resumed: bool) -> None:
-        self.runs, self.trainer, self.resumed = runs, runs.config.trainer, resumed
-        self.layout = layout = runs.read("layout")
-        self.reference = runs.read("reference") if compared else None
-        self.limit = verdict.tolerance(layout, self.trainer)
-        self.exact = not layout.on_gpu or self.trainer.deterministic is True
-        self.rows: Rows = []
-        self.faults: list[tuple[str, Difference]] = []
+    """Compares the traces of the runs, and collects the rows and the faults to show."""
 
-    def outcome(self) -> Outcome:
-        limit = 0 if self.exact else self.limit
-        if len(self.layout.steps) > 1 and (
-            found := verdict.of_repeat(self.layout, self.runs.read("stopped"), limit)
-        ):
-            # Nothing else can be told from runs that differ anyway.
-            self.faults.append(("two starts on this layout are not the same run", found))
-        else:
-            other_layout = self._layouts()
-            self._resume(limit)
-        if self.rows:
-            self.runs.agent.console.line(table(self.rows))
-        if self.faults:
-            return Outcome("failed", self._faults(), "error")
-        result = (
-            "the same run" if other_layout else "no fault found, but no other layout was compared"
-        )
+    def __init__(self, runs: Runs, has_reference: bool, has_resume: bool) -> None:
+        self._runs = runs
+        self._has_reference = has_reference
+        self._has_resume = has_resume
+        self._trainer = runs.config.trainer
+        self._layout = runs.read("layout")
+        self._tolerance = verdict.tolerance(self._layout, self._trainer)
+        # Whether two runs on the same layout must agree in every bit.
+        self._is_exact = not self._layout.on_gpu or self._trainer.deterministic is True
+        self._same_layout_tolerance = 0 if self._is_exact else self._tolerance
+        self._rows: list[tuple[str, str]] = []
+        self._faults: list[tuple[str, Difference]] = []
+
+    def conclude(self, console: Console) -> Outcome:
+        """Shows what was compared, and returns the verdict."""
+        compared_layouts = False
+        self._compare_repeat()
+        if not self._faults:  # nothing else can be told from runs that differ anyway
+            compared_layouts = self._compare_layouts()
+            self._compare_resume()
+        if self._rows:
+            console.line(table(self._rows))
+        if self._faults:
+            return Outcome("failed", self._describe_faults(), "error")
+        result = "no fault found, but no other layout was compared"
+        if compared_layouts:
+            result = "the same run"
         return Outcome("finished", text=table([("result", result)]))
 
-    def _layouts(self) -> bool:
-        """Whether there were two layouts to compare."""
-        layout, reference = self.layout, self.reference
-        if reference is None:
-            self.rows.append(
-                ("against", "not compared: one device cannot hold a step of this model")
-            )
-            return False
-        synced = layout.on_gpu and self.trainer.sync_batchnorm and layout.accumulation == 1
-        other = (layout.world, layout.accumulation) != (reference.world, reference.accumulation)
-        if other:
-            why = ", since the whole step does not fit in memory" * (reference.accumulation > 1)
-            self.rows.append(("against", f"one process · {reference.split}{why}"))
-        else:
-            advised = "Give trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches to compare one."
-            self.rows.append(
-                (
-                    "against",
-                    f"itself: this is one process, so no other layout is compared.\n{advised}",
-                )
-            )
-        if found := verdict.of_layouts(layout, reference, self.limit, synced):
-            self.faults.append(("this layout and one process are not the same run", found))
-            return other
-        self.rows += self._agreement(reference)
-        causes = [
-            c
-            for c in reference.causes
-            if c.kind != "manual" and not (synced and c.kind == "batch_norm")
-        ]
-        self.rows += [
-            ("limit", f"another layout may differ: {advice.explain(cause)}") for cause in causes
-        ]
-        return other
-
-    def _agreement(self, reference: Trace) -> Rows:
-        steps = self.layout.steps
-        samples = (
-            f"the same {sum(len(step.samples) for step in steps):,} in {count(len(steps), 'step')}"
-        )
-        gaps = " · ".join(
-            f"{name} {gap:.1e}"
-            for name, gap in verdict.largest_gaps(self.layout, reference).items()
-        )
-        rows = [("samples", f"{samples}, by index and content")]
-        rows.append(("gaps", f"{gaps} · tolerance {self.limit:.0e} for {self.layout.precision}"))
-        if skipped := sorted({step.step for step in (*steps, *reference.steps) if step.overflowed}):
-            rows.append(
-                ("skipped", f"the gradients overflowed, and are not compared, in steps {skipped}")
-            )
-        return rows
-
-    def _resume(self, limit: float) -> None:
-        if not self.resumed:
-            self.rows.append(("resume", "not compared: the run ends before it can be stopped"))
+    def _compare_repeat(self) -> None:
+        """Compares the first run with the steps before the stop, which repeat it."""
+        if len(self._layout.steps) <= 1:
             return
-        resumed = self.runs.read("resumed")
-        stop = resumed.steps[0].step - 1
-        if found := verdict.of_resume(self.layout, resumed, limit):
-            self.faults.append(
-                (f"a run that is resumed after step {stop:,} is not the same run", found)
-            )
-        else:
-            how = (
-                "bit for bit"
-                if self.exact
-                else "within the tolerance; trainer.deterministic=true compares the bits"
-            )
-            self.rows.append(
-                ("resume", f"stopped after step {stop:,} and resumed: the same, {how}")
-            )
+        repeat = self._runs.read("stopped")
+        if difference := verdict.of_repeat(self._layout, repeat, self._same_layout_tolerance):
+            self._faults.append(("two starts on this layout are not the same run", difference))
 
-    def _faults(self) -> str:
-        lines, said = [], set()
-        for title, found in self.faults:
-            lines += [
-                f"{title}. They first differ in step {found.step:,}:",
-                *(f"  {what}" for what in found.what),
-            ]
-            for cause in found.causes:
-                lines += [] if cause.kind in said else [f"Likely cause: {advice.explain(cause)}"]
-                said.add(cause.kind)
+    def _compare_layouts(self) -> bool:
+        """Compares the layout with one process, and returns whether those are two layouts."""
+        if not self._has_reference:
+            text = "not compared: one device cannot hold a step of this model"
+            self._rows.append(("against", text))
+            return False
+        layout = self._layout
+        reference = self._runs.read("reference")
+        differ = layout.world != reference.world or layout.accumulation != reference.accumulation
+        self._rows.append(("against", _describe_reference(reference, differ)))
+
+        syncs_batch_norm = (
+            layout.on_gpu and self._trainer.sync_batchnorm and layout.accumulation == 1
+        )
+        if difference := verdict.of_layouts(layout, reference, self._tolerance, syncs_batch_norm):
+            self._faults.append(("this layout and one process are not the same run", difference))
+        else:
+            self._add_agreement(reference)
+            self._add_limits(reference, syncs_batch_norm)
+        return differ
+
+    def _add_agreement(self, reference: Trace) -> None:
+        """Adds the rows that say how closely the layout and one process agree."""
+        steps = self._layout.steps
+        samples = sum(len(step.samples) for step in steps)
+        text = f"the same {samples:,} in {count(len(steps), 'step')}, by index and content"
+        self._rows.append(("samples", text))
+
+        largest_gaps = verdict.largest_gaps(self._layout, reference)
+        gaps = " · ".join(f"{name} {gap:.1e}" for name, gap in largest_gaps.items())
+        text = f"{gaps} · tolerance {self._tolerance:.0e} for {self._layout.precision}"
+        self._rows.append(("gaps", text))
+
+        skipped = {step.step for step in steps + reference.steps if step.overflowed}
+        if skipped:
+            text = f"the gradients overflowed, and are not compared, in steps {sorted(skipped)}"
+            self._rows.append(("skipped", text))
+
+    def _add_limits(self, reference: Trace, syncs_batch_norm: bool) -> None:
+        """Adds a row for each trait of the module that could make yet another layout differ."""
+        for cause in reference.causes:
+            if cause.kind == "manual" or (cause.kind == "batch_norm" and syncs_batch_norm):
+                continue
+            self._rows.append(("limit", f"another layout may differ: {advice.explain(cause)}"))
+
+    def _compare_resume(self) -> None:
+        if not self._has_resume:
+            self._rows.append(("resume", "not compared: the run ends before it can be stopped"))
+            return
+        resumed = self._runs.read("resumed")
+        stop = resumed.steps[0].step - 1
+        if difference := verdict.of_resume(self._layout, resumed, self._same_layout_tolerance):
+            title = f"a run that is resumed after step {stop:,} is not the same run"
+            self._faults.append((title, difference))
+            return
+        closeness = "within the tolerance; trainer.deterministic=true compares the bits"
+        if self._is_exact:
+            closeness = "bit for bit"
+        text = f"stopped after step {stop:,} and resumed: the same, {closeness}"
+        self._rows.append(("resume", text))
+
+    def _describe_faults(self) -> str:
+        """Returns the error. It explains each kind of cause only once."""
+        lines = []
+        explained = set()
+        for title, difference in self._faults:
+            lines.append(f"{title}. They first differ in step {difference.step:,}:")
+            lines += [f"  {detail}" for detail in difference.what]
+            for cause in difference.causes:
+                if cause.kind not in explained:
+                    explained.add(cause.kind)
+                    lines.append(f"Likely cause: {advice.explain(cause)}")
         return "\n".join(lines)
+
+
+def _describe_reference(reference: Trace, is_another_layout: bool) -> str:
+    if not is_another_layout:
+        return (
+            "itself: this is one process, so no other layout is compared.\n"
+            "Give trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches "
+            "to compare one."
+        )
+    text = f"one process · {reference.split}"
+    if reference.accumulation > 1:
+        text += ", since the whole step does not fit in memory"
+    return text

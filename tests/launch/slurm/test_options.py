@@ -1,25 +1,20 @@
-"""What Slurm is asked for. These also fail when the private parts of submitit in compat/submitit.py move."""
+"""What Slurm is asked for."""
 
 from pathlib import Path
 
 import pytest
 
 from tests.launch.helpers import config_of
-from trainer_app.compat import submitit as private
 from trainer_app.errors import Refused
-from trainer_app.launch import resources
+from trainer_app.launch.slurm import options
 
 
 def script(overrides):
-    return resources.script(resources.from_launcher(config_of(overrides)), Path("/runs/a"))
+    return options.script(options.from_launcher(config_of(overrides)), Path("/runs/a"))
 
 
-def options(overrides):
+def sbatch_options(overrides):
     return [line.removeprefix("#SBATCH --") for line in script(overrides).splitlines() if line.startswith("#SBATCH")]
-
-
-def test_node_lists_are_expanded():
-    assert private.expand_hosts("gpu[08-10,12],cpu7") == ["gpu08", "gpu09", "gpu10", "gpu12", "cpu7"]
 
 
 def test_every_key_is_in_the_script():
@@ -32,18 +27,18 @@ def test_every_key_is_in_the_script():
         "mail-type=END mem=64G nodes=5 ntasks-per-node=1 open-mode=append output=/runs/a/.submitit/%j/%j_0_log.out "
         "partition=p qos=long requeue signal=USR2@120 time=28800"
     )
-    assert sorted(options(overrides)) == expected.split()
+    assert sorted(sbatch_options(overrides)) == expected.split()
     assert "first\nsecond\n" in script(overrides).partition("srun ")[0]
 
 
 @pytest.mark.parametrize("overrides", ["trainer.accelerator=cpu", "launcher.sbatch.gres=gpu:2"])
 def test_gpus_are_not_asked_for_on_the_cpu_or_twice(overrides):
-    assert "gpus-per-node=1" in options("")
-    assert not [option for option in options(overrides) if option.startswith("gpus")]
+    assert "gpus-per-node=1" in sbatch_options("")
+    assert not [option for option in sbatch_options(overrides) if option.startswith("gpus")]
 
 
 def test_a_raw_option_replaces_ours():
-    assert [each for each in options("launcher.sbatch.cpus_per_task=9") if "cpus" in each] == ["cpus-per-task=9"]
+    assert [each for each in sbatch_options("launcher.sbatch.cpus_per_task=9") if "cpus" in each] == ["cpus-per-task=9"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,126 @@
+"""Decides what follows when the ranks of a training job have ended.
+
+It starts nothing and reads nothing, so every agent comes to the same decision from the same input.
+"""
+
+from dataclasses import dataclass, replace
+
+from trainer_app.config.schema import Config
+from trainer_app.plan.batch import ceil_div, fits_itself
+from trainer_app.protocol.messages import FitStarted, MicrobatchFound, OutOfMemory
+from trainer_app.protocol.outcome import Outcome
+
+_WAYS_TO_SAVE_MEMORY = (
+    "Use trainer.precision=bf16-mixed, activation checkpointing, "
+    "a smaller input or a smaller model."
+)
+
+
+@dataclass(frozen=True)
+class TrainAgain:
+    """Start the ranks again from the last checkpoint, with the policy's `max_microbatch`."""
+
+    message: str
+    failure: Outcome | None = None  # to be shown before the message
+
+
+@dataclass(frozen=True)
+class SearchMicrobatch:
+    """Look for the largest microbatch that fits, and give the outcome to `after_search`."""
+
+    message: str
+    too_large: int
+    failure: Outcome  # that led to the search
+
+
+@dataclass(frozen=True)
+class End:
+    """End the job with this outcome."""
+
+    outcome: Outcome
+
+
+class RestartPolicy:
+    """Counts a job's restarts, and narrows its microbatch when memory runs out.
+
+    A smaller microbatch gives the same run, so trying one does not count as a restart.
+    """
+
+    def __init__(self, config: Config, max_microbatch: int | None) -> None:
+        """`max_microbatch` is what an earlier job of the run has found to fit, if one had to."""
+        self.max_microbatch = max_microbatch
+        self._config = config
+        self._restarts = 0
+
+    def after_training(
+        self, outcome: Outcome, fit: FitStarted | None, stop_requested: bool
+    ) -> TrainAgain | SearchMicrobatch | End:
+        """Returns what to do next. `fit` is None if no start has come as far as fitting."""
+        if isinstance(outcome.result, OutOfMemory):
+            return self._after_out_of_memory(outcome, outcome.result, fit)
+        max_restarts = self._config.launcher.max_restarts
+        if not outcome.retryable or stop_requested or self._restarts >= max_restarts:
+            return End(outcome)
+        self._restarts += 1
+        message = f"restarting from the last checkpoint ({self._restarts} of {max_restarts})"
+        return TrainAgain(message, failure=outcome)
+
+    def after_search(
+        self, search: SearchMicrobatch, outcome: Outcome, seconds: float
+    ) -> TrainAgain | End:
+        """Returns what to do after a search, which ended with `outcome` and took `seconds`."""
+        if not isinstance(outcome.result, MicrobatchFound):
+            return End(outcome)
+        if outcome.result.size == 0:
+            return _give_up(search.failure, f"Not even one sample fits. {_WAYS_TO_SAVE_MEMORY}")
+        self.max_microbatch = outcome.result.size
+        return TrainAgain(f"{self.max_microbatch} fit (found in {seconds:.1f} s); starting again")
+
+    def _after_out_of_memory(
+        self, failure: Outcome, where: OutOfMemory, fit: FitStarted | None
+    ) -> TrainAgain | SearchMicrobatch | End:
+        data = self._config.data
+        evaluation_follows_microbatch = data.eval_batch_size == "auto" and bool(data.datasets)
+        if where.evaluating and not evaluation_follows_microbatch:
+            return _give_up(failure, "Lower data.eval_batch_size.")
+        if fit is None:
+            return _give_up(failure, f"The model itself does not fit. {_WAYS_TO_SAVE_MEMORY}")
+        if advice := self._why_microbatch_cannot_shrink(fit):
+            return _give_up(failure, advice)
+
+        size = fit.microbatch_size
+        # Early on, the size may be far too large. Later, it was nearly small enough.
+        is_early = where.step <= fit.first_step + 1
+        if is_early and self.max_microbatch is None:
+            message = (
+                f"out of memory with {size} samples per device: "
+                "looking for the largest microbatch that fits"
+            )
+            return SearchMicrobatch(message, too_large=size, failure=failure)
+        self.max_microbatch = ceil_div(size, 2)
+        return TrainAgain(
+            f"out of memory after step {where.step:,} with {size} samples per device: "
+            f"restarting from the last checkpoint with at most {self.max_microbatch}, "
+            "which is the same run"
+        )
+
+    def _why_microbatch_cannot_shrink(self, fit: FitStarted) -> str | None:
+        """Returns advice for the user, or None if a smaller microbatch can be tried."""
+        if fit.microbatch_size <= 1:
+            return f"Not even one sample fits. {_WAYS_TO_SAVE_MEMORY}"
+        if not fit.can_accumulate:
+            return (
+                "Manual optimization cannot accumulate, so add devices or lower the batch. "
+                f"Or: {_WAYS_TO_SAVE_MEMORY}"
+            )
+        if not fits_itself(self._config):
+            return (
+                "Set data.per_device_batch_size and trainer.accumulate_grad_batches to auto; "
+                "the run stays the same."
+            )
+        return None
+
+
+def _give_up(failure: Outcome, advice: str) -> End:
+    """Ends the job for lack of memory, with advice in place of the traceback."""
+    return End(replace(failure, error=f"out of memory: {failure.error}\n{advice}", trace=None))

@@ -1,0 +1,65 @@
+"""Decides where a training job starts: from scratch, from given weights, or from a checkpoint."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from trainer_app.commands.claim import existing_file
+from trainer_app.commands.job import Job
+from trainer_app.config.schema import Config
+from trainer_app.errors import Failed, Refused
+from trainer_app.protocol.console import Console
+from trainer_app.protocol.messages import TrainTask
+from trainer_app.runs import checkpoints, start
+from trainer_app.runs.folder import RunFolder
+
+
+def next_task(job: Job, folder: RunFolder, process_id: str, console: Console) -> TrainTask:
+    """Returns the task for the next start of the ranks. Call it on node 0.
+
+    The folder's own checkpoint comes before ckpt_path, so that the same command goes on with a run
+    that it has branched off. `process_id` names this process across its restarts of the ranks.
+    """
+    config = job.config
+    if displacement := folder.displacement():
+        raise Failed(displacement)
+    start.check_checkpoints_exist(config, folder)
+    job_id = start.job_identity(folder, os.environ, process_id)
+    task = TrainTask(
+        folder=str(folder.path), folder_descriptor=folder.descriptor, sweep=job.sweep, job_id=job_id
+    )
+    if not checkpoints.candidates(folder.checkpoints):
+        return with_given_start(task, config)
+
+    if start.names_new_checkpoint(config, folder):
+        checkpoint = _checkpoint_to_rewind_to(config, folder)
+    else:
+        checkpoint = start.newest(folder, console.warn) or Path()
+    return replace(
+        task,
+        checkpoint=str(folder.path / "checkpoints" / checkpoint.name),
+        same_run=True,
+        trusted=start.was_saved_by(job_id, checkpoint, folder),
+    )
+
+
+def with_given_start(task: TrainTask, config: Config) -> TrainTask:
+    """Returns the task with the checkpoint or the initial weights that the user gave, if any."""
+    return replace(
+        task,
+        checkpoint=existing_file("ckpt_path", config.ckpt_path),
+        init_from=existing_file("init_from", config.init_from),
+    )
+
+
+def _checkpoint_to_rewind_to(config: Config, folder: RunFolder) -> Path:
+    """Returns ckpt_path, which must be a whole checkpoint of the run that is in the folder."""
+    checkpoint = Path(existing_file("ckpt_path", config.ckpt_path) or "")
+    if not start.is_rewind(config, folder):
+        raise Refused(
+            f"{folder.path} already holds a run.\n"
+            "Give ckpt_path a new run_dir, or leave it out to continue."
+        )
+    if not checkpoints.is_whole(checkpoint):
+        raise Refused(f"ckpt_path={config.ckpt_path} is damaged.\nGive another checkpoint.")
+    return checkpoint

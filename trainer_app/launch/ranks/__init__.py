@@ -1,0 +1,1 @@
+"""How an agent starts its ranks, watches them and ends them."""

@@ -1,0 +1,208 @@
+"""One rank as its agent sees it: its output, its heartbeat and its end."""
+
+import codecs
+import functools
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Literal, TextIO, cast
+
+from trainer_app.config import secrets
+from trainer_app.launch.ranks.entry import RankDescription, describe_rank
+from trainer_app.launch.ranks.facts import RunFacts
+from trainer_app.launch.ranks.process_starters import ProcessStarter
+from trainer_app.launch.rendezvous.messages import ENDED, SUSPENDED, Position
+from trainer_app.protocol import signals
+from trainer_app.protocol.channel import READ_SIZE
+from trainer_app.protocol.console import Console, Event, Progress, Text
+from trainer_app.protocol.heartbeat import Phase
+from trainer_app.protocol.outcome import Outcome
+
+_ACTIVITIES = {
+    Phase.CONNECTING: "connecting to the other ranks",
+    Phase.STARTING: "setting up",
+    Phase.LOADING: "loading data",
+    Phase.FORWARD: "in training_step",
+    Phase.BACKWARD: "in the backward pass",
+    Phase.UPDATING: "in the optimizer step or a hook",
+    Phase.EVALUATING: "evaluating",
+    Phase.GATHERING: "collecting the scores",
+    Phase.AGREEING: "between steps",
+    Phase.SAVING: "saving",
+    Phase.ENDING: "ending",
+}
+_DRAIN_TIMEOUT = 1.0
+
+
+class _OutputStream:
+    """A rank's stdout or stderr. A character may be split between two reads."""
+
+    def __init__(self, kind: Literal["stdout", "stderr"], descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._kind = kind
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self) -> Text | None:
+        """Returns the next piece of output, or None at its end."""
+        data = os.read(self.descriptor, READ_SIZE)
+        if not data:
+            return None
+        return Text(self._kind, self._decoder.decode(data))
+
+
+class RankHandle:
+    """Starts a rank, copies what it says to its log, and finds out how it ended.
+
+    Rank 0 also speaks on the console, and its reports go into the facts.
+    """
+
+    def __init__(
+        self,
+        starter: ProcessStarter,
+        description: RankDescription,
+        console: Console,
+        log_folder: Path | None,
+        facts: RunFacts,
+    ) -> None:
+        self.outcome: Outcome | None = None
+        self._name = describe_rank(description.place)
+        self._is_rank_zero = description.place.rank == 0
+        self._console = console
+        self._facts = facts
+        self._log_file = _open_log(log_folder, description.place.rank)
+        self._log = Console(self._log_file)
+        self._failure_is_logged = False
+        self._process = starter.start(description)
+        self.heartbeat = self._process.heartbeat
+        self._open_streams = [
+            _OutputStream("stdout", self._process.stdout),
+            _OutputStream("stderr", self._process.stderr),
+        ]
+
+    def readers(self) -> dict[int, Callable[[], None]]:
+        """Returns each descriptor that is still open, with what to call when it is readable."""
+        readers: dict[int, Callable[[], None]] = {
+            stream.descriptor: functools.partial(self._read_output, stream)
+            for stream in self._open_streams
+        }
+        if self._process.channel.open:
+            readers[self._process.channel.fileno()] = self._read_messages
+        return readers
+
+    def check_alive(self) -> None:
+        """Records a crash if the process has ended without sending an outcome."""
+        if self.outcome is not None:
+            return
+        status = self._process.exit_status()
+        if status is None:
+            return
+        self._drain()
+        if self.outcome is None:
+            self._record(Outcome("failed", self._describe_crash(status), "crash"))
+
+    def position(self) -> Position:
+        """Returns how far the rank has come. A suspended process is behind any other."""
+        if self.outcome:
+            return ENDED
+        if self._process.is_suspended():
+            return SUSPENDED
+        return [self.heartbeat.microbatches, self.heartbeat.phase]
+
+    def blame(self) -> None:
+        """Records that this is the rank that the job waits for, with its Python stack."""
+        phase = Phase(self.heartbeat.phase)
+        fix = "If it is only slow, raise trainer.hang_timeout."
+        if phase == Phase.CONNECTING:
+            fix = (
+                "Open the ports between the nodes, or set launcher.interface; "
+                "command=doctor checks both."
+            )
+        error = (
+            f"{self._name} is stuck {_ACTIVITIES[phase]} after step {self.heartbeat.step:,}: "
+            f"no progress for {self.heartbeat.silence:.0f} s.\n{fix}"
+        )
+        trace = f"{error}\n"
+        if self._process.is_suspended():
+            trace += "Its process is stopped.\n"
+        trace += self._process.python_stack()
+        self._record(Outcome("failed", error, "hang", trace))
+
+    def end(self) -> None:
+        """Kills the rank, reads the last that it sent, and closes its files."""
+        self.check_alive()
+        self._process.kill()
+        self._drain()
+        self._process.close()
+        with suppress(OSError):
+            self._log_file.close()
+        if self._is_rank_zero:
+            self._facts.record_position(self.heartbeat)
+
+    def _read_output(self, stream: _OutputStream) -> None:
+        if output := stream.read():
+            self._show(output)
+        else:
+            self._open_streams.remove(stream)
+
+    def _read_messages(self) -> None:
+        channel = self._process.channel
+        for message in channel.receive():
+            match message:
+                case Outcome():
+                    self._record(message)
+                case Text() | Progress():
+                    self._show(message)
+                case _:
+                    self._facts.record(message)
+        if channel.unreadable:  # its outcome can no longer arrive, so the job would wait for ever
+            error = f"{self._name} sent a message that cannot be read: {channel.unreadable}."
+            self._record(Outcome("failed", error, "error"))
+
+    def _drain(self) -> None:
+        """Reads what the rank has already sent."""
+        deadline = time.monotonic() + _DRAIN_TIMEOUT
+        while time.monotonic() < deadline:
+            readers = self.readers()
+            ready = cast(list[int], wait(list(readers), 0))
+            if not ready:
+                return
+            for descriptor in ready:
+                readers[descriptor]()
+
+    def _show(self, event: Event) -> None:
+        if isinstance(event, Text):
+            event = replace(event, text=secrets.mask(event.text))
+        self._log.show(event)
+        if self._is_rank_zero:
+            self._console.show(event)
+
+    def _record(self, outcome: Outcome) -> None:
+        """Keeps the outcome. A failure is logged at once: we may not live to end the rank."""
+        self.outcome = replace(
+            outcome,
+            error=secrets.mask(outcome.error),
+            trace=secrets.mask(outcome.trace),
+            text=secrets.mask(outcome.text),
+        )
+        if outcome.error and not self._failure_is_logged:
+            self._failure_is_logged = True
+            self._log.conclude(self.outcome)
+
+    def _describe_crash(self, status: int) -> str:
+        if status >= 0:
+            return f"{self._name} exited with status {status}.\nSee its log for why."
+        hint = "See its log for why."
+        if -status == signal.SIGKILL:
+            hint = "The kernel does that when the machine runs out of memory."
+        return f"{self._name} was killed by {signals.name(-status)}.\n{hint}"
+
+
+def _open_log(folder: Path | None, rank: int) -> TextIO:
+    if folder is None:
+        return open(os.devnull, "a", encoding="utf-8")
+    return open(folder / f"rank-{rank}.log", "a", encoding="utf-8")

@@ -1,0 +1,125 @@
+"""Starts a rank from its description. Nothing else knows what kind of process a rank runs in."""
+
+import os
+import socket
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+import psutil
+
+from trainer_app.launch import processes
+from trainer_app.launch.ranks import entry
+from trainer_app.launch.ranks.entry import Descriptors, RankDescription
+from trainer_app.protocol.channel import READ_SIZE, Channel
+from trainer_app.protocol.console import Event
+from trainer_app.protocol.heartbeat import Heartbeat
+from trainer_app.protocol.messages import Report
+from trainer_app.protocol.outcome import Outcome
+
+FromRank = Event | Report | Outcome
+
+_MIN_CONNECT_TIMEOUT = 30.0  # the least time allowed for forming the process group
+_STACK_TIMEOUT = 0.5
+
+
+class RankProcess(ABC):
+    """A rank that has been started, as its agent holds it."""
+
+    heartbeat: Heartbeat
+    channel: Channel  # delivers `FromRank`
+    stdout: int  # the descriptors from which its output is read
+    stderr: int
+
+    @abstractmethod
+    def exit_status(self) -> int | None:
+        """Returns None while it runs, and minus the signal's number if one has killed it."""
+
+    @abstractmethod
+    def is_suspended(self) -> bool:
+        """Returns whether a signal such as SIGSTOP holds it."""
+
+    @abstractmethod
+    def python_stack(self) -> str:
+        """Returns the stack of its main thread, or an empty text if it does not answer."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Ends it and all that it started. What it has sent can still be read."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Closes the channel and the descriptors."""
+
+
+class ProcessStarter(ABC):
+    """A way of starting ranks."""
+
+    @abstractmethod
+    def start(self, description: RankDescription) -> RankProcess:
+        """Starts a rank, and returns without waiting for it."""
+
+
+class ForkStarter(ProcessStarter):
+    """Forks ranks from the agent, so that they share what it has imported and start at once.
+
+    The agent must never have touched CUDA.
+    """
+
+    def start(self, description: RankDescription) -> RankProcess:
+        """Forks a rank."""
+        return _ForkedRank(description)
+
+
+class _ForkedRank(RankProcess):
+    def __init__(self, description: RankDescription) -> None:
+        connect_timeout = max(description.config.launcher.timeout, _MIN_CONNECT_TIMEOUT)
+        self.heartbeat = Heartbeat.shared(connect_timeout)
+        agent_socket, rank_socket = socket.socketpair()
+        self.channel = Channel(agent_socket, FromRank)
+        self.stdout, rank_stdout = os.pipe()
+        self.stderr, rank_stderr = os.pipe()
+        self._stack, rank_stack = os.pipe()
+        rank_stdin = _open_stdin(description.place.rank)
+
+        descriptors = Descriptors(rank_stdin, rank_stdout, rank_stderr, rank_stack)
+        self._process = processes.fork(
+            entry.main, description, self.heartbeat, Channel(rank_socket), descriptors
+        )
+        rank_socket.close()
+        for descriptor in rank_stdin, rank_stdout, rank_stderr, rank_stack:
+            os.close(descriptor)
+
+    def exit_status(self) -> int | None:
+        return self._process.exitcode
+
+    def is_suspended(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def python_stack(self) -> str:
+        stack = b""
+        with suppress(psutil.Error):
+            psutil.Process(self._process.pid).send_signal(entry.DUMP_STACK_SIGNAL)
+            while wait([self._stack], _STACK_TIMEOUT):
+                data = os.read(self._stack, READ_SIZE)
+                if not data:
+                    break
+                stack += data
+        return stack.decode(errors="replace")
+
+    def kill(self) -> None:
+        processes.end(self._process)
+
+    def close(self) -> None:
+        for descriptor in self.stdout, self.stderr, self._stack:
+            os.close(descriptor)
+        self.channel.close()
+
+
+def _open_stdin(rank: int) -> int:
+    """Returns the terminal for rank 0, so that a debugger works there, and otherwise /dev/null."""
+    if rank == 0 and os.isatty(0):
+        return os.dup(0)
+    return os.open(os.devnull, os.O_RDONLY)

@@ -1,0 +1,1 @@
+"""How the agents of a job find each other, and stay in step through one server."""

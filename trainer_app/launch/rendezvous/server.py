@@ -1,0 +1,295 @@
+"""The rendezvous server: a small process beside agent 0, to which every agent stays connected.
+
+It holds the roll call, and then relays. Each agent sends and gets a fixed number of messages per
+round, so the traffic grows with the number of agents and no faster.
+"""
+
+import math
+import selectors
+import socket
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from trainer_app.errors import Refused
+from trainer_app.launch.rendezvous import membership, network
+from trainer_app.launch.rendezvous.hangs import MAX_SILENCE, HangDetector
+from trainer_app.launch.rendezvous.membership import JoinRequest
+from trainer_app.launch.rendezvous.messages import (
+    Blame,
+    Greeting,
+    Halt,
+    JobEnded,
+    Quit,
+    RankStatus,
+    Reply,
+    RoundKind,
+    RoundValue,
+    StatusHeard,
+    Stop,
+    ToAgent,
+    ToServer,
+    Waiting,
+    lost,
+)
+from trainer_app.protocol import codec
+from trainer_app.protocol.channel import Channel
+from trainer_app.protocol.outcome import Outcome, worst
+
+_TICK = 0.2
+# The longest wait for an agent that is importing, checking a checkpoint or ending its ranks.
+_ROUND_TIMEOUT = 1800.0
+_FIRST_NOTICE = 2.0  # seconds until the agents are told who is missing
+_NOTICE_INTERVAL = 30.0
+
+
+class RendezvousServer:
+    """Serves one job, from its roll call to its end."""
+
+    def __init__(
+        self, listener: socket.socket, token: str, timeout: float, same_versions: bool = True
+    ) -> None:
+        """`timeout` is for the roll call. With `same_versions`, the packages must be alike."""
+        self._listener = listener
+        self._token = token
+        self._timeout = timeout
+        self._same_versions = same_versions
+        self._selector = selectors.DefaultSelector()
+        self._deadline = time.monotonic() + timeout  # of the roll call, and later of a round
+        self._ending: Outcome | None = None  # what everyone is told, latecomers too
+
+        # The roll call.
+        self._joined: dict[int, JoinRequest] = {}
+        self._members: dict[Channel, int] = {}  # the index of each joined agent that is connected
+        self._arrivals = 0  # agents that have asked to join, refused ones included
+        self._expected_arrivals = 0
+        self._all_joined = False
+        self._next_notice = time.monotonic() + _FIRST_NOTICE
+
+        # The present round.
+        self._parts: dict[int, RoundValue] = {}
+        self._relayed: set[type] = set()  # which of `Stop` and `Halt` all have heard
+        self._hangs = HangDetector()
+
+    def serve(self, job_deadline: float = math.inf) -> None:
+        """Returns once the job has ended, and all who were still to come have been told why."""
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        while not self._is_finished():
+            for key, _ in self._selector.select(_TICK):
+                if isinstance(key.fileobj, Channel):
+                    self._read(key.fileobj)
+                else:
+                    self._accept()
+            self._deadline = min(self._deadline, job_deadline)
+            self._check_clock()
+
+    def _is_finished(self) -> bool:
+        if not self._ending:
+            return False
+        return self._arrivals >= self._expected_arrivals or time.monotonic() > self._deadline
+
+    # Connections.
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            connection, _ = self._listener.accept()
+            connection.settimeout(MAX_SILENCE)
+            network.enable_keepalive(connection)
+            channel = Channel(connection, ToServer)
+            channel.send(Greeting(self._token))
+            self._selector.register(channel, selectors.EVENT_READ)
+
+    def _read(self, channel: Channel) -> None:
+        for message in channel.receive():
+            if channel in self._members:
+                self._handle(channel, message)
+            elif isinstance(message, JoinRequest) and 0 <= message.index < message.count:
+                self._admit(channel, message)
+        if not channel.open:
+            self._disconnect(channel)
+
+    def _disconnect(self, channel: Channel) -> None:
+        self._selector.unregister(channel)
+        channel.close()
+        if channel in self._members:
+            index = self._members.pop(channel)
+            self._end(lost(str(self._joined[index])))
+
+    def _broadcast(self, message: ToAgent) -> None:
+        for channel in self._members:
+            channel.send(message)
+
+    def _end(self, outcome: Outcome) -> None:
+        """Ends the job for all. The first reason stands."""
+        if not self._ending:
+            self._ending = outcome
+            self._broadcast(JobEnded(outcome))
+
+    # The roll call.
+
+    def _admit(self, channel: Channel, request: JoinRequest) -> None:
+        self._arrivals += 1
+        self._expected_arrivals = min(request.count, self._expected_arrivals or request.count)
+        if self._ending:
+            channel.send(JobEnded(self._ending))
+            return
+        try:
+            membership.check(request, self._joined, self._same_versions)
+        except Refused as error:
+            self._turn_away(channel, error)
+            return
+        server_address = network.plain(channel.socket.getsockname()[0])
+        self._joined[request.index] = replace(request, server_address=server_address)
+        self._members[channel] = request.index
+        if len(self._joined) == request.count:
+            self._assign_places()
+
+    def _turn_away(self, channel: Channel, error: Refused) -> None:
+        if self._all_joined:  # a stray does not end a job that is under way
+            text = f"another job is running at this address and port.\n{error}"
+            channel.send(JobEnded(Outcome("refused", text)))
+        else:
+            self._end(Outcome.of(error))
+            channel.send(JobEnded(Outcome.of(error)))
+
+    def _assign_places(self) -> None:
+        requests = [self._joined[index] for index in sorted(self._joined)]
+        try:
+            assignments = membership.assign(requests)
+        except Refused as error:
+            self._end(Outcome.of(error))
+            return
+        self._reply(assignments)
+        self._all_joined = True
+
+    # Rounds.
+
+    def _handle(self, channel: Channel, message: ToServer) -> None:
+        index = self._members[channel]
+        match message:
+            case RoundValue():
+                self._add_part(index, message)
+            case RankStatus():
+                channel.send(StatusHeard())
+                self._hangs.record(index, message, time.monotonic())
+            case Stop() | Halt():
+                self._relay_once(message)
+            case Quit():
+                self._end(message.outcome)
+
+    def _relay_once(self, message: Stop | Halt) -> None:
+        if type(message) in self._relayed:
+            return
+        self._relayed.add(type(message))
+        if isinstance(message, Halt):
+            self._deadline = time.monotonic() + _ROUND_TIMEOUT
+        self._broadcast(message)
+
+    def _add_part(self, index: int, part: RoundValue) -> None:
+        self._parts[index] = part
+        opener, opening = next(iter(self._parts.items()))
+        if (part.kind, part.tag) != (opening.kind, opening.tag):
+            self._end(self._out_of_step(opener, index))
+        if self._ending:
+            return
+        if part.kind == "done":  # the others may train for any time yet, so no deadline starts
+            self._hangs.record_done(index)
+        elif len(self._parts) == 1:
+            self._deadline = time.monotonic() + _ROUND_TIMEOUT
+        if len(self._parts) == len(self._joined):
+            values = [self._parts[agent].value for agent in sorted(self._parts)]
+            self._finish_round(part.kind, values)
+
+    def _out_of_step(self, *indices: int) -> Outcome:
+        """Returns the failure for agents that have come to different rounds."""
+        places = [
+            f"{self._joined[index]} is at {self._parts[index].kind}({self._parts[index].tag!r})"
+            for index in sorted(indices)
+        ]
+        error = f"the nodes are out of step: {', but '.join(places)}."
+        fix = "Install the same version of trainer-app on each."
+        return Outcome("failed", f"{error}\n{fix}", "error")
+
+    def _finish_round(self, kind: RoundKind, values: list[Any]) -> None:
+        match kind:
+            case "share":
+                self._reply_to_all(values[0])
+            case "collect":
+                self._reply([values] + [[] for _ in values[1:]])
+            case "maximum":
+                self._reply_to_all(max(values))
+            case "done":
+                self._reply_to_all(worst(codec.convert(value, Outcome) for value in values))
+            case "agree":
+                self._require_same_devices(values)
+
+    def _require_same_devices(self, descriptions: list[str]) -> None:
+        for index, description in enumerate(descriptions):
+            if description != descriptions[0]:
+                error = (
+                    f"{self._joined[0]} has {descriptions[0]}, "
+                    f"but {self._joined[index]} has {description}.\n"
+                    "Set trainer.accelerator and trainer.devices."
+                )
+                self._end(Outcome("refused", error))
+                return
+        self._reply_to_all(None)
+
+    def _reply_to_all(self, value: Any) -> None:
+        self._reply([value for _ in self._joined])
+
+    def _reply(self, values: list[Any]) -> None:
+        """Sends each agent the value at its index, and makes ready for the next round."""
+        self._parts.clear()
+        self._relayed.clear()
+        self._hangs.clear()
+        self._deadline = math.inf
+        for channel, index in self._members.items():
+            channel.send(Reply(values[index]))
+
+    # Time limits.
+
+    def _check_clock(self) -> None:
+        if self._ending or not self._joined:
+            return
+        now = time.monotonic()
+        if self._all_joined:
+            self._check_for_hang(now)
+            self._check_round_deadline(now)
+        else:
+            self._check_roll_call_deadline(now)
+
+    def _check_roll_call_deadline(self, now: float) -> None:
+        if now > self._deadline:
+            missing = membership.describe_missing(self._joined)
+            error = (
+                f"{missing} did not join within {self._timeout:g} s.\n"
+                "Start it with the same command, check that it can reach node 0's port, "
+                "or raise launcher.timeout."
+            )
+            self._end(Outcome("failed", error, "lost"))
+        elif now > self._next_notice:
+            self._next_notice = now + _NOTICE_INTERVAL
+            missing = membership.describe_missing(self._joined)
+            seconds_left = self._deadline - now
+            self._broadcast(Waiting(f"waiting for {missing}, for up to {seconds_left:.0f} s more"))
+
+    def _check_round_deadline(self, now: float) -> None:
+        if now > self._deadline:
+            late = next(index for index in self._joined if index not in self._parts)
+            self._end(lost(str(self._joined[late]), "does not answer"))
+
+    def _check_for_hang(self, now: float) -> None:
+        if Halt in self._relayed:
+            return
+        hang = self._hangs.find(len(self._joined), now)
+        if hang is None:
+            return
+        if hang.frozen:
+            self._end(lost(str(self._joined[hang.agent]), "is frozen"))
+            return
+        for channel, index in self._members.items():
+            if index == hang.agent:
+                channel.send(Blame())
+        self._hangs.clear()

@@ -1,0 +1,1 @@
+"""How a job is submitted to Slurm through submitit, followed and requeued."""

@@ -1,0 +1,134 @@
+"""The far side of `remote`: what an agent does that ssh or srun has started.
+
+It gets its orders as one message on standard input, so no value passes through a shell or shows
+in `ps`. The input then stays open as a lifeline: signals come through it, and its end means that
+the starting process is gone. The agent answers with messages on standard output and error.
+"""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+from trainer_app.errors import Refused
+from trainer_app.launch import processes
+from trainer_app.plan.topology import Topology
+from trainer_app.protocol.channel import FrameReader, frame
+from trainer_app.protocol.console import Console, Event
+from trainer_app.protocol.outcome import Outcome
+
+FLAG = "--agent"
+_MAX_SSH_SILENCE = 60.0  # seconds without a message, after which the connection counts as lost
+_BRIEF_ERROR_LENGTH = 600
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a remote agent is told."""
+
+    job: dict[str, Any]
+    topology: Topology
+    env: dict[str, str]
+    grace: float  # seconds that it gets to save, once the lifeline is lost
+    index: int | None = None  # None under srun, whose tasks all read the same input
+
+
+@dataclass(frozen=True)
+class ForwardedSignal:
+    """The starting process has received this signal."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class KeepAlive:
+    """The starting process is still there."""
+
+
+FromAgent = Event | Outcome
+
+
+@contextmanager
+def taking_orders() -> Iterator[tuple[dict[str, Any], Topology]]:
+    """Yields the job and this agent's topology, and watches the lifeline during the block."""
+    stdin = os.fdopen(os.dup(0), "rb", buffering=0)  # a buffer would swallow the next messages
+    orders = _read_orders(stdin)
+    os.environ.update(orders.env)
+    if orders.index is None:
+        index = int(os.environ["SLURM_PROCID"])
+        max_silence = None
+    else:
+        index = orders.index
+        max_silence = _MAX_SSH_SILENCE
+    watcher = processes.fork(_watch_lifeline, stdin, os.getpid(), max_silence, orders.grace)
+    try:
+        yield orders.job, replace(orders.topology, index=index)
+    finally:
+        processes.end(watcher)
+
+
+def _read_orders(stdin: IO[bytes]) -> Orders:
+    match FrameReader(Orders).feed(stdin.readline()):
+        case [Orders() as orders]:
+            return orders
+    raise Refused(
+        f"{FLAG} got no orders that it can read.\n"
+        "Install the same version of trainer-app on each node."
+    )
+
+
+def _watch_lifeline(stdin: IO[bytes], agent: int, max_silence: float | None, grace: float) -> None:
+    """Passes signals on to the agent. Once the lifeline is lost, stops it and later kills it."""
+    os.close(1)  # or ssh and srun would wait for this process to close them
+    os.close(2)
+    reader = FrameReader(ForwardedSignal | KeepAlive)
+    while True:
+        readable, _, _ = select.select([stdin], [], [], max_silence)
+        if not readable:
+            break
+        line = stdin.readline()
+        if not line:
+            break
+        for message in reader.feed(line):
+            if isinstance(message, ForwardedSignal):
+                os.kill(agent, message.number)
+    os.kill(agent, signal.SIGTERM)
+    time.sleep(grace)
+    os.kill(agent, signal.SIGKILL)
+
+
+def console_for(topology: Topology) -> Console:
+    """Returns the console through which a remote agent speaks to the process that started it."""
+    if topology.index == 0:
+        return _Relay()
+    return _BriefRelay()
+
+
+class _Relay(Console):
+    """Passes the first agent's events and its outcome on, through standard output."""
+
+    def show(self, event: Event) -> None:
+        self._write(self.out, frame(event))
+
+    def conclude(self, outcome: Outcome) -> None:
+        self._write(self.out, frame(outcome))
+
+
+class _BriefRelay(Console):
+    """Passes on only another agent's outcome, through standard error.
+
+    The outcome is cut short, because srun splits long lines and mixes those of its tasks.
+    """
+
+    def show(self, event: Event) -> None:
+        pass
+
+    def conclude(self, outcome: Outcome) -> None:
+        brief = Outcome(outcome.status, cause=outcome.cause, signal=outcome.signal)
+        if outcome.error:
+            brief.error = outcome.error[:_BRIEF_ERROR_LENGTH]
+        self._write(self.err, frame(brief))
