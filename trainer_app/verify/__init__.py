@@ -1,1 +1,1 @@
-"""command=verify: whether a layout trains the same run as one process does, and if not, why."""
+"""command=verify: checks that a layout trains the same run as one process, and says why if not."""

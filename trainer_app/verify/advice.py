@@ -1,25 +1,29 @@
-"""Each cause in words, with its fix."""
+"""Explains to the user each cause of a difference between two runs, and how to fix it."""
 
 from trainer_app.verify.trace import Cause
 
-_SEEDED = (
+_SEEDING_FIX = (
     "Draw from torch, numpy.random or random, which are seeded, and keep no generator of your own."
 )
-_WORDS = {
+# By `Cause.kind`. A pair of braces stands for `Cause.where`.
+_EXPLANATIONS = {
     "batch_norm": (
         "BatchNorm{} normalizes over a microbatch, whose size depends on the layout.\n"
         "Use GroupNorm or LayerNorm; or on GPUs, trainer.sync_batchnorm=true with no accumulation."
     ),
     "dropout": (
-        "dropout{} draws other masks on another layout. Such runs are equally good, but not equal.\n"
+        "dropout{} draws other masks on another layout. "
+        "Such runs are equally good, but not equal.\n"
         "Set its rate to 0 to verify the rest."
     ),
     "random_step": (
-        "training_step draws random numbers, which are seeded by microbatch and so differ between layouts.\n"
+        "training_step draws random numbers, "
+        "which are seeded by microbatch and so differ between layouts.\n"
         "Draw them in the data set's __getitem__, where they follow the sample."
     ),
     "random_collate": (
-        "the collate function draws random numbers, which depend on how a step is cut into microbatches.\n"
+        "the collate function draws random numbers, "
+        "which depend on how a step is cut into microbatches.\n"
         "Draw them in the data set's __getitem__, where they follow the sample."
     ),
     "summed": (
@@ -27,16 +31,19 @@ _WORDS = {
         'Return the mean over the batch from training_step, as with reduction="mean".'
     ),
     "token_mean": (
-        "a token mean without its weight: the loss is a mean over a count that varies between samples.\n"
+        "a token mean without its weight: "
+        "the loss is a mean over a count that varies between samples.\n"
         'Return {{"loss": mean, "weight": count}} from training_step.'
     ),
     "mixing": (
-        "a loss that mixes samples: one sample's loss depends on the others in its microbatch, as in a contrastive\n"
-        "loss, a statistic of the batch or unmasked padding. Remove that, or keep the microbatch the same size."
+        "a loss that mixes samples: "
+        "one sample's loss depends on the others in its microbatch, as in a contrastive\n"
+        "loss, a statistic of the batch or unmasked padding. "
+        "Remove that, or keep the microbatch the same size."
     ),
-    "unseeded_step": "randomness outside our seeds, in the training step{}.\n" + _SEEDED,
-    "unseeded_data": "randomness outside our seeds, in the data{}.\n" + _SEEDED,
-    "unseeded_start": "randomness outside our seeds, in the initial weights.\n" + _SEEDED,
+    "unseeded_step": "randomness outside our seeds, in the training step{}.\n" + _SEEDING_FIX,
+    "unseeded_data": "randomness outside our seeds, in the data{}.\n" + _SEEDING_FIX,
+    "unseeded_start": "randomness outside our seeds, in the initial weights.\n" + _SEEDING_FIX,
     "moving_state": (
         "the loss depends on state that changes with every microbatch{}.\n"
         "Change it once a step, in on_train_batch_end, or derive it from self.global_step."
@@ -47,7 +54,8 @@ _WORDS = {
     ),
     "unsaved_state": (
         "state that is kept outside the checkpoint{}.\n"
-        "Hold it in an attribute as plain data, or keep it with on_save_checkpoint and on_load_checkpoint."
+        "Hold it in an attribute as plain data, "
+        "or keep it with on_save_checkpoint and on_load_checkpoint."
     ),
     "own_order": (
         "the iterable{} shards itself, so its order depends on the ranks and the workers.\n"
@@ -55,10 +63,17 @@ _WORDS = {
     ),
     "order": (
         "the data{} has another length or order on this layout.\n"
-        "Give every rank the whole data set and a sampler that ignores the ranks: sharing it out is done for you."
+        "Give every rank the whole data set and a sampler that ignores the ranks: "
+        "sharing it out is done for you."
     ),
-    "rate": "the learning rate depends on the layout.\nDo not scale it by the ranks: the global batch is the same.",
-    "manual": "manual optimization gets no weighting by tokens, and its loss is not examined.\nReturn a plain mean.",
+    "rate": (
+        "the learning rate depends on the layout.\n"
+        "Do not scale it by the ranks: the global batch is the same."
+    ),
+    "manual": (
+        "manual optimization gets no weighting by tokens, and its loss is not examined.\n"
+        "Return a plain mean."
+    ),
     "unknown": (
         "none that the experiments know.\n"
         "Look for code that reads the rank, the world size or the size of a microbatch. "
@@ -68,4 +83,8 @@ _WORDS = {
 
 
 def explain(cause: Cause) -> str:
-    return _WORDS[cause.kind].format(f" ({cause.where})" if cause.where else "")
+    """Returns the cause in words, with its fix on the last line."""
+    where = ""
+    if cause.where:
+        where = f" ({cause.where})"
+    return _EXPLANATIONS[cause.kind].format(where)

@@ -1,17 +1,14 @@
-"""A rank's part in `command=verify`: the real training, watched for a few steps.
-
-The first run stores its gradients and weights. Each later run measures its own against them after every step, and then
-takes the first run's weights. So every step is compared from the same weights, and rounding never compounds.
-"""
+"""A rank's part in `command=verify`: runs the real training for a few steps, and records them."""
 
 import signal
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 
-from trainer_app.errors import Failed
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
@@ -19,198 +16,197 @@ from trainer_app.training import fit, summary
 from trainer_app.training.assembly import Training
 from trainer_app.training.checkpoint.save import CheckpointCallback
 from trainer_app.training.session import open_session
+from trainer_app.training.step.closure_loss import WeightedLoss
 from trainer_app.verify import attributes, experiments, gaps
+from trainer_app.verify.first_run import FirstRunTensors, trained_parameters
 from trainer_app.verify.gaps import Tensors
-from trainer_app.verify.tap import SampleTap
+from trainer_app.verify.samples import SampleRecorder
 from trainer_app.verify.trace import StepTrace, Trace, VerifyTask
-
-
-class Recorder(pl.Callback):
-    trace: Trace
-
-    def __init__(self, training: Training, scratch: Path, role: str, steps: int) -> None:
-        self.training, session = training, training.session
-        self.session, self.scratch, self.role, self.left = session, scratch, role, steps
-        self.first, self.tap = session.group.rank == 0, SampleTap()
-        training.loaders.add_listener(self.tap.attach)
-        self._gradients: Tensors = {}
-        self._before: Tensors = {}
-        self._manual_losses: list[tuple[torch.Tensor, float]] = []
-
-    def _state(self) -> tuple[Tensors, Tensors]:
-        """The trained parameters, and the buffers that a checkpoint holds."""
-        module = self.session.project.module
-        saved = module.state_dict().keys()
-        return (
-            {name: each.detach() for name, each in module.named_parameters() if each.requires_grad},
-            {name: each for name, each in module.named_buffers() if name in saved},
-        )
-
-    def _exchange(self, name: str, **content: Tensors) -> dict[str, Tensors]:
-        """The first run stores its content and gets nothing. A later one gets the first run's, if it came that far."""
-        path = self.scratch / f"{name}.pt"
-        if self.role != "layout":
-            return (
-                dict(torch.load(path, "cpu", weights_only=True, mmap=True)) if path.exists() else {}
-            )
-        try:
-            torch.save(content, path)
-        except (OSError, RuntimeError) as error:
-            raise Failed(
-                f"cannot write {path}: {error}\nSet TMPDIR to a folder with room for the weights."
-            ) from None
-        return {}
-
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        """Drops a ModelCheckpoint of the user's, or of the module's, which may point into a real run."""
-        callbacks: list[pl.Callback] = vars(trainer)["callbacks"]
-        kept = [
-            each
-            for each in callbacks
-            if isinstance(each, CheckpointCallback) or not isinstance(each, pl.callbacks.Checkpoint)
-        ]
-        vars(trainer)["callbacks"] = kept
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        steps, place = self.training.loaders.steps(), self.session.rank.place
-        batch = steps.batch
-        self.trace = Trace(
-            summary.layout(self.session.rank, self.session.group.device),
-            batch.describe(),
-            batch.size,
-            batch.world,
-            batch.accumulation,
-            batch.micro,
-            str(trainer.precision),
-            on_gpu=place.gpu is not None,
-            data=steps.source.key,
-            own_order=steps.order_depends_on_layout,
-        )
-        if self.first and self.role != "resumed":
-            own = gaps.sketches(dict(pl_module.named_parameters()))
-            if theirs := self._exchange("initial", weights=own):
-                self.trace.initial = gaps.between(own, theirs["weights"], share=0)
-
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self._gradients, self._manual_losses = {}, []
-        if self.left == 1 and self.role == "stopped":
-            self.session.rank.heartbeat.signal = signal.SIGTERM
-        if self.first:
-            self._attributes = attributes.digests(
-                attributes.find(pl_module, self.session.project.callbacks.values())
-            )
-            self._rates = [
-                float(group.get("lr") or 0)
-                for each in trainer.optimizers
-                for group in each.param_groups
-            ]
-            if self.role != "layout":
-                self._before = {
-                    name: each.to("cpu", copy=True) for name, each in self._state()[0].items()
-                }
-
-    def on_before_backward(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
-    ) -> None:
-        if not pl_module.automatic_optimization:  # the loss is already scaled by this rank's share
-            self._manual_losses.append((loss.detach(), 1.0))
-
-    def on_before_optimizer_step(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
-    ) -> None:
-        """Before clipping. An optimizer that runs the step several times is judged by the first."""
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        # Lightning leaves the unscaling to a fused optimizer.
-        scale = scaler.get_scale() if scaler and optimizer.defaults.get("fused") else 1
-        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        for name, each in pl_module.named_parameters() if self.first else ():
-            if id(each) in stepped and each.grad is not None and name not in self._gradients:
-                self._gradients[name] = gaps.flat(each.grad) / scale
-
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        session = self.session
-        session.rank.mark(Phase.GATHERING, slow=True)
-        losses = (
-            self.training.executor.weighted_losses
-            if pl_module.automatic_optimization
-            else self._manual_losses
-        )
-        ranks = session.group.gather(
-            (self.tap.samples, [(float(loss), weight) for loss, weight in losses])
-        )
-        if self.first:
-            self._note(
-                [sample for samples, _ in ranks for sample in samples],
-                [x for _, own in ranks for x in own],
-            )
-        if self.role != "layout" and session.group.world_size > 1:
-            for parameter in self._state()[0].values():
-                session.group.broadcast_tensor(parameter)
-        self.left -= 1
-        if self.left == 0 and self.role == "reference":
-            self.trace.causes = experiments.causes(self.training)
-        if self.first:
-            self.trace.write(self.scratch / f"{self.role}.json")
-        session.group.barrier("verify's trace")
-        if self.left == 0 and self.role != "stopped":
-            raise Ended(Outcome("finished"))
-
-    def _note(self, samples: list[list[str]], losses: list[tuple[float, float]]) -> None:
-        total = sum(weight for _, weight in losses) or 1
-        step = StepTrace(
-            self.training.position.step,
-            sorted(samples),
-            loss=sum(loss * weight for loss, weight in losses) / total,
-            loss_size=sum(abs(loss) * weight for loss, weight in losses) / total,
-            rates=self._rates,
-            attributes=self._attributes,
-            overflowed=not all(each.sum().isfinite() for each in self._gradients.values()),
-        )
-        self.trace.steps.append(step)
-        weights, buffers = self._state()
-        sketches = gaps.sketches(self._gradients)
-        if not (
-            theirs := self._exchange(
-                f"step-{step.step}", gradients=sketches, weights=weights, buffers=buffers
-            )
-        ):
-            return
-        step.gradients = gaps.between(sketches, theirs["gradients"])
-        step.buffers = gaps.between(
-            gaps.sketches(buffers), gaps.sketches(theirs["buffers"]), share=0
-        )
-        stored = theirs["weights"] | theirs["buffers"]
-        step.unequal = [
-            name for name, own in (weights | buffers).items() if not _equal(own, stored.get(name))
-        ]
-        unequal = set(step.unequal)
-        if unequal:
-            step.weights = gaps.of_updates(
-                weights, theirs["weights"], self._before, self._gradients
-            )
-        for name, own in weights.items():
-            if name in unequal and name in stored and stored[name].shape == own.shape:
-                own.copy_(stored[name])
-
-
-def _equal(own: torch.Tensor, other: torch.Tensor | None) -> bool:
-    if other is None or (own.shape, own.dtype) != (other.shape, other.dtype):
-        return False
-    own, other = own.cpu().to_dense(), other.to_dense()
-    return own.equal(other) or bool(
-        own.isnan().any() and torch.allclose(own, other, rtol=0, atol=0, equal_nan=True)
-    )
 
 
 def main(rank: Rank, task: VerifyTask) -> Outcome:
     """Trains for a few steps, and writes their trace."""
 
     def make_recorder(training: Training) -> Recorder:
-        return Recorder(training, Path(task.scratch), task.role, task.steps)
+        return Recorder(training, task)
 
+    may_save = task.role == "stopped"
     with open_session(rank) as session:
-        return fit.train(session, task.train, task.role == "stopped", [make_recorder])
+        return fit.train(session, task.train, may_save, [make_recorder])
+
+
+@dataclass
+class _CurrentStep:
+    """What the hooks have seen of the step that is running. All but the losses are rank 0's."""
+
+    manual_losses: list[WeightedLoss] = field(default_factory=list)
+    attribute_digests: dict[str, str] = field(default_factory=dict)
+    learning_rates: list[float] = field(default_factory=list)
+    weights_before: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)
+
+
+class Recorder(pl.Callback):
+    """Writes the trace of a run after each step, and ends the run after the task's last step."""
+
+    def __init__(self, training: Training, task: VerifyTask) -> None:
+        self._training = training
+        self._rank = training.session.rank
+        self._group = training.session.group
+        self._project = training.session.project
+        self._role = task.role
+        self._is_first_run = task.role == "layout"
+        self._steps_left = task.steps
+        self._trace_path = Path(task.scratch) / f"{task.role}.json"
+        self._first_run = FirstRunTensors(Path(task.scratch), self._project.module)
+        self._current = _CurrentStep()
+        self._sample_recorder = SampleRecorder()
+        training.loaders.add_listener(self._sample_recorder.attach)
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Drops a ModelCheckpoint of the user's or the module's: it may point into a real run."""
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        kept = [callback for callback in callbacks if not _is_users_checkpoint(callback)]
+        trainer.callbacks = kept  # type: ignore[attr-defined]
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Stores or compares the initial weights, which a resumed run does not have."""
+        if self._group.rank != 0 or self._role == "resumed":
+            return
+        if self._is_first_run:
+            self._first_run.save_initial_weights()
+        else:
+            self._trace.initial = self._first_run.initial_gaps()
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Notes the state that the step starts from, and asks for the stop if it is due."""
+        self._current = _CurrentStep()
+        if self._role == "stopped" and self._steps_left == 1:
+            self._rank.heartbeat.signal = signal.SIGTERM
+        if self._group.rank != 0:
+            return
+        state = attributes.find(pl_module, self._project.callbacks.values())
+        self._current.attribute_digests = attributes.digests(state)
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                self._current.learning_rates.append(float(group.get("lr") or 0))
+        if not self._is_first_run:
+            for name, parameter in trained_parameters(pl_module).items():
+                self._current.weights_before[name] = parameter.to("cpu", copy=True)
+
+    def on_before_backward(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
+    ) -> None:
+        """Notes a loss of manual optimization, which is already scaled by this rank's share."""
+        if not pl_module.automatic_optimization:
+            self._current.manual_losses.append((loss.detach(), 1.0))
+
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
+    ) -> None:
+        """Notes the gradients, before clipping.
+
+        An optimizer that runs the step several times is judged by the first.
+        """
+        if self._group.rank != 0:
+            return
+        scale = _remaining_gradient_scale(trainer, optimizer)
+        optimized_ids = set()
+        for group in optimizer.param_groups:
+            optimized_ids.update(id(parameter) for parameter in group["params"])
+        gradients = self._current.gradients
+        for name, parameter in pl_module.named_parameters():
+            if id(parameter) not in optimized_ids or parameter.grad is None:
+                continue
+            if name not in gradients:
+                gradients[name] = gaps.flatten(parameter.grad) / scale
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Adds the step to the trace, and goes on from the first run's weights."""
+        self._rank.mark(Phase.GATHERING, slow=True)
+        samples, losses = self._gather_samples_and_losses()
+        if self._group.rank == 0:
+            self._record_step(samples, losses)
+        if not self._is_first_run and self._group.world_size > 1:
+            for parameter in trained_parameters(pl_module).values():
+                self._group.broadcast_tensor(parameter)
+
+        self._steps_left -= 1
+        is_last_step = self._steps_left == 0
+        if is_last_step and self._role == "reference":
+            self._trace.causes = experiments.find_causes(self._training)
+        if self._group.rank == 0:
+            self._trace.write(self._trace_path)
+        self._group.barrier("verify's trace")
+        if is_last_step and self._role != "stopped":  # which ends as any stopped run does
+            raise Ended(Outcome("finished"))
+
+    @cached_property
+    def _trace(self) -> Trace:
+        """The trace so far. It is made on first use, once the training data has been built."""
+        steps = self._training.loaders.steps()
+        return Trace(
+            layout=summary.layout(self._rank, self._group.device),
+            split=steps.batch.describe(),
+            size=steps.batch.size,
+            world=steps.batch.world,
+            accumulation=steps.batch.accumulation,
+            micro=steps.batch.micro,
+            precision=str(self._training.trainer.precision),
+            on_gpu=self._group.device.is_accelerator,
+            data=steps.source.key,
+            own_order=steps.order_depends_on_layout,
+        )
+
+    def _gather_samples_and_losses(self) -> tuple[list[list[str]], list[tuple[float, float]]]:
+        """Returns, on rank 0, all ranks' samples of the step, and their losses with weights."""
+        weighted_losses = self._current.manual_losses
+        if self._project.module.automatic_optimization:
+            weighted_losses = self._training.executor.weighted_losses
+        local_losses = [(float(loss), weight) for loss, weight in weighted_losses]
+        gathered = self._group.gather((self._sample_recorder.samples, local_losses))
+        samples = []
+        losses = []
+        for rank_samples, rank_losses in gathered:
+            samples += rank_samples
+            losses += rank_losses
+        return samples, losses
+
+    def _record_step(self, samples: list[list[str]], losses: list[tuple[float, float]]) -> None:
+        gradients = self._current.gradients
+        total_weight = sum(weight for _, weight in losses) or 1
+        step = StepTrace(
+            step=self._training.position.step,
+            samples=sorted(samples),
+            loss=sum(loss * weight for loss, weight in losses) / total_weight,
+            loss_size=sum(abs(loss) * weight for loss, weight in losses) / total_weight,
+            rates=self._current.learning_rates,
+            attributes=self._current.attribute_digests,
+            overflowed=not all(gradient.sum().isfinite() for gradient in gradients.values()),
+        )
+        if self._is_first_run:
+            self._first_run.save_step(step.step, gradients)
+        else:
+            self._first_run.compare_and_align(step, gradients, self._current.weights_before)
+        self._trace.steps.append(step)
+
+
+def _is_users_checkpoint(callback: pl.Callback) -> bool:
+    if isinstance(callback, CheckpointCallback):
+        return False
+    return isinstance(callback, pl.callbacks.Checkpoint)
+
+
+def _remaining_gradient_scale(trainer: pl.Trainer, optimizer: Any) -> float:
+    """Returns the gradient scaler's factor if it is still in the gradients, and otherwise 1.
+
+    Lightning leaves the unscaling to a fused optimizer.
+    """
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler and optimizer.defaults.get("fused"):
+        return float(scaler.get_scale())
+    return 1.0

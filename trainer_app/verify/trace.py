@@ -1,12 +1,16 @@
-"""What a short run leaves to be judged. It is plain data, so that an agent can read it."""
+"""The task of one short run, and the trace that it leaves to be judged.
+
+Both are plain data, so that an agent can handle them without torch.
+"""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from trainer_app.protocol.messages import TrainTask
 
-RANDOM = " (a random generator)"  # ends the name of an attribute that is one
+GENERATOR_SUFFIX = " (a random generator)"  # ends the name of an attribute that is one
 
 
 @dataclass(frozen=True)
@@ -21,53 +25,68 @@ class VerifyTask:
 
 @dataclass
 class Cause:
+    """A likely reason why two runs differ. `advice.py` lists the kinds."""
+
     kind: str
     where: str = ""  # the layer, attribute or data set, where one is known
 
 
 @dataclass
 class StepTrace:
-    """A gap is a relative distance from the first run's tensor of that name. It is 0 where they are equal."""
+    """What one optimizer step did.
+
+    A gap is the relative distance of a tensor from the first run's tensor of the same name. It is
+    0 where they are equal. The first run itself has no gaps.
+    """
 
     step: int
-    samples: list[list[str]]  # each one's index and the digest of its content, sorted
+    samples: list[list[str]]  # each sample's index and the digest of its content, sorted
     loss: float
     loss_size: float  # the mean magnitude of the microbatches' losses, which may cancel
-    rates: list[float]
-    attributes: dict[str, str]  # digests of the module's own state, before the step
-    overflowed: bool  # so that a loss scaler skipped it
-    gradients: dict[str, float] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
-    buffers: dict[str, float] = field(default_factory=dict)
-    unequal: list[str] = field(
-        default_factory=list
-    )  # the weights and buffers that differ in any bit
+    rates: list[float]  # the learning rate of each parameter group
+    attributes: dict[str, str]  # digests of the module's other state, before the step
+    overflowed: bool  # a gradient is not finite, so that a gradient scaler skipped the step
+    gradients: dict[str, float] = field(default_factory=dict)  # the gaps of the gradients
+    weights: dict[str, float] = field(default_factory=dict)  # the gaps of the weights' updates
+    buffers: dict[str, float] = field(default_factory=dict)  # the gaps of the buffers
+    unequal: list[str] = field(default_factory=list)  # weights and buffers that differ in any bit
 
 
 @dataclass
 class Trace:
-    layout: str
-    split: str
-    size: int  # G
-    world: int
-    accumulation: int
-    micro: int
+    """How a short run was laid out, and what its steps did."""
+
+    layout: str  # the nodes and devices, in words
+    split: str  # how a step is cut into microbatches, in words
+    size: int  # the global batch size
+    world: int  # the number of ranks
+    accumulation: int  # the microbatches of each rank in a step
+    micro: int  # the size of a microbatch
     precision: str
     on_gpu: bool
-    data: str  # the training set's key
-    own_order: bool  # it is an iterable that shards itself
-    initial: dict[str, float] = field(default_factory=dict)  # the gaps before the first step
+    data: str  # the training set's config key
+    own_order: bool  # the training set is an iterable that shards itself
+    initial: dict[str, float] = field(default_factory=dict)  # the gaps of the initial weights
     steps: list[StepTrace] = field(default_factory=list)
-    causes: list[Cause] = field(default_factory=list)  # that experiments on the module found
+    causes: list[Cause] = field(default_factory=list)  # what the experiments on the module found
 
     def write(self, path: Path) -> None:
+        """Writes the trace as JSON."""
         path.write_text(json.dumps(asdict(self)))
 
     @classmethod
     def read(cls, path: Path) -> "Trace":
+        """Returns the trace that `write` has left."""
         content = json.loads(path.read_text())
-        steps, causes = (
-            [StepTrace(**step) for step in content["steps"]],
-            [Cause(**c) for c in content["causes"]],
-        )
-        return cls(**content | {"steps": steps, "causes": causes})
+        content["steps"] = [StepTrace(**step) for step in content["steps"]]
+        content["causes"] = [Cause(**cause) for cause in content["causes"]]
+        return cls(**content)
+
+
+def generator_names(attribute_names: Iterable[str]) -> list[str]:
+    """Returns the names of those attributes that are random generators, without the suffix."""
+    return [
+        name.removesuffix(GENERATOR_SUFFIX)
+        for name in attribute_names
+        if name.endswith(GENERATOR_SUFFIX)
+    ]

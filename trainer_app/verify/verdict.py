@@ -1,179 +1,142 @@
-"""From the runs' traces to what differs first, and why."""
+"""Decides whether a later run is the same as the first, and names the likely causes if not.
 
-import math
-from collections.abc import Iterator
+`layout` is always the trace of the first run, which is on the user's layout.
+"""
+
 from dataclasses import dataclass
 
 from trainer_app.config.schema import TrainerConfig
-from trainer_app.verify.trace import RANDOM, Cause, StepTrace, Trace
+from trainer_app.verify.differences import DifferingStep, first_differing_step, pair_steps
+from trainer_app.verify.trace import Cause, Trace, generator_names
 
 _TOLERANCES = {"64": 1e-6, "32": 1e-3, "16": 1e-2, "bf16": 4e-2}
-_TF32 = 1e-2  # in which a GPU convolves by default
-_OUTLIER = 10  # times the tolerance, in a single step: rounding can put one activation on the other side of a ReLU
+_TF32_TOLERANCE = 1e-2  # a GPU convolves in TF32 by default
+_CERTAIN_CAUSES = ("dropout", "summed", "token_mean")  # these always change the gradients
+_ATTRIBUTES_TO_NAME = 5
 
 
 @dataclass
 class Difference:
+    """The step in which two runs first differ, what differs in it, and the likely causes."""
+
     step: int
     what: list[str]
     causes: list[Cause]
 
 
 def tolerance(layout: Trace, trainer: TrainerConfig) -> float:
-    own = _TOLERANCES.get(layout.precision.partition("-")[0], _TOLERANCES["bf16"])
-    compressed = trainer.compress_gradients and layout.world > 1
-    return max(
-        own,
-        _TOLERANCES["bf16"] * compressed,
-        _TF32 * (layout.on_gpu and layout.precision != "64-true"),
-    )
-
-
-def _pairs(layout: Trace, other: Trace) -> list[tuple[StepTrace, StepTrace]]:
-    steps = {step.step: step for step in layout.steps}
-    return [(steps[step.step], step) for step in other.steps if step.step in steps]
-
-
-def _loss_gap(ours: StepTrace, theirs: StepTrace) -> float:
-    gap = abs(ours.loss - theirs.loss)
-    return gap / max(ours.loss_size, theirs.loss_size) if 0 < gap < math.inf else 0.0
+    """Returns the largest gap that rounding explains, in the coarsest number format in use."""
+    number_format = layout.precision.partition("-")[0]
+    tolerances = [_TOLERANCES.get(number_format, _TOLERANCES["bf16"])]
+    if trainer.compress_gradients and layout.world > 1:
+        tolerances.append(_TOLERANCES["bf16"])
+    if layout.on_gpu and layout.precision != "64-true":
+        tolerances.append(_TF32_TOLERANCE)
+    return max(tolerances)
 
 
 def largest_gaps(layout: Trace, other: Trace) -> dict[str, float]:
-    """Over the steps that a loss scaler did not skip."""
-    pairs = [
-        (ours, theirs)
-        for ours, theirs in _pairs(layout, other)
-        if not (ours.overflowed or theirs.overflowed)
-    ]
-    return {
-        "losses": max((_loss_gap(*pair) for pair in pairs), default=0),
-        "gradients": max((gap for _, step in pairs for gap in step.gradients.values()), default=0),
-        "updates": max((gap for _, step in pairs for gap in step.weights.values()), default=0),
-    }
+    """Returns the largest gap of each kind, over the steps that no gradient scaler skipped."""
+    gaps: dict[str, list[float]] = {"losses": [], "gradients": [], "updates": []}
+    for pair in pair_steps(layout, other):
+        if not pair.overflowed:
+            gaps["losses"].append(pair.loss_gap)
+            gaps["gradients"].extend(pair.later.gradients.values())
+            gaps["updates"].extend(pair.later.weights.values())
+    return {kind: max(values, default=0) for kind, values in gaps.items()}
 
 
-def _tensors(words: str, gaps: dict[str, float], limit: float) -> Iterator[str]:
-    if names := [name for name, gap in gaps.items() if gap > limit]:
-        more = f", and {len(names) - 1} more differ" if len(names) > 1 else ""
-        yield f"{words} {names[0]} differs by {100 * gaps[names[0]]:.3g}%{more}"
-
-
-def _samples(ours: StepTrace, theirs: StepTrace) -> tuple[str, str] | None:
-    """The kind of difference, and its description."""
-    own, other = ([index for index, _ in step.samples] for step in (ours, theirs))
-    if own != other:
-        odd = sorted(set(own) ^ set(other))
-        return "order", "the samples are others" + (
-            f": only one run takes sample {odd[0]}" if odd else ""
-        )
-    changed = [a[0] for a, b in zip(ours.samples, theirs.samples, strict=True) if a != b]
-    return (
-        ("content", f"{len(changed)} of {len(own)} samples have other content, as {changed[0]}")
-        if changed
-        else None
-    )
-
-
-def _first(
-    layout: Trace, other: Trace, limit: float
-) -> tuple[StepTrace, StepTrace, list[str]] | None:
-    """The first step that differs by more than `limit`. A limit of 0 asks for the same bits."""
-    pairs, skipped = _pairs(layout, other), False
-    beyond = [step for _, step in pairs if max(step.gradients.values(), default=0) > limit]
-    outlier = min(limit * _OUTLIER, 0.25)
-    for ours, theirs in pairs:
-        what = [samples[1]] if (samples := _samples(ours, theirs)) else []
-        if theirs is other.steps[0]:
-            what += _tensors("the initial", other.initial, limit)
-        if _loss_gap(ours, theirs) > limit:
-            what.append(f"the loss is {ours.loss:.8g} against {theirs.loss:.8g}")
-        if not (ours.overflowed or theirs.overflowed):
-            what += _tensors(
-                "the gradient of",
-                theirs.gradients,
-                limit if 2 * len(beyond) > len(pairs) else outlier,
-            )
-        skipped |= (
-            ours.overflowed != theirs.overflowed
-        )  # from here on, the optimizers have taken other steps
-        if not (what or skipped):
-            what += _tensors("the update of", theirs.weights, outlier)
-            what += _tensors("the buffer", theirs.buffers, outlier)
-        if not (what or limit) and theirs.unequal:
-            what.append(f"{theirs.unequal[0]} differs in its last bits")
-        if what:
-            return ours, theirs, what
-    return None
-
-
-def _of_the_data(
-    layout: Trace, ours: StepTrace, theirs: StepTrace, reference: Trace | None = None
-) -> list[Cause]:
-    if not (samples := _samples(ours, theirs)):
-        return []
-    if reference is None:
-        return [Cause("unseeded_data", layout.data)]
-    if layout.own_order or reference.own_order:
-        return [Cause("own_order", layout.data)]
-    return [Cause("order" if samples[0] == "order" else "unseeded_data", layout.data)]
-
-
-def of_repeat(layout: Trace, again: Trace, limit: float) -> Difference | None:
-    """The same layout, started a second time."""
-    if not (found := _first(layout, again, limit)):
+def of_repeat(layout: Trace, repeat: Trace, limit: float) -> Difference | None:
+    """Returns how a second start on the same layout differs by more than `limit`, if it does."""
+    differing = first_differing_step(layout, repeat, limit)
+    if differing is None:
         return None
-    ours, theirs, what = found
-    causes = [Cause("unseeded_start")] if max(again.initial.values(), default=0) > limit else []
-    return Difference(
-        ours.step, what, causes + _of_the_data(layout, ours, theirs) or [Cause("unseeded_step")]
-    )
+    causes = []
+    if max(repeat.initial.values(), default=0) > limit:
+        causes.append(Cause("unseeded_start"))
+    if not differing.pair.has_same_samples:
+        causes.append(Cause("unseeded_data", layout.data))
+    if not causes:
+        causes.append(Cause("unseeded_step"))
+    return Difference(differing.pair.first.step, differing.details, causes)
 
 
 def of_resume(layout: Trace, resumed: Trace, limit: float) -> Difference | None:
-    if not (found := _first(layout, resumed, limit)):
+    """Returns how a resumed run differs by more than `limit`, if it does."""
+    differing = first_differing_step(layout, resumed, limit)
+    if differing is None:
         return None
-    ours, theirs, what = found
-    before, after = (step.attributes for step in _pairs(layout, resumed)[0])
-    lost = [name for name in before if before[name] != after.get(name)]
-    generators = [name.removesuffix(RANDOM) for name in lost if name.endswith(RANDOM)]
-    own = (
-        Cause("unseeded_step", generators[0])
-        if generators
-        else Cause("unsaved_state", ", ".join(lost[:5]))
-    )
-    return Difference(ours.step, what, _of_the_data(layout, ours, theirs) or [own])
+    if differing.pair.has_same_samples:
+        cause = _cause_in_lost_state(layout, resumed)
+    else:
+        cause = Cause("unseeded_data", layout.data)
+    return Difference(differing.pair.first.step, differing.details, [cause])
 
 
-def of_layouts(layout: Trace, reference: Trace, limit: float, synced: bool) -> Difference | None:
-    """`synced` says that BatchNorm sees the whole step."""
-    causes = [cause for cause in reference.causes if not (synced and cause.kind == "batch_norm")]
-    if found := _first(layout, reference, limit):
-        ours, theirs, what = found
-        if not all(
-            math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours.rates, theirs.rates, strict=False)
-        ):
-            causes.insert(0, Cause("rate"))
-        if not causes and what[0].startswith("the buffer"):
-            causes.append(
-                Cause("moving_buffer", max(theirs.buffers, key=theirs.buffers.__getitem__))
-            )
-        return Difference(
-            ours.step,
-            what,
-            _of_the_data(layout, ours, theirs, reference) or causes or [Cause("unknown")],
-        )
-    # Half precision can hide these in its rounding. The experiments are exact, and show that they are there.
-    certain = [cause for cause in causes if cause.kind in ("dropout", "summed", "token_mean")]
-    if (
-        certain
-        and limit >= _TF32
-        and layout.micro != reference.micro
-        and (gaps := reference.steps[0].gradients)
-    ):
-        name = max(gaps, key=gaps.__getitem__)
-        what = [
-            f"the gradient of {name} differs by {100 * gaps[name]:.3g}%, which is not rounding alone"
-        ]
-        return Difference(reference.steps[0].step, what, certain)
-    return None
+def of_layouts(
+    layout: Trace, reference: Trace, limit: float, syncs_batch_norm: bool
+) -> Difference | None:
+    """Returns how the run on one process differs by more than `limit`, if it does.
+
+    With `syncs_batch_norm`, BatchNorm sees the whole step, and so is not a cause.
+    """
+    module_causes = reference.causes
+    if syncs_batch_norm:
+        module_causes = [cause for cause in module_causes if cause.kind != "batch_norm"]
+    differing = first_differing_step(layout, reference, limit)
+    if differing is None:
+        return _difference_within_rounding(layout, reference, limit, module_causes)
+
+    if differing.pair.has_same_samples:
+        causes = _causes_in_training(differing, module_causes)
+    elif layout.own_order or reference.own_order:
+        causes = [Cause("own_order", layout.data)]
+    elif differing.pair.has_same_indices:
+        causes = [Cause("unseeded_data", layout.data)]
+    else:
+        causes = [Cause("order", layout.data)]
+    return Difference(differing.pair.first.step, differing.details, causes)
+
+
+def _cause_in_lost_state(layout: Trace, resumed: Trace) -> Cause:
+    """Blames the attributes that have another value right after the resume."""
+    pair = pair_steps(layout, resumed)[0]
+    expected = pair.first.attributes
+    lost = [name for name in expected if pair.later.attributes.get(name) != expected[name]]
+    if generators := generator_names(lost):
+        return Cause("unseeded_step", generators[0])
+    return Cause("unsaved_state", ", ".join(lost[:_ATTRIBUTES_TO_NAME]))
+
+
+def _causes_in_training(differing: DifferingStep, module_causes: list[Cause]) -> list[Cause]:
+    """Returns why two layouts differ in a step in which they took the same samples."""
+    if not differing.pair.has_same_learning_rates:
+        return [Cause("rate"), *module_causes]
+    if module_causes:
+        return module_causes
+    if differing.details[0].startswith("the buffer"):
+        return [Cause("moving_buffer", _name_of_largest(differing.pair.later.buffers))]
+    return [Cause("unknown")]
+
+
+def _difference_within_rounding(
+    layout: Trace, reference: Trace, limit: float, module_causes: list[Cause]
+) -> Difference | None:
+    """Returns a difference that half precision hides in its rounding, if there is one.
+
+    The experiments are exact, and show that it is there.
+    """
+    causes = [cause for cause in module_causes if cause.kind in _CERTAIN_CAUSES]
+    if not causes or limit < _TF32_TOLERANCE or layout.micro == reference.micro:
+        return None
+    step = reference.steps[0]
+    if not step.gradients:
+        return None
+    name = _name_of_largest(step.gradients)
+    percent = 100 * step.gradients[name]
+    detail = f"the gradient of {name} differs by {percent:.3g}%, which is not rounding alone"
+    return Difference(step.step, [detail], causes)
+
+
+def _name_of_largest(gaps: dict[str, float]) -> str:
+    return max(gaps, key=lambda name: gaps[name])

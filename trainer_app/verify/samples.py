@@ -1,4 +1,4 @@
-"""Notes each sample that training takes, as it was before it was collated and padded."""
+"""Records each sample that training takes, as it was before it was collated and padded."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from trainer_app.data.steps import Position, Step, StepSource
 from trainer_app.verify.digests import digest
 
 
-class SampleTap:
+class SampleRecorder:
     """Takes a digest of each sample where it is loaded, which may be in a worker.
 
     The digests travel with the microbatch, and are taken off it before training sees it.
