@@ -113,7 +113,7 @@ class Recorder(pl.Callback):
         if self._group.rank != 0:
             return
         scale = _remaining_gradient_scale(trainer, optimizer)
-        optimized_ids = set()
+        optimized_ids: set[int] = set()
         for group in optimizer.param_groups:
             optimized_ids.update(id(parameter) for parameter in group["params"])
         gradients = self._current.gradients
