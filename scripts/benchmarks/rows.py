@@ -341,5 +341,5 @@ def _compare_gpt(options: Options, device: str, shape: dict[str, int], steps: in
     show(f"GPT, bf16, compiled, on {device}", "tokens/s", results, [("ours", "plain")])
 
 
-CPU_ROWS = [answer, start, sweep, step, terminal, workers, save, replicas, scale]
+CPU_ROWS = [answer, start, sweep, step, terminal, patches, workers, save, replicas, scale]
 GPU_ROWS = [gpu, gpu_rehearsal]
