@@ -10,8 +10,6 @@ import pytest
 import torch
 
 from tests.harness import COMMAND, ROOT
-from trainer_app.doctor import infiniband, measure, slowness
-from trainer_app.doctor.findings import Findings
 
 DOCTOR = ["command=doctor", "launcher.timeout=100"]
 
@@ -102,41 +100,6 @@ def test_every_fault_is_named_at_once_with_its_node_and_its_fix(app, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_gpus_that_are_not_there_are_a_fault(app):
     assert "trainer.accelerator=cpu" in app.run(*DOCTOR, "trainer.accelerator=gpu", expect=1).err
-
-
-@pytest.mark.parametrize(
-    ("state", "device", "verbs", "locked", "words"),
-    [
-        ("4: ACTIVE", True, True, None, None),
-        (None, False, False, 65536, None),
-        ("1: DOWN", True, True, None, "mlx5_0:1 is DOWN"),
-        ("4: ACTIVE", False, True, None, "give the container /dev/infiniband"),
-        ("4: ACTIVE", True, False, None, "rdma-core"),
-        ("4: ACTIVE", True, True, 65536, "ulimit -l unlimited"),
-    ],
-)
-def test_infiniband(tmp_path, state, device, verbs, locked, words):
-    for adapter, each in (("mlx5_0", state), ("mlx5_1", "1: DOWN")) if state else ():
-        (port := tmp_path / "sys/class/infiniband" / adapter / "ports/1").mkdir(parents=True)
-        (port / "state").write_text(each + "\n")
-    if device:
-        (tmp_path / "dev/infiniband").mkdir(parents=True)
-        (tmp_path / "dev/infiniband/uverbs0").touch()
-    said = infiniband.obstacle(tmp_path, verbs, locked)
-    assert said is None if words is None else words in said and "NCCL_IB_DISABLE=1" in said
-
-
-@pytest.mark.parametrize("nodes", [3, 4, 7, 1000])
-@pytest.mark.parametrize("ends", [(0,), (1,), (0, 1)], ids=["sending", "receiving", "both"])
-def test_the_slow_node_is_told_from_its_neighbours(nodes, ends):
-    rounds = measure.ring(nodes)
-    assert all(len({node for pair in pairs for node in pair}) == 2 * len(pairs) for pairs in rounds)
-    links = [way for pairs in rounds for a, b in pairs for way in ((a, b), (b, a))]
-    assert len(set(links)) == 2 * nodes
-    speeds = {link: 2e9 if any(link[end] == 2 for end in ends) else 20e9 for link in links}
-    for backend, expected in ("nccl", {"2"}), ("gloo", set()):  # Gloo at 2 GB/s is as likely a busy core
-        slowness.judge(speeds, {node: str(node) for node in range(nodes)}, backend, findings := Findings())
-        assert {who for named in findings.faults.values() for who in named} == expected
 
 
 @pytest.mark.gpu

@@ -1,7 +1,11 @@
-"""The interface that an agent's ranks would use, and the one that is known to work."""
+"""Checks the network interface that an agent's ranks would use.
+
+The route is the interface and the address on which the agent reached node 0. It is known to work.
+"""
 
 import os
 import socket
+from dataclasses import dataclass
 
 import psutil
 
@@ -9,38 +13,77 @@ from trainer_app.launch.agent import Agent
 from trainer_app.launch.rendezvous import network
 
 
-def route(agent: Agent) -> tuple[str, str | None]:
-    """This node's address on the connection to node 0, and its interface."""
-    own = agent.membership.local_address
-    return own, network.interface_of(own)
+@dataclass(frozen=True)
+class Interface:
+    """A network interface, and this node's address on it."""
+
+    name: str | None  # a chosen one may be several names, with commas
+    address: str | None
 
 
-def advice(working: str | None) -> str:
-    return f"Set launcher.interface={working or 'NAME'}, which reaches node 0, or leave it unset."
+@dataclass(frozen=True)
+class InterfaceStatus:
+    """What one agent found out about its interfaces."""
+
+    chosen: Interface  # on which the ranks would be reached; it has no name if nothing chose one
+    fault: str | None  # of the chosen interface
+    route_name: str | None
+    route_address: str
 
 
-def chosen(agent: Agent) -> tuple[str | None, str | None, str | None]:
-    """Its name, its address, and what is wrong with it."""
-    variable = os.environ.get("GLOO_SOCKET_IFNAME")
-    names, (address, working) = variable or agent.membership.interface, route(agent)
+@dataclass(frozen=True)
+class _Lookup:
+    """The address of the chosen interface, and what is wrong with it."""
+
+    address: str | None
+    problem: str | None = None
+
+
+def check(agent: Agent) -> InterfaceStatus:
+    """Returns the interface that the ranks would use, what is wrong with it, and the route."""
+    route_address = agent.membership.local_address
+    route_name = network.interface_of(route_address)
+    from_environment = os.environ.get("GLOO_SOCKET_IFNAME")
+    names = from_environment or agent.membership.interface
     if not names:
-        return None, address, None
-    known, fix = psutil.net_if_addrs(), advice(working)
-    setting = f"{'GLOO_SOCKET_IFNAME' if variable else 'launcher.interface'}={names}"
-    fix = f"Unset it, or set it to {working}, which reaches node 0." if variable else fix
-    if any(name not in known for name in names.split(",")):
-        return (
-            names,
-            None,
-            f"wrong interface: {setting}, but there are only {', '.join(known)}.\n{fix}",
-        )
-    first = names.partition(",")[0]
-    if first == working:
-        return names, address, None
-    entries = sorted(e[:2] for e in known[first] if e.family in (socket.AF_INET, socket.AF_INET6))
-    if not entries or not psutil.net_if_stats()[first].isup:
-        return names, None, f"wrong interface: {setting}, which is down or has no address.\n{fix}"
-    own = network.plain(entries[0][1])
-    if agent.membership.assignment.public_address and network.is_loopback(own):
-        return names, own, f"wrong interface: {setting}, which no other host can reach.\n{fix}"
-    return names, own, None
+        return InterfaceStatus(Interface(None, route_address), None, route_name, route_address)
+
+    if from_environment:
+        setting = "GLOO_SOCKET_IFNAME"
+        fix = f"Unset it, or set it to {route_name}, which reaches node 0."
+    else:
+        setting = "launcher.interface"
+        fix = advice(route_name)
+    spans_hosts = bool(agent.membership.assignment.public_address)
+    lookup = _look_up(names.split(","), Interface(route_name, route_address), spans_hosts)
+    fault = None
+    if lookup.problem:
+        fault = f"wrong interface: {setting}={names}, {lookup.problem}.\n{fix}"
+    return InterfaceStatus(Interface(names, lookup.address), fault, route_name, route_address)
+
+
+def advice(route_name: str | None) -> str:
+    """Returns the fix for a wrong launcher.interface."""
+    return (
+        f"Set launcher.interface={route_name or 'NAME'}, which reaches node 0, or leave it unset."
+    )
+
+
+def _look_up(names: list[str], route: Interface, spans_hosts: bool) -> _Lookup:
+    """Checks that all the interfaces exist, and that other nodes could reach the first."""
+    entries_by_name = psutil.net_if_addrs()
+    if any(name not in entries_by_name for name in names):
+        return _Lookup(None, f"but there are only {', '.join(entries_by_name)}")
+    name = names[0]
+    if name == route.name:
+        return _Lookup(route.address)
+
+    ip_families = (socket.AF_INET, socket.AF_INET6)
+    entries = [entry for entry in entries_by_name[name] if entry.family in ip_families]
+    if not entries or not psutil.net_if_stats()[name].isup:
+        return _Lookup(None, "which is down or has no address")
+    preferred = min(entries, key=lambda entry: (entry.family, entry.address))  # IPv4 comes first
+    address = network.plain(preferred.address)
+    if spans_hosts and network.is_loopback(address):
+        return _Lookup(address, "which no other host can reach")
+    return _Lookup(address)

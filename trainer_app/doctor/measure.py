@@ -1,4 +1,7 @@
-"""Times the collectives and the links of a process group. Ranks import it."""
+"""Times the collectives and the links of a process group.
+
+It imports torch, so only ranks may import it. Every rank must call each measurement.
+"""
 
 import statistics
 import time
@@ -8,100 +11,164 @@ import torch
 import torch.distributed as dist
 
 from trainer_app.distributed.group import Group
+from trainer_app.doctor.progress import Bandwidth, LinkSpeed
 from trainer_app.errors import Failed
 
-_SMALLEST = 2**18  # bytes
-_LARGEST = {"cpu": 2**24, "cuda": 2**28}
-_LONG_ENOUGH = 0.15  # seconds, from which on a transfer is made no larger
-_TRIALS, _PATIENCE = 5, 2.0  # the best of so many at one size, or of two or more in so many seconds
+_FLOAT_BYTES = 4
+_MIN_BYTES = 2**18
+_MAX_BYTES_ON_CPU = 2**24
+_MAX_BYTES_ON_ACCELERATOR = 2**28
+_LONG_ENOUGH_SECONDS = 0.15  # a transfer that takes this long is made no larger
 
+# At one size there are up to _MAX_TRIALS trials, and fewer once they have taken _TRIALS_SECONDS.
+_MIN_TRIALS = 2
+_MAX_TRIALS = 5
+_TRIALS_SECONDS = 2.0
 
-def _timed(group: Group, action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    if group.device.torch_device.type == "cuda":
-        torch.cuda.synchronize(group.device.torch_device)
-    return time.perf_counter() - started
-
-
-def _best_rate(group: Group, transfer: Callable[[int], float]) -> tuple[float, int]:
-    """Bytes a second, and at which size. Other work can only slow a trial, so the best one is the network's."""
-    size, times = _SMALLEST, list[float]()
-    while len(times) < _TRIALS and (len(times) < 2 or sum(times) < _PATIENCE):
-        times.append(transfer(size))
-        if min(times) < _LONG_ENOUGH and size < _LARGEST[group.device.torch_device.type]:
-            size, times = size * 4, []
-    return size / min(times), size
-
-
-def _floats(group: Group, size: int) -> torch.Tensor:
-    return torch.zeros(size // 4, dtype=torch.float32, device=group.device.torch_device)
+_LATENCY_TRIALS = 30
+_LATENCY_SECONDS = 1.0
 
 
 def latency(group: Group) -> float:
-    """Seconds for an all-reduce of one number, whose sum is checked."""
-    number = torch.tensor([group.rank + 1], device=group.device.torch_device)
+    """Returns the median seconds for an all-reduce of one number, after checking a sum."""
+    number = _integer_tensor(group, group.rank + 1)
     dist.all_reduce(number)
-    if (total := int(number)) != (expected := group.world_size * (group.world_size + 1) // 2):
+    total = int(number)
+    expected = group.world_size * (group.world_size + 1) // 2
+    if total != expected:
         raise Failed(f"the sum is {total}, not {expected}")
-    zero, times = _floats(group, 4), list[float]()
-    while len(times) < 30 and sum(times) < 1:
-        times.append(
-            group.max([_timed(group, lambda: dist.all_reduce(zero))], "doctor's timing")[0]
-        )
+
+    zero = _zeros(group, _FLOAT_BYTES)
+    times: list[float] = []
+    while len(times) < _LATENCY_TRIALS and sum(times) < _LATENCY_SECONDS:
+        times.append(_time_all_reduce(group, zero))
     return statistics.median(times)
 
 
-def bus_bandwidth(group: Group) -> tuple[float, int]:
-    """As nccl-tests defines it, so that it compares with a link's speed on any number of ranks. And at which size."""
+def bus_bandwidth(group: Group) -> Bandwidth:
+    """Returns the bus bandwidth of an all-reduce, as nccl-tests defines it.
 
-    def transfer(size: int) -> float:
-        tensor = _floats(group, size)
+    That figure compares with the speed of a link on any number of ranks.
+    """
+
+    def time_transfer(size: int) -> float:
+        tensor = _zeros(group, size)
         group.barrier("doctor's start")
-        return group.max([_timed(group, lambda: dist.all_reduce(tensor))], "doctor's timing")[0]
+        return _time_all_reduce(group, tensor)
 
-    rate, size = _best_rate(group, transfer)
-    return rate * 2 * (group.world_size - 1) / group.world_size, size
+    best = _best_bandwidth(group, time_transfer)
+    bus_speed = best.bytes_per_second * 2 * (group.world_size - 1) / group.world_size
+    return Bandwidth(bus_speed, best.size)
 
 
-def _send(group: Group, peer: int) -> float:
-    def transfer(size: int) -> float:
-        tensor, receipt = _floats(group, size), _floats(group, 4)
-        dist.send(torch.tensor([size], device=group.device.torch_device), peer)
+def link_speeds(group: Group, nodes: int) -> list[LinkSpeed]:
+    """Returns how fast this node sends to each neighbour, on its first rank.
+
+    That rank measures for the node, so the other ranks return an empty list.
+    """
+    ranks_per_node = group.world_size // nodes
+    speeds = []
+    for pairs in ring_rounds(nodes):
+        for left, right in pairs:
+            for sender, receiver in (left, right), (right, left):
+                sending_rank = sender * ranks_per_node
+                receiving_rank = receiver * ranks_per_node
+                if group.rank == sending_rank:
+                    speeds.append(LinkSpeed(sender, receiver, _send_trials(group, receiving_rank)))
+                elif group.rank == receiving_rank:
+                    _receive_trials(group, sending_rank)
+        group.barrier("doctor's start")
+    return speeds
+
+
+def ring_rounds(nodes: int) -> list[list[tuple[int, int]]]:
+    """Returns the pairs of neighbours in a ring, in three rounds.
+
+    No node has two partners in a round, and a round may be empty.
+    """
+    pairs = [(node, node + 1) for node in range(nodes - 1)]
+    closing_pair = []
+    if nodes > 2:
+        closing_pair.append((nodes - 1, 0))
+    return [pairs[::2], pairs[1::2], closing_pair]
+
+
+def _send_trials(group: Group, peer: int) -> float:
+    """Returns the bytes a second to a peer that runs `_receive_trials`.
+
+    Each trial starts with the tensor's size. A size of 0 says that there are no more.
+    """
+
+    def time_transfer(size: int) -> float:
+        tensor = _zeros(group, size)
+        receipt = _zeros(group, _FLOAT_BYTES)
+
+        def transfer() -> None:
+            dist.send(tensor, peer)
+            dist.recv(receipt, peer)
+
+        dist.send(_integer_tensor(group, size), peer)
         dist.recv(receipt, peer)  # the peer is ready
-        return _timed(group, lambda: (dist.send(tensor, peer), dist.recv(receipt, peer)))
+        return _time(group, transfer)
 
-    rate, _ = _best_rate(group, transfer)
-    dist.send(torch.tensor([0], device=group.device.torch_device), peer)
-    return rate
+    best = _best_bandwidth(group, time_transfer)
+    dist.send(_integer_tensor(group, 0), peer)
+    return best.bytes_per_second
 
 
-def _receive(group: Group, peer: int) -> None:
-    size, receipt = torch.tensor([0], device=group.device.torch_device), _floats(group, 4)
+def _receive_trials(group: Group, peer: int) -> None:
+    size = _integer_tensor(group, 0)
+    receipt = _zeros(group, _FLOAT_BYTES)
     while True:
         dist.recv(size, peer)
-        if not int(size):
+        if int(size) == 0:
             return
-        tensor = _floats(group, int(size))
-        dist.send(receipt, peer)
+        tensor = _zeros(group, int(size))
+        dist.send(receipt, peer)  # ready
         dist.recv(tensor, peer)
-        dist.send(receipt, peer)
+        dist.send(receipt, peer)  # received
 
 
-def ring(nodes: int) -> list[list[tuple[int, int]]]:
-    """The pairs of neighbours, in at most three rounds in which no node has two partners."""
-    pairs = [(node, node + 1) for node in range(nodes - 1)]
-    return [pairs[::2], pairs[1::2], [(nodes - 1, 0)] * (nodes > 2)]
+def _best_bandwidth(group: Group, time_transfer: Callable[[int], float]) -> Bandwidth:
+    """Enlarges a transfer until it is long enough to time, and returns its best trial.
+
+    Other work can only slow a trial, so the best one is the network's.
+    """
+    max_size = _MAX_BYTES_ON_ACCELERATOR if group.device.is_accelerator else _MAX_BYTES_ON_CPU
+    size = _MIN_BYTES
+    times: list[float] = []
+    while _needs_another_trial(times):
+        times.append(time_transfer(size))
+        if min(times) < _LONG_ENOUGH_SECONDS and size < max_size:
+            size *= 4
+            times = []
+    return Bandwidth(size / min(times), size)
 
 
-def links(group: Group, nodes: int) -> list[tuple[int, int, float]]:
-    """From this node to each neighbour, the bytes a second. A node's first rank measures for it."""
-    devices, rates = group.world_size // nodes, []
-    for pairs in ring(nodes):
-        for sender, receiver in (way for a, b in pairs for way in ((a, b), (b, a))):
-            if group.rank == sender * devices:
-                rates.append((sender, receiver, _send(group, receiver * devices)))
-            elif group.rank == receiver * devices:
-                _receive(group, sender * devices)
-        group.barrier("doctor's start")
-    return rates
+def _needs_another_trial(times: list[float]) -> bool:
+    if len(times) < _MIN_TRIALS:
+        return True
+    return len(times) < _MAX_TRIALS and sum(times) < _TRIALS_SECONDS
+
+
+def _time_all_reduce(group: Group, tensor: torch.Tensor) -> float:
+    """Returns the slowest rank's seconds, so that all ranks decide alike when to stop."""
+    seconds = _time(group, lambda: dist.all_reduce(tensor))
+    return group.max([seconds], "doctor's timing")[0]
+
+
+def _time(group: Group, action: Callable[[], object]) -> float:
+    """Returns the seconds until the device has finished the action."""
+    started = time.perf_counter()
+    action()
+    group.device.synchronize()
+    return time.perf_counter() - started
+
+
+def _zeros(group: Group, size: int) -> torch.Tensor:
+    """Returns a tensor of `size` bytes on the rank's device."""
+    return torch.zeros(size // _FLOAT_BYTES, dtype=torch.float32, device=group.device.torch_device)
+
+
+def _integer_tensor(group: Group, value: int) -> torch.Tensor:
+    return torch.tensor([value], device=group.device.torch_device)

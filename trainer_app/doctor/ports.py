@@ -1,134 +1,212 @@
-"""Whether the nodes reach each other on the ports that the kernel hands out, as Gloo and NCCL must.
+"""Checks that the nodes reach each other on the ports that the kernel hands out.
 
-Each node calls node 0 and its two neighbours in a ring, so the calls grow with the nodes and no faster.
+Gloo and NCCL need that. Each node calls node 0 and its two neighbours in a ring, so the number of
+calls grows with the nodes and no faster.
 """
 
 import socket
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from trainer_app.doctor import clock, interfaces
-from trainer_app.doctor.findings import Findings, listed
+from trainer_app.doctor import interfaces
+from trainer_app.doctor.child_process import call_in_child
+from trainer_app.doctor.findings import Findings
+from trainer_app.doctor.formatting import format_names
 from trainer_app.doctor.survey import Survey
 from trainer_app.launch import processes
 from trainer_app.launch.agent import Agent
 from trainer_app.launch.rendezvous import network
 
-_PATIENCE = 5.0  # seconds, in which a lost first packet is sent twice more
-_LEAST = 1.5  # with less, silence means nothing
-_SILENCE = "no answer"
+_MAX_CALL_SECONDS = 5.0  # in this time a lost first packet is sent twice more
+_MIN_CALL_SECONDS = 1.5  # with less, silence means nothing
 
 
-def _answer(listener: socket.socket, name: bytes) -> None:
-    while True:
-        with suppress(OSError), listener.accept()[0] as connection:
-            connection.sendall(name)
+@dataclass(frozen=True)
+class _Endpoint:
+    """Where a node waits for calls."""
+
+    node: int
+    chosen_address: str  # on the interface that its ranks would use
+    route_address: str  # on the interface that is known to work
+    port: int
 
 
-def _call(address: str, port: int, name: bytes, patience: float) -> str:
-    """What stood in the way, if anything did."""
-    try:
-        with socket.create_connection(
-            (address, port), timeout=patience / 2 + _LEAST / 2
-        ) as connection:
-            connection.settimeout(patience / 2)
-            return "" if connection.recv(len(name)) == name else "another program answers"
-    except OSError as error:
-        return (error.strerror or _SILENCE).lower()
+@dataclass(frozen=True)
+class _CallResult:
+    """How one node's calls to another went. An error is empty if the call came through."""
+
+    caller_name: str
+    target: int  # the node that was called
+    port: int
+    chosen_error: str
+    route_error: str
 
 
-def _name(node: int, port: int) -> bytes:
-    return f"trainer_app doctor {node} {port}\n".encode()
+def check(
+    agent: Agent, survey: Survey, surveys: list[Survey], deadline: float, findings: Findings
+) -> bool:
+    """Lets the nodes call each other, and returns False if a call failed.
 
+    Every agent must call it, with its own `survey`. `surveys`, `findings` and the returned value
+    only count on the first agent.
+    """
+    timeout = agent.rounds.share(
+        "the time for a call", lambda: min(_MAX_CALL_SECONDS, (deadline - time.monotonic()) / 1.5)
+    )
+    if timeout < _MIN_CALL_SECONDS:
+        findings.add_unchecked("the ports")
+        return True
 
-def _calls(node: int, book: list[list[Any]], patience: float) -> list[list[Any]]:
-    """For each node called: its number, and the obstacle on its chosen interface and on the one known to work."""
-    targets = sorted({0, (node - 1) % len(book), (node + 1) % len(book)} - {node})
-    with ThreadPoolExecutor(2 * len(targets)) as pool:
-        calls = {
-            (target, address): pool.submit(
-                _call, address, book[target][2], _name(target, book[target][2]), patience
+    with _answering_calls(agent, survey) as endpoint:
+        endpoints = _exchange_endpoints(agent, endpoint)
+        results: list[_CallResult] | None = []
+        if survey.leads_node:
+            results = call_in_child(
+                lambda: _call_neighbours(survey, endpoints, timeout), deadline, list[_CallResult]
             )
-            for target in targets
-            for address in set(book[target][:2])
-        }
+        results_by_agent = agent.rounds.collect("the calls", results, list[_CallResult] | None)
+    return _judge(results_by_agent, surveys, findings)
+
+
+@contextmanager
+def _answering_calls(agent: Agent, survey: Survey) -> Iterator[_Endpoint | None]:
+    """Answers calls during the block, and yields where. Only one agent a node does."""
+    if not survey.leads_node:
+        yield None
+        return
+    spans_hosts = agent.membership.assignment.public_address is not None
+    listener = network.listen([0], loopback=not spans_hosts)
+    if listener is None:  # the kernel has no port left, so every call to this node fails
+        yield _endpoint(survey, spans_hosts, port=0)
+        return
+    endpoint = _endpoint(survey, spans_hosts, port=listener.getsockname()[1])
+    server = processes.fork(_answer_forever, listener, _greeting(endpoint))
+    try:
+        yield endpoint
+    finally:
+        listener.close()
+        processes.end(server)
+
+
+def _endpoint(survey: Survey, spans_hosts: bool, port: int) -> _Endpoint:
+    interface = survey.interface
+    address = interface.route_address
+    # With all nodes on one host, the listener is on loopback, whichever interface was chosen.
+    if spans_hosts and interface.chosen.address and not interface.fault:
+        address = interface.chosen.address
+    return _Endpoint(survey.node, address, interface.route_address, port)
+
+
+def _greeting(endpoint: _Endpoint) -> bytes:
+    """Returns what a node answers with, which tells it from any other program."""
+    return f"trainer_app doctor {endpoint.node} {endpoint.port}\n".encode()
+
+
+def _answer_forever(listener: socket.socket, greeting: bytes) -> None:
+    while True:
+        with suppress(OSError):
+            connection, _ = listener.accept()
+            with connection:
+                connection.sendall(greeting)
+
+
+def _exchange_endpoints(agent: Agent, endpoint: _Endpoint | None) -> list[_Endpoint]:
+    """Returns every node's endpoint on every agent, in the order of the nodes."""
+    by_agent = agent.rounds.collect("the open ports", endpoint, _Endpoint | None)
+    endpoints = [entry for entry in by_agent if entry is not None]
+    endpoints.sort(key=lambda entry: entry.node)
+    return agent.rounds.share("the ports to call", lambda: endpoints, list[_Endpoint])
+
+
+def _call_neighbours(
+    caller: Survey, endpoints: list[_Endpoint], timeout: float
+) -> list[_CallResult]:
+    """Calls node 0 and the two neighbours, on both of their addresses and all at once."""
+    previous_node = (caller.node - 1) % len(endpoints)
+    next_node = (caller.node + 1) % len(endpoints)
+    target_nodes = {0, previous_node, next_node} - {caller.node}
+    targets = [endpoints[node] for node in sorted(target_nodes)]
+
+    calls = {}
+    with ThreadPoolExecutor(2 * len(targets)) as pool:
+        for target in targets:
+            for address in {target.chosen_address, target.route_address}:
+                calls[target.node, address] = pool.submit(_call, target, address, timeout)
     return [
-        [target, *(calls[target, address].result() for address in book[target][:2])]
+        _CallResult(
+            caller_name=caller.node_name,
+            target=target.node,
+            port=target.port,
+            chosen_error=calls[target.node, target.chosen_address].result(),
+            route_error=calls[target.node, target.route_address].result(),
+        )
         for target in targets
     ]
 
 
-def check(
-    agent: Agent, own: Survey, surveys: list[Survey], deadline: float, findings: Findings
-) -> bool:
-    """Whether all calls came through. `surveys`, `findings` and the answer are the first agent's."""
-    patience = agent.rounds.share(
-        "the time for a call", lambda: min(_PATIENCE, (deadline - time.monotonic()) / 1.5)
-    )
-    if patience < _LEAST:
-        findings.no_time("the ports")
-        return True
-    listener = (
-        network.listen([0], loopback=agent.membership.assignment.public_address is None)
-        if own.leads
-        else None
-    )
-    port = listener.getsockname()[1] if listener else 0
-    server = processes.fork(_answer, listener, _name(own.node, port)) if listener else None
+def _call(target: _Endpoint, address: str, timeout: float) -> str:
+    """Connects and reads the greeting. Returns the error, or an empty string."""
+    greeting = _greeting(target)
+    connect_timeout = timeout / 2 + _MIN_CALL_SECONDS / 2
     try:
-        # With all nodes on one host, the listener is on loopback, whichever interface was chosen.
-        usable = (
-            own.address
-            if agent.membership.assignment.public_address and not own.interface_fault
-            else None
-        )
-        entries: list[Any] = agent.rounds.collect(
-            "the open ports",
-            [own.node, [usable or own.route, own.route, port]] if own.leads else None,
-        )
-        book: list[list[Any]] = agent.rounds.share(
-            "the ports to call", lambda: [entry for _, entry in sorted(filter(None, entries))]
-        )
-        made: Any = (
-            clock.within(deadline, lambda: _calls(own.node, book, patience)) if own.leads else []
-        )
-        results = agent.rounds.collect("the calls", made)
-    finally:
-        if listener and server:
-            listener.close()
-            processes.end(server)
-    if None in results:
-        findings.no_time("the ports")
-    leads = {survey.node: survey for survey in surveys if survey.leads}
-    failed: dict[int, list[tuple[Survey, str, str]]] = defaultdict(list)
-    for caller, calls in zip(surveys, results, strict=True):
-        for target, chosen, known in calls or []:
-            if chosen:
-                failed[target].append((caller, chosen, known))
-    for target, failures in sorted(failed.items()):
-        findings.fault(leads[target].who, _fault(leads[target], book[target][2], failures))
-    return not failed
+        with socket.create_connection((address, target.port), connect_timeout) as connection:
+            connection.settimeout(timeout / 2)
+            answer = connection.recv(len(greeting))
+    except OSError as error:
+        return (error.strerror or "no answer").lower()
+    if answer != greeting:
+        return "another program answers"
+    return ""
 
 
-def _fault(target: Survey, port: int, failures: list[tuple[Survey, str, str]]) -> str:
-    callers, obstacle = listed([caller.who for caller, _, _ in failures]), failures[0][1]
-    if not any(known for _, _, known in failures):
+def _judge(
+    results_by_agent: list[list[_CallResult] | None], surveys: list[Survey], findings: Findings
+) -> bool:
+    """Adds a fault for each node that could not be reached. Returns whether there is none."""
+    failures_by_target: dict[int, list[_CallResult]] = defaultdict(list)
+    for results in results_by_agent:
+        if results is None:
+            findings.add_unchecked("the ports")
+            continue
+        for result in results:
+            if result.chosen_error:
+                failures_by_target[result.target].append(result)
+
+    survey_by_node = {survey.node: survey for survey in surveys if survey.leads_node}
+    for node, failures in sorted(failures_by_target.items()):
+        target = survey_by_node[node]
+        findings.add_fault(target.node_name, _describe_fault(target, failures))
+    return not failures_by_target
+
+
+def _describe_fault(target: Survey, failures: list[_CallResult]) -> str:
+    """Blames the chosen interface if the route works for every caller, and otherwise a firewall."""
+    callers = format_names([failure.caller_name for failure in failures])
+    error = failures[0].chosen_error
+    chosen = target.interface.chosen
+    if not any(failure.route_error for failure in failures):
+        fix = interfaces.advice(target.interface.route_name)
         return (
-            f"wrong interface: {callers} cannot reach {target.interface} ({target.address}): {obstacle}.\n"
-            + interfaces.advice(target.route_interface)
+            f"wrong interface: {callers} cannot reach {chosen.name} ({chosen.address}): {error}.\n"
+            f"{fix}"
         )
+    address = chosen.address or target.interface.route_address
     return (
-        f"blocked ports: {callers} cannot reach {target.address or target.route}:{port} ({obstacle}).\n"
-        f"launcher.master_port is open, but the ranks also listen on ports {_range()}.\n"
+        f"blocked ports: {callers} cannot reach {address}:{failures[0].port} ({error}).\n"
+        f"launcher.master_port is open, but the ranks also listen on ports {_port_range()}.\n"
         "Open those between the nodes, or set launcher.interface to a network without the firewall."
     )
 
 
-def _range() -> str:
-    with suppress(OSError):
-        return " to ".join(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-    return "above 1024"
+def _port_range() -> str:
+    """Returns, in words, which ports the kernel hands out."""
+    try:
+        limits = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    except OSError:
+        return "above 1024"
+    return " to ".join(limits)

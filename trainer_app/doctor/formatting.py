@@ -1,0 +1,25 @@
+"""Writes lists of names, sizes and speeds for the doctor's messages."""
+
+_MAX_NAMES = 6
+
+
+def format_names(names: list[str]) -> str:
+    """Returns the first few names, and how many more there are."""
+    text = ", ".join(names[:_MAX_NAMES])
+    if len(names) > _MAX_NAMES:
+        text += f" and {len(names) - _MAX_NAMES} more"
+    return text
+
+
+def format_size(size: float) -> str:
+    """Returns a number of bytes in GiB or MiB."""
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.0f} MiB"
+
+
+def format_speed(bytes_per_second: float) -> str:
+    """Returns a speed in GB/s or MB/s."""
+    if bytes_per_second >= 1e9:
+        return f"{bytes_per_second / 1e9:.2f} GB/s"
+    return f"{bytes_per_second / 1e6:.3g} MB/s"
