@@ -6,4 +6,7 @@ class Failed(Exception):
 
 
 class Refused(Failed):
-    """The input cannot be run (exit 2, or 1 once training has begun). The text names the cause and the fix."""
+    """The input cannot be run (exit 2, or 1 once training has begun).
+
+    The text names the cause and the fix.
+    """

@@ -82,7 +82,7 @@ def patches(options: Options) -> None:
     """Times the 2 ms step without each of the things that exist only to save time."""
     width = options.widths[2]
     modules_by_ranks = {
-        1: ["SlowHookNames", "LightningsProfiler", "Idle"],
+        1: ["LightningsProfiler"],
         2: ["OrdinaryGlooThreads", "NumbersOverGloo"],
     }
     for ranks, modules in modules_by_ranks.items():

@@ -3,7 +3,6 @@
 import os
 
 import psutil
-import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from module import Net
@@ -11,13 +10,6 @@ from pytorch_lightning.profilers import PassThroughProfiler
 
 from trainer_app.compat.torch import make_gloo_threads_yield
 from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
-
-
-class SlowHookNames(Net):
-    """Lets Lightning note each hook's name through `nn.Module.__setattr__`."""
-
-    def on_train_start(self) -> None:
-        del pl.LightningModule.__setattr__
 
 
 class LightningsProfiler(Net):
@@ -49,10 +41,3 @@ class NumbersOverGloo(Net):
             return tensor.tolist()
 
         ScalarAllReduce.reduce = reduce
-
-
-class Idle(Net):
-    def on_train_start(self) -> None:
-        for c in self.trainer.callbacks:
-            for h in ("on_train_batch_start","on_before_zero_grad","on_before_backward","on_after_backward","on_before_optimizer_step","on_train_batch_end"):
-                setattr(c, h, None)

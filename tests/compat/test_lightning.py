@@ -57,7 +57,7 @@ def test_the_private_attributes_exist(trainer):
         (epoch_loop.val_loop, ["_combined_loader"]),
         (trainer.strategy, ["_lightning_optimizers"]),
         (trainer._checkpoint_connector, ["_loaded_checkpoint", "restore_datamodule", "restore_callbacks"]),
-        (pl.LightningModule(), ["_on_before_batch_transfer", "_current_fx_name"]),
+        (pl.LightningModule(), ["_on_before_batch_transfer"]),
     ]:
         assert [name for name in names if not hasattr(owner, name)] == []
 
@@ -91,3 +91,13 @@ def test_the_two_lightnings_are_one_until_the_patch_is_undone():
         assert importlib.import_module("lightning.pytorch").Trainer is pl.Trainer
     assert sys.meta_path == finders
     assert importlib.import_module("lightning.pytorch").Trainer is not pl.Trainer
+
+
+def test_saving_hyperparameters_adds_the_attributes_that_we_name():
+    class Module(pl.LightningModule):
+        def __init__(self, width=3):
+            super().__init__()
+            self.save_hyperparameters()
+
+    added = vars(Module()).keys() - vars(pl.LightningModule()).keys()
+    assert added == lightning_patches.HYPERPARAMETER_ATTRIBUTES

@@ -10,6 +10,9 @@ from pytorch_lightning.trainer.call import _call_lightning_module_hook
 
 from trainer_app.compat.patching import replaced
 
+# The attributes in which `save_hyperparameters` keeps its values. A bare module lacks them.
+HYPERPARAMETER_ATTRIBUTES = frozenset({"_hparams", "_hparams_initial", "_hparams_name"})
+
 
 def log_replaced(log: Callable[..., None]) -> AbstractContextManager[None]:
     """Sends every `self.log(...)` to `log`.
@@ -27,21 +30,6 @@ def log_replaced(log: Callable[..., None]) -> AbstractContextManager[None]:
 def signals_left_alone(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Keeps Lightning from installing its SIGTERM handler, which runs a collective."""
     return replaced(trainer._signal_connector, "register_signal_handlers", lambda: None)
-
-
-def hook_names_set_quickly() -> AbstractContextManager[None]:
-    """Lets Lightning note the running hook's name on the module without `nn.Module`'s checks.
-
-    It does that twice for each hook. This patch only saves time: docs/speed.md has the figure.
-    """
-
-    def set_attribute(module: pl.LightningModule, name: str, value: Any) -> None:
-        if name == "_current_fx_name":
-            module.__dict__[name] = value
-        else:
-            super(pl.LightningModule, module).__setattr__(name, value)
-
-    return replaced(pl.LightningModule, "__setattr__", set_attribute)
 
 
 def load_checkpoint_again(

@@ -9,6 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
 
+# The attributes in which a recurrent layer keeps second references to its parameters.
+RNN_WEIGHT_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
+# The keys of a scheduler's state dict that say how far it has come, rather than what it does.
+SCHEDULER_PROGRESS_KEYS = ("last_epoch", "_step_count", "_last_lr")
+
 
 def pin_memory(batch: Any) -> Any:
     """Returns the batch in pinned memory, as a DataLoader with `pin_memory=True` would."""

@@ -81,12 +81,6 @@ def seed_host(number: int) -> None:
     torch.default_generator.manual_seed(number)
 
 
-def seed_all(number: int, device: torch.device) -> None:
-    seed_host(number)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(number)
-
-
 @contextmanager
 def preserved() -> Iterator[None]:
     """Puts the generators that `seed_host` seeds back on exit, as they were on entry."""

@@ -9,7 +9,6 @@ from functools import partial
 import pytorch_lightning as pl
 
 from trainer_app.compat.lightning_loop import FitHooks, replace_fit_loop
-from trainer_app.compat.lightning_patches import hook_names_set_quickly
 from trainer_app.data.steps import Position
 from trainer_app.plan import batch as batch_plan
 from trainer_app.protocol.heartbeat import Phase
@@ -121,7 +120,6 @@ class Training:
             steps_done=lambda: self.position.step,
             epoch=self.position.epoch,
         )
-        session.patches.enter_context(hook_names_set_quickly())
         if self.restorer:
             self.restorer.prepare()
             self.trainer.num_sanity_val_steps = 0

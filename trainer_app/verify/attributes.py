@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from trainer_app.compat.lightning_patches import HYPERPARAMETER_ATTRIBUTES
 from trainer_app.verify.digests import GENERATORS, SCALARS, digest
 from trainer_app.verify.trace import GENERATOR_SUFFIX
 
@@ -71,7 +72,7 @@ def _user_attributes(owner: object) -> dict[str, Any]:
 
 @cache
 def _lightning_attributes() -> set[str]:
-    return {*vars(pl.LightningModule()), "_hparams", "_hparams_initial", "_hparams_name"}
+    return {*vars(pl.LightningModule()), *HYPERPARAMETER_ATTRIBUTES}
 
 
 def _is_plain_data(value: Any) -> bool:

@@ -9,7 +9,7 @@ from trainer_app.recipes.gpt import GPT, printable
 
 def test_it_learns_more_than_byte_frequencies_and_reloads(recipe, trainer, tmp_path, capsys):
     model, data = recipe("model.context=16")
-    fit = trainer(max_steps=80)
+    fit = trainer(max_steps=200)
     fit.fit(model, data)
     assert "  | The " in capsys.readouterr().out
     counts = torch.tensor(list(python_manual().encode())).bincount()

@@ -10,13 +10,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from trainer_app.compat.torch import SCHEDULER_PROGRESS_KEYS
+
 Groups = list[list[str | None]]
 """The names of the parameters in each group. A parameter that is not the module's has None."""
 
 # The keys of a parameter group that schedulers write.
 _SCHEDULED_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
-# The keys of a scheduler's state dict that say how far it has come, rather than what it does.
-_PROGRESS_KEYS = ("last_epoch", "_step_count", "_last_lr")
 
 
 def group_names(optimizer: Optimizer, module: torch.nn.Module) -> Groups:
@@ -109,7 +109,7 @@ class _Schedule:
         if "lr_lambdas" in self.initial_state:
             return True  # The constants of a function, such as the run's length, are in no state.
         loaded_state = self.scheduler.state_dict()
-        keys = [key for key in self.initial_state if key not in _PROGRESS_KEYS]
+        keys = [key for key in self.initial_state if key not in SCHEDULER_PROGRESS_KEYS]
         return not all(loaded_state.get(key) == self.initial_state[key] for key in keys)
 
 

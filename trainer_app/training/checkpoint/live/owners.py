@@ -24,7 +24,8 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Sampler
 from torchmetrics import Metric, MetricCollection, SumMetric
 
-from trainer_app.compat.torch import hook_count
+from trainer_app.compat.lightning_patches import HYPERPARAMETER_ATTRIBUTES
+from trainer_app.compat.torch import RNN_WEIGHT_ATTRIBUTES, hook_count
 
 # How the paths of the roots that are data begin.
 DATA_ROOTS = ("data.", "train_", "val_")
@@ -224,7 +225,7 @@ def _framework_names(cls: type) -> frozenset[str]:
 
     They are read off a bare instance of that class. A module's `training` flag stays tracked.
     """
-    names = {"_hparams", "_hparams_initial", "_hparams_name"}
+    names = set(HYPERPARAMETER_ATTRIBUTES)
     if issubclass(cls, nn.Module):
         names |= vars(nn.Module()).keys() - {"training"}
     if issubclass(cls, pl.LightningModule):
@@ -232,7 +233,7 @@ def _framework_names(cls: type) -> frozenset[str]:
     if issubclass(cls, pl.LightningDataModule):
         names |= vars(pl.LightningDataModule()).keys()
     if issubclass(cls, nn.RNNBase):
-        names |= {"_flat_weights", "_flat_weight_refs"}
+        names |= RNN_WEIGHT_ATTRIBUTES
     if issubclass(cls, Metric):
         bare_metric = SumMetric()
         names |= vars(bare_metric).keys() - bare_metric.metric_state.keys() - {"training"}
