@@ -2,7 +2,7 @@
 
 import io
 
-from trainer_app.protocol.console import Console, Progress, Quiet, Text
+from trainer_app.protocol.console import Console, Progress, QuietConsole, Text
 from trainer_app.protocol.outcome import Outcome
 
 
@@ -37,7 +37,7 @@ def test_the_bar_makes_way_for_output_and_does_not_break_into_its_line():
 
 
 def test_a_quiet_console_shows_at_most_the_error(capsys):
-    console = Quiet(errors=True)
+    console = QuietConsole(errors=True)
     console.line("hello")
     console.conclude(Outcome("failed", "broken", "error", trace="a long trace", text="closing"))
     console.mute()

@@ -115,7 +115,7 @@ class TestNewestWhole:
 class TestGoOnFrom:
     def test_the_newest_changes_nothing(self, folder):
         before = steps_in(folder)
-        assert checkpoints.go_on_from(folder / LAST, 3, best_step=2) is None
+        assert checkpoints.resume_from(folder / LAST, 3, best_step=2) is None
         assert steps_in(folder) == before
         assert not list(folder.glob("set-aside-*"))
 
@@ -133,24 +133,24 @@ class TestGoOnFrom:
     def test_a_rewind(self, folder, monkeypatch, hard_links, name, step, best_step, kept, set_aside):
         if not hard_links:
             monkeypatch.setattr(os, "link", lambda *_: os.stat("/no/such/file"))
-        subfolder = checkpoints.go_on_from(folder / name, step, best_step)
+        subfolder = checkpoints.resume_from(folder / name, step, best_step)
         assert steps_in(folder) == kept | {LAST: step}
         assert steps_in(subfolder) == set_aside | {LAST: 3}
 
     def test_a_best_whose_numbered_name_was_pruned_gets_it_back(self, tmp_path):
         save(tmp_path, 1, 2, best=1, keep=1)
-        checkpoints.go_on_from(tmp_path / BEST, 1, best_step=1)
+        checkpoints.resume_from(tmp_path / BEST, 1, best_step=1)
         assert steps_in(tmp_path) == numbered(1) | {LAST: 1, BEST: 1}
 
     def test_an_earlier_best_that_was_pruned_is_not_made_up(self, tmp_path):
         save(tmp_path, 1, 2, 3, best=3, keep=2)
-        checkpoints.go_on_from(tmp_path / numbered_name(2), 2, best_step=1)
+        checkpoints.resume_from(tmp_path / numbered_name(2), 2, best_step=1)
         assert steps_in(tmp_path) == numbered(2) | {LAST: 2}
 
     def test_each_rewind_gets_a_folder_and_later_saves_leave_it_alone(self, folder):
-        first = checkpoints.go_on_from(folder / numbered_name(2), 2, best_step=2)
+        first = checkpoints.resume_from(folder / numbered_name(2), 2, best_step=2)
         save(folder, 3, 4, keep=2)
-        second = checkpoints.go_on_from(folder / numbered_name(3), 3, best_step=2)
+        second = checkpoints.resume_from(folder / numbered_name(3), 3, best_step=2)
         assert (first.name, steps_in(first)) == ("set-aside-1", numbered(3) | {LAST: 3})
         assert (second.name, steps_in(second)) == ("set-aside-2", numbered(4) | {LAST: 4})
 

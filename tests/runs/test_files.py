@@ -111,8 +111,8 @@ def test_a_rewind_that_is_cut_short_can_be_done_again_and_loses_nothing(tmp_path
     start, rename, left = tmp_path / "step-00000002.ckpt", Path.rename, iter(range(renames))
     with monkeypatch.context() as patch, suppress(StopIteration):
         patch.setattr(Path, "rename", lambda *paths: (next(left), rename(*paths)))
-        checkpoints.go_on_from(start, 2, best_step=1)
-    checkpoints.go_on_from(start, 2, best_step=1)
+        checkpoints.resume_from(start, 2, best_step=1)
+    checkpoints.resume_from(start, 2, best_step=1)
     steps = {path.name: checkpoints.step_of(path) for path in tmp_path.glob("*.ckpt")}
     assert steps == {"last.ckpt": 2, "best.ckpt": 1, "step-00000001.ckpt": 1, "step-00000002.ckpt": 2}
     assert sorted(map(checkpoints.step_of, tmp_path.glob("set-aside-*/*"))) == [3, 3, 4, 4]

@@ -13,7 +13,7 @@ from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import lock, naming
-from trainer_app.runs.files import shown
+from trainer_app.runs.files import display_path
 from trainer_app.runs.folder import RunFolder, remove
 
 
@@ -74,7 +74,7 @@ def unwritable(error: OSError, folder: Path = naming.OUTPUTS) -> Refused:
 
     It names `folder` where the error has no path, as that of a write to a full disk has not.
     """
-    path = shown(Path(error.filename or folder))
+    path = display_path(Path(error.filename or folder))
     return Refused(
         f"cannot write to {path}: {error.strerror}.\nGive a run_dir that you can write to."
     )

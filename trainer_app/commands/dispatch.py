@@ -13,7 +13,7 @@ from trainer_app.launch import capacity, environment
 from trainer_app.launch.starters import remote, remote_agent
 from trainer_app.plan.topology import Topology, detect
 from trainer_app.protocol import streams
-from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.naming import OUTPUTS
 
@@ -102,5 +102,5 @@ def _launch(job: Job, topology: Topology, console: Console) -> Outcome:
             if not topology.per_rank:
                 capacity.check_here(1, topology.devices or 1)
             if topology.index != 0:
-                console = Quiet(errors=True)
+                console = QuietConsole(errors=True)
             return serving.serve(job, topology, console)

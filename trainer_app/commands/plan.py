@@ -52,7 +52,7 @@ def run(
         topology.devices,
         decided_batch,
         workers,
-        batch.fits_itself(config),
+        batch.microbatch_is_auto(config),
         rows=rows,
     )
     if config.format == "json":

@@ -6,7 +6,7 @@ It starts nothing and reads nothing, so every agent comes to the same decision f
 from dataclasses import dataclass, replace
 
 from trainer_app.config.schema import Config
-from trainer_app.plan.batch import ceil_div, fits_itself
+from trainer_app.plan.batch import ceil_div, microbatch_is_auto
 from trainer_app.protocol.messages import FitStarted, MicrobatchFound, OutOfMemory
 from trainer_app.protocol.outcome import Outcome
 
@@ -113,7 +113,7 @@ class RestartPolicy:
                 "Manual optimization cannot accumulate, so add devices or lower the batch. "
                 f"Or: {_WAYS_TO_SAVE_MEMORY}"
             )
-        if not fits_itself(self._config):
+        if not microbatch_is_auto(self._config):
             return (
                 "Set data.per_device_batch_size and trainer.accumulate_grad_batches to auto; "
                 "the run stays the same."

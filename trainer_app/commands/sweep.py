@@ -26,7 +26,7 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import detect
-from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Ended, Outcome
 
 FOREIGN_LAUNCHER = (
@@ -192,7 +192,7 @@ class Sweep:
         # A launcher such as srun starts the same sweep on every node.
         self._is_first_node = detect(config, os.environ).index == 0
         if not self._is_first_node:
-            self._console = Quiet()
+            self._console = QuietConsole()
         if self._is_grid and config.format != "json":
             self._console.line(f"a sweep of {count(num_jobs, 'job')}")
         for warning in warnings:

@@ -127,4 +127,4 @@ def _escape_interpolations(value: Any) -> Any:
     def escape(text: str) -> str:
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
-    return secrets.each_text(value, escape)
+    return secrets.map_strings(value, escape)

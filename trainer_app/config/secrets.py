@@ -26,12 +26,12 @@ def looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not holds_a_path
 
 
-def each_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Returns a copy of nested dicts, lists and tuples with `change` applied to every string."""
     if type(value) is dict:
-        return {key: each_text(item, change) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(each_text(item, change) for item in value)
+        return type(value)(map_strings(item, change) for item in value)
     if isinstance(value, str):
         return change(value)
     return value
@@ -54,7 +54,7 @@ def mask(value: Any) -> Any:
     def replace(match: re.Match[str]) -> str:
         return masks.get(match[0], match[0])
 
-    return each_text(value, lambda text: pattern.sub(replace, text))
+    return map_strings(value, lambda text: pattern.sub(replace, text))
 
 
 def masked_names(value: Any) -> list[str]:
@@ -71,7 +71,7 @@ def reveal(value: Any) -> Any:
             return os.environ[name]
         return match[0]
 
-    return each_text(value, lambda text: _MASK.sub(replace, text))
+    return map_strings(value, lambda text: _MASK.sub(replace, text))
 
 
 def same(first: Any, second: Any) -> bool:

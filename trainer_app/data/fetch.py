@@ -39,7 +39,7 @@ class Fetch(data.Dataset[Any]):
         except Failed as error:
             return error
 
-    def glimpse(self, epoch: int, indices: Iterable[Any]) -> Iterator[Any]:
+    def preview(self, epoch: int, indices: Iterable[Any]) -> Iterator[Any]:
         """Yields single samples that are looked at and not trained on. Only torch is seeded."""
         seed_torch = torch.default_generator.manual_seed
         for index in indices:

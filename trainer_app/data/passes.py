@@ -84,7 +84,7 @@ class IndexedPass(EvaluationPass):
         """Returns the single samples that are still to do on any rank, for measuring them."""
         positions = itertools.chain.from_iterable(self._remaining_spans())
         indices = (self.order[position] for position in positions)
-        return Fetch(self.source, self.settings.seed).glimpse(_EPOCH, indices)
+        return Fetch(self.source, self.settings.seed).preview(_EPOCH, indices)
 
     def _microbatches(self) -> Iterator[Microbatch]:
         if self._loader is None:

@@ -27,7 +27,7 @@ class Source:
         sampler: The user's sampler, if it does more than count through the data set or shuffle it.
         batched: Whether that sampler is a batch sampler, which yields lists of indices.
         worker_init: The loader's `worker_init_fn`.
-        drawing: A wrapper around each drawing of the sampler's order. It gets the function that
+        wrap_draw: A wrapper around each drawing of the sampler's order. It gets the function that
             draws, calls it, and returns its result. A resume draws as of an earlier time this way.
     """
 
@@ -41,7 +41,7 @@ class Source:
     sampler: Any = None
     batched: bool = False
     worker_init: Callable[[int], None] | None = None
-    drawing: Callable[[Callable[[], Any]], Any] | None = None
+    wrap_draw: Callable[[Callable[[], Any]], Any] | None = None
 
     @property
     def is_stream(self) -> bool:
@@ -64,8 +64,8 @@ class Source:
                 return Shuffled(len(self.dataset), seed, epoch)
             return range(len(self.dataset))
         draw = partial(self._order_of_sampler, seed, epoch, group)
-        if self.drawing:
-            return self.drawing(draw)
+        if self.wrap_draw:
+            return self.wrap_draw(draw)
         return draw()
 
     def _samplers(self) -> tuple[Any, Any]:

@@ -107,7 +107,7 @@ class StepSource(ABC):
         settings: The loader's workers and pinning. Set them before the first call of `epoch`.
         length: The samples in the current epoch, before `drop_last` and any limit on its steps.
             It is None if that is not known.
-        per_epoch: The steps in the current epoch, after those. It is None if `length` is.
+        steps_per_epoch: The steps in the current epoch, after those. It is None if `length` is.
     """
 
     def __init__(self, source: Source, batch: Batch, seed: int, group: Group) -> None:
@@ -117,7 +117,7 @@ class StepSource(ABC):
         self.group = group
         self.settings = LoaderSettings(seed)
         self.length: int | None = None
-        self.per_epoch: int | None = None
+        self.steps_per_epoch: int | None = None
         # The attributes of a DataLoader that the user's code may read.
         self.dataset = source.dataset
         self.collate_fn = source.collate
@@ -126,7 +126,7 @@ class StepSource(ABC):
     # What the training loop may ask
 
     @abstractmethod
-    def epoch(self, at: Position) -> Iterator[Step]:
+    def epoch(self, position: Position) -> Iterator[Step]:
         """Yields the steps from a position to the end of its epoch.
 
         Every rank must call it and take the same steps, because the ranks may exchange data. They
@@ -134,12 +134,12 @@ class StepSource(ABC):
         before taking the next step.
 
         The position is read when the first step is taken, and may be advanced from then on.
-        `length` and `per_epoch` are brought up to date at that time too. The last step has
+        `length` and `steps_per_epoch` are brought up to date at that time too. The last step has
         `is_last` set. If the position is at or past the epoch's end, there is no step.
         """
 
     @abstractmethod
-    def upcoming(self, at: Position) -> Iterator[Any]:
+    def upcoming(self, position: Position) -> Iterator[Any]:
         """Returns single samples like those that the next steps will take, for measuring them.
 
         It needs no other rank, and does not change what `epoch` gives. An indexed data set starts
@@ -173,9 +173,9 @@ class StepSource(ABC):
 
     def __len__(self) -> int:
         """Returns the steps in an epoch, or raises TypeError if they are not known."""
-        if self.per_epoch is None:
+        if self.steps_per_epoch is None:
             raise TypeError("an iterable data set has no length")
-        return self.per_epoch
+        return self.steps_per_epoch
 
     def __bool__(self) -> bool:
         """Returns True, where Python would otherwise ask for a length that there may not be."""
@@ -193,7 +193,7 @@ class StepSource(ABC):
     # For subclasses
 
     def _set_length(self, length: int, limit: float | None) -> None:
-        """Sets `length` and `per_epoch`, and refuses an epoch that has no step or too large a one.
+        """Sets `length` and `steps_per_epoch`, and refuses an epoch with no step or a huge one.
 
         `limit` is Lightning's `limit_train_batches`, which counts steps here.
         """
@@ -202,7 +202,7 @@ class StepSource(ABC):
         else:
             steps = ceil_div(length, self.batch.size)
         self.length = length
-        self.per_epoch = limited(steps, limit)
+        self.steps_per_epoch = limited(steps, limit)
         if length == 0:
             raise empty(self.source.key)
         if steps == 0:
@@ -239,20 +239,20 @@ class IndexedStepSource(StepSource):
         batch: Batch,
         seed: int,
         group: Group,
-        at: Position,
+        position: Position,
         limit: float | None,
     ) -> None:
         super().__init__(source, batch, seed, group)
         self._limit = limit
         self._loader: MicrobatchLoader | None = None  # made at first use, when `settings` is final
         self._order: Sequence[Any] = ()
-        self._epoch_of_order = at.epoch
-        self._draw_order(at.epoch)
+        self._epoch_of_order = position.epoch
+        self._draw_order(position.epoch)
 
-    def epoch(self, at: Position) -> Iterator[Step]:
+    def epoch(self, position: Position) -> Iterator[Step]:
         """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`."""
-        epoch = at.epoch
-        first_step = at.index
+        epoch = position.epoch
+        first_step = position.index
         if self._loader is None:
             self._loader = MicrobatchLoader(self.source, self.settings)
         # A sampler draws once an epoch. Without one the order is cheap, and is always made again,
@@ -265,15 +265,15 @@ class IndexedStepSource(StepSource):
         batches = self._loader.load(_requests(epoch, steps_to_load))
         for index, step in enumerate(steps, first_step):
             microbatches = (Microbatch(next(batches), indices) for indices in step.to_count)
-            is_last = index + 1 == self.per_epoch
+            is_last = index + 1 == self.steps_per_epoch
             yield Step(step.samples, len(step.to_count), microbatches, is_last)
 
-    def upcoming(self, at: Position) -> Iterator[Any]:
+    def upcoming(self, position: Position) -> Iterator[Any]:
         """Returns the samples from the position's step on, and at least the epoch's last one."""
         order = self._order
-        start = min(self.samples_in(at.index), len(order) - 1)
-        indices = (order[position] for position in range(start, len(order)))
-        return Fetch(self.source, self.seed).glimpse(self._epoch_of_order, indices)
+        start = min(self.samples_in(position.index), len(order) - 1)
+        indices = (order[place] for place in range(start, len(order)))
+        return Fetch(self.source, self.seed).preview(self._epoch_of_order, indices)
 
     def redraw(self, epoch: int) -> None:
         """Draws that epoch's order again. Every rank must call it."""

@@ -39,19 +39,19 @@ class StreamStepSource(StepSource):
                 "Limit it by a number of steps."
             )
         self._max_steps: int | None = None  # in an epoch
-        if self.per_epoch:
-            self._max_steps = self.per_epoch
+        if self.steps_per_epoch:
+            self._max_steps = self.steps_per_epoch
         elif isinstance(limit, int):
             self._max_steps = limit
 
-    def epoch(self, at: Position) -> Iterator[Step]:
+    def epoch(self, position: Position) -> Iterator[Step]:
         """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`.
 
         It reads one step ahead, since nothing else tells whether a step is the epoch's last.
         """
-        index = at.index
-        taken = self._taken_by_rank(at)
-        samples = self.stream.read(at.epoch, self.settings.workers)
+        index = position.index
+        taken = self._taken_by_rank(position)
+        samples = self.stream.read(position.epoch, self.settings.workers)
         if self.stream.sharded:
             shares = self._shares_of_sharded_stream(samples, taken)
         else:
@@ -62,7 +62,7 @@ class StreamStepSource(StepSource):
 
         share = next(shares)
         if index == 0 and sum(share.counts) < smallest_step:
-            raise self._no_first_step(sum(share.counts), at.epoch)
+            raise self._no_first_step(sum(share.counts), position.epoch)
         while sum(share.counts) >= smallest_step:
             step_size = sum(share.counts)
             if step_size == self.batch.size and index + 1 != self._max_steps:
@@ -80,9 +80,9 @@ class StreamStepSource(StepSource):
             share = next_share
             index += 1
 
-    def upcoming(self, at: Position) -> Iterator[Any]:
+    def upcoming(self, position: Position) -> Iterator[Any]:
         """Returns the samples from the beginning of the position's epoch, read in a worker."""
-        return self.stream.read(at.epoch, workers=1)
+        return self.stream.read(position.epoch, workers=1)
 
     @property
     def order_depends_on_layout(self) -> bool:

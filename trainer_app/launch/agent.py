@@ -20,7 +20,7 @@ from trainer_app.launch.rendezvous.rounds import Rounds
 from trainer_app.launch.slurm.requeue import TimeLimit, requeue_if_asked
 from trainer_app.plan.topology import Topology
 from trainer_app.protocol import signals
-from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.signals import StopRequests
 
@@ -104,7 +104,7 @@ def _mute_repeated_errors(agent: Agent) -> None:
     """Leaves the error to a node's first agent, where a launcher merges their output."""
     is_first_on_node = agent.membership.assignment.local_index == 0
     started_by_hand = agent.topology.launcher == "env"
-    if isinstance(agent.console, Quiet) and not is_first_on_node and not started_by_hand:
+    if isinstance(agent.console, QuietConsole) and not is_first_on_node and not started_by_hand:
         agent.console.mute()
 
 

@@ -89,7 +89,7 @@ class Batch:
         return text
 
 
-def fits_itself(config: Config) -> bool:
+def microbatch_is_auto(config: Config) -> bool:
     """Returns whether the config leaves the size of a microbatch to what fits in memory."""
     return (
         config.data.per_device_batch_size == "auto"
@@ -139,7 +139,7 @@ def decide(
         _check_sizes_agree(size, world, per_device, accumulation)
     if accumulation is None:
         max_microbatch = per_device or size
-        if fitted and fits_itself(config):
+        if fitted and microbatch_is_auto(config):
             max_microbatch = min(max_microbatch, fitted)
         accumulation = ceil_div(size, world * max_microbatch)
     return Batch(size, world, accumulation, follows_layout)

@@ -142,7 +142,7 @@ class Console:
         self._bar_is_shown = True
 
 
-class Quiet(Console):
+class QuietConsole(Console):
     """Shows nothing, or only the final error. It suits every agent but the first.
 
     The ranks of those agents speak in their logs.

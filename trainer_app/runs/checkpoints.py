@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer_app.errors import Refused
-from trainer_app.runs.files import replacing, shown, staged, staging_path, sync, unused_name
+from trainer_app.runs.files import display_path, replacing, staged, staging_path, sync, unused_name
 from trainer_app.runs.naming import digest
 
 LAST = "last.ckpt"
@@ -83,13 +83,14 @@ def newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
             continue
         if damaged:
             names = " and ".join(damaged)
-            warn(f"{names} in {shown(folder)}: damaged. Falling back to {path.name}.")
+            warn(f"{names} in {display_path(folder)}: damaged. Falling back to {path.name}.")
         elif path.name != LAST and (folder / LAST).exists():
-            warn(f"{LAST} in {shown(folder)} is older than {path.name}, which is used instead.")
+            where = display_path(folder)
+            warn(f"{LAST} in {where} is older than {path.name}, which is used instead.")
         return path
     if damaged:
         raise Refused(
-            f"every checkpoint in {shown(folder)} is damaged ({', '.join(damaged)}).\n"
+            f"every checkpoint in {display_path(folder)} is damaged ({', '.join(damaged)}).\n"
             "Restore one from a copy, or start again with a new run_dir."
         )
     return None
@@ -121,7 +122,7 @@ def commit(
         path.unlink()
 
 
-def go_on_from(start: Path, step: int, best_step: int | None) -> Path | None:
+def resume_from(start: Path, step: int, best_step: int | None) -> Path | None:
     """Makes `start`, the checkpoint of `step`, the newest one in its folder.
 
     It moves aside all that a later save would overwrite or prune. Those are the checkpoints after

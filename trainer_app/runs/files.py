@@ -19,7 +19,7 @@ def held_path(descriptor: int) -> Path:
     return _OPEN_FILES / str(descriptor)
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """Returns a path as the user knows it, where it may go through `held_path`."""
     if not path.is_relative_to(_OPEN_FILES):
         return str(path)

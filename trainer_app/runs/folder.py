@@ -13,7 +13,7 @@ import yaml
 from trainer_app.errors import Refused
 from trainer_app.plan.plan import FORMAT_VERSION
 from trainer_app.runs import lock
-from trainer_app.runs.files import held_path, read_json, shown, write_json, write_text
+from trainer_app.runs.files import display_path, held_path, read_json, write_json, write_text
 
 __all__ = ["FORMAT_VERSION", "RunFolder", "check_version", "remove"]
 
@@ -77,7 +77,7 @@ class RunFolder:
         """Returns where the folder is now."""
         if self.is_in_place():
             return self.path
-        return Path(shown(self.root))
+        return Path(display_path(self.root))
 
     def displacement(self) -> str | None:
         """Returns the message for a folder that was renamed or deleted under its job, or None."""
@@ -150,7 +150,7 @@ class RunFolder:
             config = None
         if not isinstance(config, dict):
             raise Refused(
-                f"{shown(file)} is damaged.\n"
+                f"{display_path(file)} is damaged.\n"
                 "Restore it, or give its checkpoint as ckpt_path with a new run_dir."
             )
         return config

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from trainer_app.errors import Refused
-from trainer_app.runs.files import shown
+from trainer_app.runs.files import display_path
 
 NAME = ".lock"
 _ALREADY_LOCKED = (errno.EACCES, errno.EAGAIN)
@@ -23,7 +23,7 @@ _RETRY_SECONDS = 1.0  # `holder` takes the lock for an instant, which must not r
 def in_use(folder: Path, by: str | None) -> Refused:
     """Returns the refusal for a folder whose lock another job holds."""
     return Refused(
-        f"{shown(folder)} is in use by a live job ({by}).\n"
+        f"{display_path(folder)} is in use by a live job ({by}).\n"
         "Stop that job, or choose another run_dir."
     )
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from trainer_app.runs.files import replacing, shown, unused_name
+from trainer_app.runs.files import display_path, replacing, unused_name
 from trainer_app.runs.metrics_csv import Row, RowReader, column_name, format_line
 
 SET_ASIDE = "set-aside"
@@ -70,7 +70,7 @@ class MetricsFile:
             if (status.st_ino, status.st_size) != self._expected_inode_and_size:
                 backup = self._set_aside(file)
                 self._warn(
-                    f"another program rewrote {shown(self.path)}. "
+                    f"another program rewrote {display_path(self.path)}. "
                     f"It is put right, and that version is {backup}."
                 )
             elif not header_changed:
@@ -99,7 +99,7 @@ class MetricsFile:
             if reader.fault:
                 backup = self._set_aside(file)
                 self._warn(
-                    f"{shown(self.path)} cannot be read in full: {reader.fault}.\n"
+                    f"{display_path(self.path)} cannot be read in full: {reader.fault}.\n"
                     f"It goes on with the rows that could be read. The file as it was is {backup}."
                 )
             elif later_rows.tell() > 0:
@@ -163,4 +163,4 @@ class MetricsFile:
         with replacing(target) as file:
             file.write(header)
             shutil.copyfileobj(content, file)
-        return shown(target)
+        return display_path(target)

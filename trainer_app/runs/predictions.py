@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer_app.errors import Refused
-from trainer_app.runs.files import read_json, replacing, shown, write_text
+from trainer_app.runs.files import display_path, read_json, replacing, write_text
 
 
 def spans(indices: Iterable[int]) -> list[list[int]]:
@@ -42,7 +42,7 @@ def done(folder: Path, source: dict[str, Any]) -> list[list[int]]:
         index = read_json(_index_path(shard))
         if index.get("source") != source:
             raise Refused(
-                f"{shown(folder)} holds predictions from another checkpoint or other data.\n"
+                f"{display_path(folder)} holds predictions from another checkpoint or other data.\n"
                 "Move that folder away, or give ckpt_path with a new run_dir."
             )
         predicted_spans += index["spans"]

@@ -128,7 +128,7 @@ class Training:
 
     def total_steps(self) -> int | None:
         """Returns the step that the run will end on, if that can be known."""
-        return self.schedule.total_steps(self.loaders.steps().per_epoch)
+        return self.schedule.total_steps(self.loaders.steps().steps_per_epoch)
 
     def _prepare_weights(self) -> None:
         """Applies init_from and freeze."""

@@ -6,7 +6,7 @@ from typing import Any
 from trainer_app.errors import Failed
 from trainer_app.protocol.messages import LatestMetrics, TrainingBegan
 from trainer_app.runs import checkpoints, start
-from trainer_app.runs.files import shown
+from trainer_app.runs.files import display_path
 from trainer_app.training import summary
 from trainer_app.training.assembly import Training
 
@@ -33,7 +33,7 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
         try:
             _write_folder(training, plan.as_json())
         except OSError as error:
-            path = shown(Path(error.filename or training.folder.root))
+            path = display_path(Path(error.filename or training.folder.root))
             raise Failed(
                 f"cannot write to {path}: {error.strerror}.\nFree some space, or make it writable."
             ) from None
@@ -71,10 +71,10 @@ def _set_later_checkpoints_aside(training: Training, checkpoint: str) -> None:
     """Moves away the checkpoints that come after the one which the run goes on from."""
     step = training.position.step
     path = training.folder.checkpoints / Path(checkpoint).name
-    moved_to = checkpoints.go_on_from(path, step, training.best.step)
+    moved_to = checkpoints.resume_from(path, step, training.best.step)
     if moved_to:
         names = ", ".join(sorted(moved.name for moved in moved_to.iterdir()))
-        text = f"going on from step {step:,}, so {names} moved to {shown(moved_to)}"
+        text = f"going on from step {step:,}, so {names} moved to {display_path(moved_to)}"
         training.session.rank.show(text)
 
 

@@ -26,7 +26,7 @@ def check_module(project: Project, config: Config) -> None:
 def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerConfig) -> None:
     """Checks the config against the data and the batch, once those are known."""
     interval = config.val_check_interval
-    if isinstance(interval, float) and interval < 1 and not steps.per_epoch:
+    if isinstance(interval, float) and interval < 1 and not steps.steps_per_epoch:
         raise Refused(
             f"trainer.val_check_interval={interval}, but an iterable's epoch has no length.\n"
             "Give steps."

@@ -111,7 +111,7 @@ def instantiate(node: dict[str, Any], key: str) -> Any:
     """
     _check_node(node, key)
     # The node is resolved already, so whatever looks like an interpolation in it is literal text.
-    escaped = secrets.each_text(secrets.reveal(node), lambda text: text.replace("${", r"\${"))
+    escaped = secrets.map_strings(secrets.reveal(node), lambda text: text.replace("${", r"\${"))
     try:
         return hydra.utils.instantiate(escaped, _convert_="all")
     except InstantiationException as error:

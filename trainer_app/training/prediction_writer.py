@@ -18,7 +18,7 @@ from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs import predictions
 from trainer_app.runs.checkpoints import fingerprint
-from trainer_app.runs.files import shown
+from trainer_app.runs.files import display_path
 from trainer_app.runs.naming import digest
 from trainer_app.training.evaluation_tracker import EvaluationTracker
 from trainer_app.training.loaders.evaluation import EvaluationLoaders
@@ -140,6 +140,6 @@ class PredictionWriter(pl.Callback):
             )
         except (OSError, RuntimeError) as error:
             raise Failed(
-                f"cannot write to {shown(self._folder)}: {error}.\n"
+                f"cannot write to {display_path(self._folder)}: {error}.\n"
                 "Free some space, and run the same command."
             ) from None

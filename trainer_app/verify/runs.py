@@ -14,9 +14,9 @@ from trainer_app.launch.agent import Agent
 from trainer_app.launch.ranks.entry import EntryFunction
 from trainer_app.launch.ranks.facts import RunFacts
 from trainer_app.launch.ranks.preload import preloading
-from trainer_app.plan.batch import ceil_div, fits_itself
+from trainer_app.plan.batch import ceil_div, microbatch_is_auto
 from trainer_app.protocol import signals
-from trainer_app.protocol.console import Quiet
+from trainer_app.protocol.console import QuietConsole
 from trainer_app.protocol.messages import FitStarted, OutOfMemory, TrainTask
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.verify.trace import Trace, VerifyTask
@@ -130,7 +130,7 @@ class Runs:
         while True:
             facts = RunFacts()
             outcome = self._run(role, steps, config, task, facts)
-            if not (_ran_out_of_memory(outcome) and fits_itself(config)):
+            if not (_ran_out_of_memory(outcome) and microbatch_is_auto(config)):
                 return outcome, task.max_microbatch
             fit = self._share_fit(facts)
             if fit is None or fit.microbatch_size == 1 or not fit.can_accumulate:
@@ -149,7 +149,7 @@ class Runs:
             load_entry(),
             verify_task,
             config,
-            Quiet(),
+            QuietConsole(),
             facts=facts,
             saves=role == "stopped",
             alone=role == "reference",

@@ -37,7 +37,7 @@ class SampleRecorder:
                 yield replace(step, microbatches=self._without_digests(step.microbatches))
 
         steps.source.collate = collate_with_digests
-        steps.epoch = recorded_epoch  # type: ignore[method-assign, assignment]
+        steps.epoch = recorded_epoch  # type: ignore[method-assign]
 
     def _without_digests(self, microbatches: Iterator[Microbatch]) -> Iterator[Microbatch]:
         while True:

@@ -105,4 +105,4 @@ class StepRunner:
 
 
 def _deep_copy(value: Any) -> Any:
-    return snapshot.rebuilt(value, lambda tensor: tensor.detach().clone())
+    return snapshot.map_tensors(value, lambda tensor: tensor.detach().clone())

@@ -18,7 +18,7 @@ from trainer_app.launch.rendezvous.membership import JoinRequest, NodeAssignment
 from trainer_app.launch.rendezvous.messages import Quit
 from trainer_app.launch.rendezvous.server import RendezvousServer
 from trainer_app.plan.topology import Topology
-from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.signals import StopRequests
 
@@ -162,7 +162,7 @@ class Rendezvous:
 
     def _show_waiting(self, text: str) -> None:
         """Says what the agent waits for, even on a node that otherwise shows only its errors."""
-        shows_only_errors = isinstance(self._console, Quiet) and self._console.errors
+        shows_only_errors = isinstance(self._console, QuietConsole) and self._console.errors
         if shows_only_errors and not self._topology.per_rank:
             Console().line(text)
         else:

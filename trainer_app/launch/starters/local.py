@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer_app.launch import processes
 from trainer_app.launch.rendezvous import network
 from trainer_app.plan.topology import Topology
-from trainer_app.protocol.console import Console, Quiet
+from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Outcome
 
 # Runs one agent. The socket is for the rendezvous server, and only agent 0 gets it.
@@ -39,7 +39,7 @@ def run(serve: Serve, topology: Topology, console: Console) -> Outcome:
 
     def serve_other_node(index: int) -> None:
         listener.close()
-        serve(replace(first_node, index=index), Quiet(), None)
+        serve(replace(first_node, index=index), QuietConsole(), None)
 
     other_nodes = [processes.fork(serve_other_node, index) for index in range(1, topology.count)]
     try:

@@ -13,7 +13,7 @@ from trainer_app.distributed.device import Device
 from trainer_app.errors import Failed
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs import checkpoints
-from trainer_app.runs.files import shown, sync
+from trainer_app.runs.files import display_path, sync
 from trainer_app.runs.folder import RunFolder
 from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.checkpoint.state import KEY
@@ -85,7 +85,7 @@ class OneFileStore(TorchCheckpointIO, CheckpointStore):
             self._write(self._copier.copy(checkpoint), request)
         else:
             self._copier = snapshot.Copier()  # frees what it has reserved, which is not needed
-            self._write(snapshot.rebuilt(checkpoint, lambda tensor: tensor), request)
+            self._write(snapshot.map_tensors(checkpoint, lambda tensor: tensor), request)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Removes a file for a user's ModelCheckpoint."""
@@ -128,8 +128,9 @@ class OneFileStore(TorchCheckpointIO, CheckpointStore):
         fix = self._folder.displacement()
         if fix is None:
             fix = "Free some space or make the folder writable, and start again."
+        folder = display_path(self._folder.checkpoints)
         return Failed(
-            f"cannot save the checkpoint of step {step} in {shown(self._folder.checkpoints)}: "
+            f"cannot save the checkpoint of step {step} in {folder}: "
             f"{getattr(cause, 'strerror', cause)}.\n{self.what_is_kept()} {fix}"
         )
 

@@ -84,7 +84,7 @@ class Restorer:
         self._redraw_order(moments)
 
         if saved.is_other_model or not saved.has_same_length:
-            new_schedules.run_up(self.trainer, saved.is_other_model)
+            new_schedules.replay(self.trainer, saved.is_other_model)
         elif saved.live:
             self.trainer.should_stop = saved.live["should_stop"]
         notes = _describe(not_restored) + self._check_data(state)

@@ -142,7 +142,7 @@ def _copy_sharing_tensors(checkpoint: dict[str, Any]) -> dict[str, Any]:
     copied = {}
     for key, value in checkpoint.items():
         if key in _HOLD_TENSORS:
-            copied[key] = snapshot.rebuilt(value, lambda tensor: tensor)
+            copied[key] = snapshot.map_tensors(value, lambda tensor: tensor)
         else:
             copied[key] = copy.deepcopy(value)
     return copied

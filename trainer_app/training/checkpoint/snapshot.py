@@ -72,7 +72,7 @@ def _to_plain_data(value: Any) -> Any:
 # Copies
 
 
-def rebuilt(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """Returns a deep copy with `change(tensor)` in the place of each tensor.
 
     NumPy's scalars become Python's.
@@ -82,10 +82,10 @@ def rebuilt(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, dict):
         new_dict = copy.copy(value)  # This keeps a state dict's class and its _metadata.
         for key, item in value.items():
-            new_dict[key] = rebuilt(item, change)
+            new_dict[key] = map_tensors(item, change)
         return new_dict
     if type(value) in (list, tuple):
-        return type(value)(rebuilt(item, change) for item in value)
+        return type(value)(map_tensors(item, change) for item in value)
     if isinstance(value, np.generic):
         return value.item()
     return copy.deepcopy(value)
@@ -94,7 +94,7 @@ def rebuilt(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 def tensors(value: Any) -> list[torch.Tensor]:
     """Returns the tensors in nested dicts, lists and tuples, in their order."""
     collected: list[torch.Tensor] = []
-    rebuilt(value, collected.append)
+    map_tensors(value, collected.append)
     return collected
 
 
@@ -135,7 +135,7 @@ class Copier:
                 copies[memory] = buffer.copy_(tensor.detach(), non_blocking=True)
             return copies[memory]
 
-        copied: dict[str, Any] = rebuilt(checkpoint, copy_tensor)
+        copied: dict[str, Any] = map_tensors(checkpoint, copy_tensor)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # The copies from a GPU did not block.
         return copied

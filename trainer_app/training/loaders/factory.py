@@ -55,7 +55,7 @@ class LoaderFactory:
             key += f".{name}"
         if isinstance(loader, StepSource | EvaluationPass):  # their method has called one of ours
             return replace(
-                loader.source, key=key, split=split, shuffle=False, drop_last=False, drawing=None
+                loader.source, key=key, split=split, shuffle=False, drop_last=False, wrap_draw=None
             )
         return sources.inspect(loader, key, split)
 

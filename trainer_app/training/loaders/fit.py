@@ -99,7 +99,7 @@ class FitLoaders:
             source.shuffle = False
         if self._config.data.drop_last:
             source.drop_last = True
-        source.drawing = partial(self._observer.draw_order, source.sampler)
+        source.wrap_draw = partial(self._observer.draw_order, source.sampler)
         return source
 
 

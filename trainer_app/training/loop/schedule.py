@@ -27,9 +27,13 @@ class Schedule:
         return self._position.step % every == 0 or self.is_at_limit()
 
     def validation_is_due(
-        self, step: FinishedStep, epoch: int, every_n_epochs: int | None, per_epoch: int | None
+        self,
+        step: FinishedStep,
+        epoch: int,
+        every_n_epochs: int | None,
+        steps_per_epoch: int | None,
     ) -> bool:
-        """Returns whether to validate after `step`, of an epoch that has `per_epoch` steps.
+        """Returns whether to validate after `step`, of an epoch that has `steps_per_epoch` steps.
 
         trainer.val_check_interval is a number of steps, a fraction of an epoch, or None for each
         epoch's end.
@@ -39,9 +43,9 @@ class Schedule:
             return self._position.step % interval == 0
         if not every_n_epochs or (epoch + 1) % every_n_epochs != 0:
             return False
-        if not interval or not per_epoch:
+        if not interval or not steps_per_epoch:
             return step.ends_epoch
-        every_n_steps = max(1, int(per_epoch * interval))
+        every_n_steps = max(1, int(steps_per_epoch * interval))
         return (step.batch_idx + 1) % every_n_steps == 0
 
     def save_is_due(self) -> bool:
@@ -57,14 +61,14 @@ class Schedule:
             return False
         return bool(position.epoch % every == 0)
 
-    def total_steps(self, per_epoch: int | None) -> int | None:
+    def total_steps(self, steps_per_epoch: int | None) -> int | None:
         """Returns the step that the run will end on, if that can be known."""
         limits = []
         if self._max_steps:
             limits.append(self._max_steps)
-        if self._max_epochs and per_epoch:
+        if self._max_epochs and steps_per_epoch:
             position = self._position
-            steps_left = (self._max_epochs - position.epoch) * per_epoch - position.index
+            steps_left = (self._max_epochs - position.epoch) * steps_per_epoch - position.index
             limits.append(position.step + steps_left)
         return min(filter(None, limits), default=None)
 

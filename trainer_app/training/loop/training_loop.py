@@ -88,7 +88,10 @@ class TrainingLoop:
         """Does points 1 to 3 and 5 of the list above. Returns the reasons that were agreed on."""
         is_logged = self.schedule.logging_is_due()
         validation_is_due = self.schedule.validation_is_due(
-            step, self._epoch, self.trainer.check_val_every_n_epoch, self.loaders.steps().per_epoch
+            step,
+            self._epoch,
+            self.trainer.check_val_every_n_epoch,
+            self.loaders.steps().steps_per_epoch,
         )
         self.monitor.end_step(step.samples, wait_for_device=is_logged)
         reasons = self.stopping.agree_after_step(force_vote=is_logged or validation_is_due)

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from trainer_app.runs.files import shown
+from trainer_app.runs.files import display_path
 from trainer_app.runs.folder import RunFolder
 from trainer_app.runs.metrics import MetricsFile
 
@@ -103,7 +103,7 @@ class CsvLogger(Logger):
         """Does nothing, since the run folder has config.yaml."""
 
     def _explain(self, error: OSError) -> str:
-        path = shown(self._folder.metrics)
+        path = display_path(self._folder.metrics)
         if isinstance(error, FileNotFoundError):
             return (
                 f"{path} was moved or deleted while the run was writing to it.\n"

@@ -185,7 +185,7 @@ class Attributes:
         entries = {}
         for path, slot in now.items():
             if slot.size <= SMALL or is_wanted(slot, path in changed):
-                entries[path] = snapshot.rebuilt(self._entry(path, slot), _copy_to_cpu)
+                entries[path] = snapshot.map_tensors(self._entry(path, slot), _copy_to_cpu)
         return Frozen(entries, {path: slot.mark for path, slot in now.items()}, changed)
 
     def as_they_were(self, frozen: Frozen, now: Slots, with_changed: bool) -> Entries:

@@ -26,11 +26,11 @@ _MAY_DIFFER_BY_RANK: tuple[Literal["inner_optimizers", "gradients"], ...] = (
 
 
 def _copy_to_host(value: Any) -> Any:
-    return snapshot.rebuilt(value, lambda tensor: tensor.detach().to("cpu", copy=True))
+    return snapshot.map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
 def _copy_sharing_tensors(value: Any) -> Any:
-    return snapshot.rebuilt(value, lambda tensor: tensor)
+    return snapshot.map_tensors(value, lambda tensor: tensor)
 
 
 @dataclass(frozen=True)

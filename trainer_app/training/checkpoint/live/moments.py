@@ -61,7 +61,7 @@ def _may_shape_a_loader(slot: Slot, has_changed: bool) -> bool:
 
 
 def _copy_of_weights(module: pl.LightningModule) -> Any:
-    return snapshot.rebuilt(module.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
+    return snapshot.map_tensors(module.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
 
 
 class Moments:

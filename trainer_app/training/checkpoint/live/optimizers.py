@@ -126,7 +126,7 @@ class Schedules:
             for config in trainer.lr_scheduler_configs
         ]
 
-    def run_up(self, trainer: pl.Trainer, other_model: bool) -> None:
+    def replay(self, trainer: pl.Trainer, other_model: bool) -> None:
         """Runs the config's schedules from their start up to the present step.
 
         Call it after loading, which has put the old rates and lengths back. With `other_model`,
