@@ -56,7 +56,7 @@ class _Loop(_FitLoop):
     def setup_data(self) -> None:
         """Sets `trainer.train_dataloader` and its length, without starting to read from it."""
         loader = self._train_loader()
-        self._combined_loader = CombinedLoader(loader)
+        self._combined_loader = CombinedLoader(loader.as_trainer_attribute())
         self._last_train_dl_reload_epoch = self.trainer.current_epoch
         self.max_batches = sized_len(loader) or math.inf
 

@@ -171,6 +171,10 @@ class StepSource(ABC):
 
     # What the user's code may do with it, as with a DataLoader
 
+    def as_trainer_attribute(self) -> Any:
+        """Returns what the user's code finds as `trainer.train_dataloader`."""
+        return self
+
     def __len__(self) -> int:
         """Returns the steps in an epoch, or raises TypeError if they are not known."""
         if self.steps_per_epoch is None:

@@ -14,7 +14,7 @@ from trainer_app.plan import batch as batch_plan
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import FitStarted, TrainTask
 from trainer_app.runs.folder import RunFolder
-from trainer_app.training import checks
+from trainer_app.training import checks, stock_differences
 from trainer_app.training.checkpoint import pretrained
 from trainer_app.training.checkpoint.best import BestScore
 from trainer_app.training.checkpoint.live.capture import Capturer
@@ -142,7 +142,7 @@ class Training:
         """Builds the training data, and makes the checks that need it."""
         steps = self.loaders.steps()
         checks.check_steps(steps, self._module, self._config.trainer)
-        checks.check_callbacks(self.user_hooks.callbacks(), self._module)
+        stock_differences.check_callbacks(self.user_hooks.callbacks(), self._module)
         self.live_state.note_first_values()
         self._monitor.report_position(self.position)
         can_accumulate = self._module.automatic_optimization

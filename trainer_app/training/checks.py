@@ -3,12 +3,10 @@
 import inspect
 
 import pytorch_lightning as pl
-from pytorch_lightning.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 
 from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.data.steps import StepSource
 from trainer_app.errors import Refused
-from trainer_app.training import layers
 from trainer_app.training.project import Project
 
 
@@ -38,18 +36,3 @@ def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerCo
             "Leave out trainer.gradient_clip_val, and let each device take its share of "
             f"data.global_batch_size={steps.batch.size} at once, or use more devices."
         )
-
-
-def check_callbacks(callbacks: list[pl.Callback], module: pl.LightningModule) -> None:
-    """Checks the callbacks, with those that the module configures."""
-    for callback in callbacks:
-        if isinstance(callback, GradientAccumulationScheduler):
-            raise Refused(
-                "GradientAccumulationScheduler would change the global batch.\n"
-                "Remove that callback."
-            )
-        if isinstance(callback, StochasticWeightAveraging) and layers.batch_norms(module):
-            raise Refused(
-                "StochasticWeightAveraging adds an epoch of one step for BatchNorm, "
-                "which is not supported.\nUse Lightning's WeightAveraging callback."
-            )

@@ -10,6 +10,19 @@ from trainer_app.errors import Refused
 from trainer_app.training import instantiate
 
 
+def has_global_loss(module: pl.LightningModule) -> bool:
+    """Returns whether the module has `encode_step` and `loss_step` in place of `training_step`."""
+    has_both = hasattr(module, "encode_step") and hasattr(module, "loss_step")
+    return has_both and type(module).training_step is pl.LightningModule.training_step
+
+
+def forward_method(module: pl.LightningModule) -> str:
+    """Returns the name of the method that gets each training microbatch."""
+    if has_global_loss(module):
+        return "encode_step"
+    return "training_step"
+
+
 @dataclass(frozen=True)
 class Project:
     """What the config's `model`, `data` and `callbacks` describe, built on one rank."""

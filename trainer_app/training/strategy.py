@@ -23,6 +23,7 @@ from trainer_app.training.checkpoint.live.weights import of_another_model
 from trainer_app.training.cluster import KnownCluster
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.parallel.base import Parallelism
+from trainer_app.training.project import forward_method
 from trainer_app.training.step.manual import ManualOptimization
 
 _TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
@@ -94,8 +95,9 @@ class RankStrategy(DDPStrategy):
             mode = "max-autotune-no-cudagraphs"
             if self._compile in (True, "default"):
                 mode = "default"
-            compiled = torch.compile(self.lightning_module.training_step, mode=mode)
-            self.lightning_module.training_step = compiled  # type: ignore[method-assign]
+            name = forward_method(self.lightning_module)
+            compiled = torch.compile(getattr(self.lightning_module, name), mode=mode)
+            setattr(self.lightning_module, name, compiled)
         self.parallelism.wrap()
 
     @property

@@ -8,7 +8,7 @@ from trainer_app.distributed.device import Device
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.protocol.rank import Rank
-from trainer_app.training import layers
+from trainer_app.training import layers, stock_differences
 from trainer_app.training.assembly import Training
 from trainer_app.training.loaders.factory import WorkerCount
 
@@ -38,7 +38,8 @@ def plan(training: Training, notes: list[Row]) -> Plan:
     if training.loaders.note:
         rows.append(("loader", training.loaders.note))
     module = training.session.project.module
-    limits = _limits(module, steps, training.user_hooks.reads_step_output)
+    limits = _limits(module, steps)
+    limits += stock_differences.describe(rank.config, module, training.user_hooks, steps)
     rows += [("limit", limit) for limit in limits]
 
     workers = stated_workers(rank.config)
@@ -88,7 +89,7 @@ def _describe_length(training: Training) -> str:
     return describe_length(training.session.rank.config)
 
 
-def _limits(module: pl.LightningModule, steps: StepSource, reads_step_output: bool) -> list[str]:
+def _limits(module: pl.LightningModule, steps: StepSource) -> list[str]:
     """Returns the ways in which this model and data are not the same run on another layout."""
     limits = []
     batch_norms = layers.batch_norms(module)
@@ -101,8 +102,6 @@ def _limits(module: pl.LightningModule, steps: StepSource, reads_step_output: bo
                 "an epoch's last step has one sample, which BatchNorm may refuse: "
                 "see data.drop_last"
             )
-    if steps.batch.accumulation > 1 and reads_step_output:
-        limits.append("on_train_batch_end runs once per step, and gets only the first microbatch")
     dropouts = layers.dropouts(module)
     if dropouts:
         limits.append(f"dropout ({dropouts[0]}) draws other masks on another layout")
