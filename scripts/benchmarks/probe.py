@@ -17,5 +17,5 @@ if __name__ == "__main__":
     samples = work.Samples()
     source = Source("data", "train", samples, default_collate, work.BATCH)
     started = time.perf_counter()
-    workers.probe(source, Fetch(source, seed=0).preview(0, range(len(samples))))
+    workers.probe(Fetch(source, seed=0).preview(0, range(len(samples))), worker_init=None)
     print(time.perf_counter() - started)

@@ -12,8 +12,9 @@ from trainer_app.data.fetch import Fetch
 from trainer_app.data.order import Shuffled
 from trainer_app.data.packing import pack
 from trainer_app.data.passes import IndexedPass
+from trainer_app.data.sample_steps import IndexedStepSource
 from trainer_app.data.source import Source
-from trainer_app.data.steps import IndexedStepSource, Position
+from trainer_app.data.steps import Position
 from trainer_app.plan.batch import Batch
 
 QUICK = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -81,7 +82,7 @@ def test_a_pass_takes_what_is_left_once(size, world, batch_size, done):
         batches = list(one)
         assert len(batches) == len(one)
         assert max(map(len, batches)) <= batch_size
-        taken += [index for batch, real in zip(batches, one.pending, strict=True) if real for index in batch]
+        taken += [index for batch, real in zip(batches, one.pending, strict=True) if real.indices for index in batch]
     assert taken == sorted(set(range(size)) - done)
 
 

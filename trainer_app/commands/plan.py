@@ -12,10 +12,10 @@ from trainer_app.commands.job import Job
 from trainer_app.config import secrets
 from trainer_app.launch.slurm import options
 from trainer_app.launch.starters.command_lines import srun_command, ssh_command
-from trainer_app.plan import batch
-from trainer_app.plan.batch import Batch
+from trainer_app.plan import batch, whole_batches
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.plan.topology import Topology
+from trainer_app.plan.whole_batches import AnyBatch
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.folder import RunFolder
@@ -78,7 +78,7 @@ def _describe_launch(job: Job, topology: Topology) -> str | None:
     return None
 
 
-def stated_batch(job: Job, topology: Topology) -> Batch | None:
+def stated_batch(job: Job, topology: Topology) -> AnyBatch | None:
     """Returns the batch, if the config and the plan of the run in run_dir decide it.
 
     It refuses a batch that cannot be met.
@@ -89,9 +89,17 @@ def stated_batch(job: Job, topology: Topology) -> Batch | None:
         saved_plan = RunFolder(Path(config.run_dir).expanduser()).read("plan")
     if not topology.nodes or not topology.devices:
         return None
+    saved_size = saved_plan.get("global_batch_size")
+    was_whole = (
+        bool(saved_plan) and saved_size is None and not whole_batches.stated_size_key(config)
+    )
+    if config.data.rebatch is False or was_whole:
+        saved = None
+        if was_whole:
+            saved = saved_plan.get("microbatches_per_step")
+        return whole_batches.decide(config, topology.nodes, topology.devices, saved=saved)
     if config.data.global_batch_size == "auto" and config.ckpt_path and not saved_plan:
         return None  # only the checkpoint knows the size
-    saved_size = saved_plan.get("global_batch_size")
     return batch.decide(config, topology.nodes, topology.devices, saved=saved_size)
 
 

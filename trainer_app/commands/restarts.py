@@ -14,6 +14,10 @@ _WAYS_TO_SAVE_MEMORY = (
     "Use trainer.precision=bf16-mixed, activation checkpointing, "
     "a smaller input or a smaller model."
 )
+_WHOLE_BATCHES_ARE_NOT_SPLIT = (
+    "The loader's batches stay whole, and are not split. Make them smaller in the loader and raise "
+    "data.microbatches_per_step, which is another run."
+)
 
 
 @dataclass(frozen=True)
@@ -85,10 +89,12 @@ class RestartPolicy:
             return _give_up(failure, "Lower data.eval_batch_size.")
         if fit is None:
             return _give_up(failure, f"The model itself does not fit. {_WAYS_TO_SAVE_MEMORY}")
-        if advice := self._why_microbatch_cannot_shrink(fit):
+        size = fit.microbatch_size
+        if size is None:
+            return _give_up(failure, f"{_WHOLE_BATCHES_ARE_NOT_SPLIT} Or: {_WAYS_TO_SAVE_MEMORY}")
+        if advice := self._why_microbatch_cannot_shrink(size, fit.can_accumulate):
             return _give_up(failure, advice)
 
-        size = fit.microbatch_size
         # Early on, the size may be far too large. Later, it was nearly small enough.
         is_early = where.step <= fit.first_step + 1
         if is_early and self.max_microbatch is None:
@@ -104,14 +110,21 @@ class RestartPolicy:
             "which is the same run"
         )
 
-    def _why_microbatch_cannot_shrink(self, fit: FitStarted) -> str | None:
+    def _why_microbatch_cannot_shrink(self, size: int, can_accumulate: bool) -> str | None:
         """Returns advice for the user, or None if a smaller microbatch can be tried."""
-        if fit.microbatch_size <= 1:
+        if size <= 1:
             return f"Not even one sample fits. {_WAYS_TO_SAVE_MEMORY}"
-        if not fit.can_accumulate:
+        if not can_accumulate:
             return (
                 "Manual optimization cannot accumulate, so add devices or lower the batch. "
                 f"Or: {_WAYS_TO_SAVE_MEMORY}"
+            )
+        microbatches = self._config.data.microbatches_per_step
+        if microbatches != "auto":
+            return (
+                f"With data.microbatches_per_step={microbatches}, a microbatch of {size} samples "
+                "is not split. A larger number makes it smaller, but that is another run, and "
+                f"needs a new run_dir. Or: {_WAYS_TO_SAVE_MEMORY}"
             )
         if not microbatch_is_auto(self._config):
             return (

@@ -7,17 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
 
 # The attributes in which a recurrent layer keeps second references to its parameters.
 RNN_WEIGHT_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
 # The keys of a scheduler's state dict that say how far it has come, rather than what it does.
 SCHEDULER_PROGRESS_KEYS = ("last_epoch", "_step_count", "_last_lr")
+_BROADCAST_BYTES = 250 * 2**20
 
 
 def pin_memory(batch: Any) -> Any:
     """Returns the batch in pinned memory, as a DataLoader with `pin_memory=True` would."""
     return _pin_memory(batch)
+
+
+def show_dataset_to_worker(dataset: Any) -> None:
+    """Makes `get_worker_info().dataset` give that data set, in a worker. The field is read-only."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
 def edit_count(tensor: torch.Tensor) -> int:
@@ -29,6 +36,26 @@ def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     """Multiplies the tensors in place, with one kernel for all on a GPU."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copies each source into its target, with one kernel for all on a GPU."""
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+
+
+def broadcast_all(tensors: list[torch.Tensor]) -> None:
+    """Overwrites the tensors with rank 0's, in a few large messages, as DDP does with buffers."""
+    world = dist.group.WORLD
+    if tensors and world is not None:
+        with torch.no_grad():
+            dist._broadcast_coalesced(world, tensors, _BROADCAST_BYTES, 0)
+
+
+def collective_count(group: Any) -> int:
+    """Returns how many collectives this rank has begun in a process group."""
+    return int(group._get_sequence_number_for_group())
 
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:

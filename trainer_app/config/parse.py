@@ -107,6 +107,11 @@ def _check_exclusive_keys(config: Config) -> None:
             f"data.module and data.{split}_dataset are both set.\n"
             "Start from data=custom, and give either the module or data sets."
         )
+    if config.data.rebatch is False and config.data.datasets:
+        raise Refused(
+            "data.rebatch=false keeps the batches of your own loader, but this data has none.\n"
+            "Leave it at auto, or return a loader from data.module or from the model."
+        )
     if config.ckpt_path and config.init_from:
         raise Refused(
             "ckpt_path and init_from are both set.\n"

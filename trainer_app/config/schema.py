@@ -155,6 +155,8 @@ class DataConfig:
     path: str | None = key(TEXT | NULL)
     global_batch_size: int | Auto = key(_BATCH_SIZE, "auto")
     per_device_batch_size: int | Auto = key(_BATCH_SIZE, "auto")
+    microbatches_per_step: int | Auto = key(integer(1, 10**6) | AUTO, "auto")
+    rebatch: bool | Auto = key(FLAG | AUTO, "auto")
     eval_batch_size: int | Auto = key(COUNT | AUTO, "auto")
     num_workers: dict[str, int | Auto] = key(WORKERS, "auto")
     shuffle: bool = key(FLAG, True)

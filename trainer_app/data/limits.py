@@ -8,14 +8,6 @@ MOST_SAMPLES = 10_000_000
 MOST_MICROBATCHES = 1_000_000
 
 
-def known_length(source: Source) -> int | None:
-    """Returns the length of an iterable data set, or None if it states none."""
-    try:
-        return len(source.dataset)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def check_step(source: Source, batch: Batch, length: int | None) -> None:
     """Refuses a training step with too many samples, or with too many microbatches on a rank.
 

@@ -9,13 +9,13 @@ import torch
 from torch.utils import data
 
 from trainer_app.compat.torch import pin_memory
-from trainer_app.data.fetch import Fetch, Request
-from trainer_app.data.source import Source
 from trainer_app.errors import Failed
 from trainer_app.protocol import signals
 
 # The samples in a padding batch, where there are that many. BatchNorm refuses a single one.
 PADDING_SAMPLES = 2
+
+WorkerInit = Callable[[int], None]
 
 
 @dataclass
@@ -34,6 +34,20 @@ class Microbatch:
         """Whether this is a padding batch."""
         return not self.indices
 
+    @property
+    def samples(self) -> int:
+        """The number of samples that count."""
+        return len(self.indices)
+
+    @property
+    def weight(self) -> int:
+        """What its loss weighs in the step, unless `training_step` says otherwise."""
+        return len(self.indices)
+
+    def with_batch(self, batch: Any) -> "Microbatch":
+        """Returns the same microbatch with other content, such as its copy on the device."""
+        return Microbatch(batch, self.indices)
+
 
 @dataclass(frozen=True)
 class LoaderSettings:
@@ -46,16 +60,21 @@ class LoaderSettings:
 
 
 class MicrobatchLoader:
-    """Loads one series of requests after another, with the same workers if they persist."""
+    """Loads one series of requests after another, with the same workers if they persist.
 
-    def __init__(self, source: Source, settings: LoaderSettings) -> None:
-        self._fetch = Fetch(source, settings.seed)
+    `fetch` maps a request to its batch.
+    """
+
+    def __init__(
+        self, fetch: data.Dataset[Any], settings: LoaderSettings, worker_init: WorkerInit | None
+    ) -> None:
+        self._fetch = fetch
         self._sampler = _RequestSampler()
         self._dataloader: data.DataLoader[Any] | None = None
         if settings.workers or settings.pin:
-            self._dataloader = make_dataloader(self._fetch, source, settings, self._sampler)
+            self._dataloader = make_dataloader(fetch, worker_init, settings, self._sampler)
 
-    def load(self, requests: Iterable[Request]) -> Iterator[Any]:
+    def load(self, requests: Iterable[Any]) -> Iterator[Any]:
         """Returns an iterator over the requests' batches. No worker starts before it is used."""
         if self._dataloader is None:
             return iterate(map(self._fetch.__getitem__, requests))
@@ -64,17 +83,20 @@ class MicrobatchLoader:
 
 
 def make_dataloader(
-    dataset: Any, source: Source, settings: LoaderSettings, sampler: Iterable[Any] | None = None
+    dataset: Any,
+    worker_init: WorkerInit | None,
+    settings: LoaderSettings,
+    sampler: Iterable[Any] | None = None,
 ) -> data.DataLoader[Any]:
     """Returns a DataLoader that yields the items of `dataset` as they are, without batching them.
 
-    Its workers are forked, end with this process, and run the `worker_init_fn` of `source`.
+    Its workers are forked, end with this process, and run `worker_init` when they start.
     """
 
     def start_worker(worker_id: int) -> None:
         signals.die_with_parent()
-        if source.worker_init:
-            source.worker_init(worker_id)
+        if worker_init:
+            worker_init(worker_id)
 
     collate: Callable[[Any], Any] = _unchanged
     if settings.pin:
@@ -116,9 +138,9 @@ class _RequestSampler:
     """A sampler whose requests can be replaced, which a DataLoader's sampler itself cannot."""
 
     def __init__(self) -> None:
-        self.requests: Iterable[Request] = ()
+        self.requests: Iterable[Any] = ()
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self.requests)
 
 

@@ -20,7 +20,7 @@ class Shuffled(Sequence[int]):
     range. Stored runs continue in this order, so it must never change.
     """
 
-    def __init__(self, size: int, seed: int, epoch: int) -> None:
+    def __init__(self, size: int, seed: int, epoch: object) -> None:
         self.size = size
         bits = (size - 1).bit_length()
         self._half_bits = np.uint64(max(_MIN_HALF_BITS, (bits + 1) // 2))

@@ -1,5 +1,6 @@
 """Pickles samples so that the bytes can be compared between processes."""
 
+import hashlib
 import io
 import pickle
 from typing import Any
@@ -13,6 +14,11 @@ def pack(samples: Any) -> bytes:
     buffer = io.BytesIO()
     _TensorPickler(buffer).dump(samples)
     return buffer.getvalue()
+
+
+def digest(samples: Any) -> bytes:
+    """Returns a short value that is the same for equal samples, in any process."""
+    return hashlib.blake2b(pack(samples), digest_size=16).digest()
 
 
 class _TensorPickler(pickle.Pickler):

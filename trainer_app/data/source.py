@@ -1,7 +1,7 @@
 """Takes a user's DataLoader apart: its data set, its collate function and its sampler's order."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,10 +9,22 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from trainer_app.data import seeds
+from trainer_app.compat.torch import show_dataset_to_worker
+from trainer_app.data import drawn, seeds
 from trainer_app.data.order import Shuffled
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
+
+EpochName = int | tuple[int, ...]
+"""What an epoch's seeds are derived from: its number, and more where it has several orders."""
+
+# A batch sampler without a length counts as endless after so many passes over its data set.
+_MOST_PASSES = 10
+_MOST_BATCHES_OF_SMALL_DATA = 10_000
+
+
+class EndlessSamplerError(Exception):
+    """A sampler does not end, so its order cannot be drawn ahead."""
 
 
 @dataclass
@@ -27,6 +39,12 @@ class Source:
         sampler: The user's sampler, if it does more than count through the data set or shuffle it.
         batched: Whether that sampler is a batch sampler, which yields lists of indices.
         worker_init: The loader's `worker_init_fn`.
+        loader: The user's DataLoader itself.
+        is_prebatched: Whether each item of the data set is a batch, as with `batch_size=None`.
+        keeps_batches: Whether the loader's batches are loaded as they are, and not cut anew.
+        runs_own_iter: Whether microbatches go through the `__iter__` of the loader's class.
+        is_legacy: Whether the run was begun by the first release, and goes on by its rules. That
+            release used neither `__getitems__` nor `__iter__`, and seeded no held generator.
         wrap_draw: A wrapper around each drawing of the sampler's order. It gets the function that
             draws, calls it, and returns its result. A resume draws as of an earlier time this way.
     """
@@ -41,6 +59,11 @@ class Source:
     sampler: Any = None
     batched: bool = False
     worker_init: Callable[[int], None] | None = None
+    loader: Any = None
+    is_prebatched: bool = False
+    keeps_batches: bool = False
+    runs_own_iter: bool = False
+    is_legacy: bool = False
     wrap_draw: Callable[[Callable[[], Any]], Any] | None = None
 
     @property
@@ -48,13 +71,39 @@ class Source:
         """Whether the data set is iterated over, rather than indexed."""
         return is_stream(self.dataset)
 
+    @property
+    def fetches_in_bulk(self) -> bool:
+        """Whether the data set loads the samples of a batch in one call, of `__getitems__`."""
+        return not self.is_legacy and not self.is_prebatched and _has_getitems(self.dataset)
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether the sampler gives each rank only its own share of the indices."""
+        replicas = [getattr(sampler, "num_replicas", 1) for sampler in self._samplers()]
+        return any(count not in (1, None) for count in replicas)
+
+    def collate_samples(self, samples: Any) -> Any:
+        """Calls the collate function. If that fails on a batch that we have cut, it says so."""
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            if not self.keeps_batches:
+                error.__notes__ = [self._note_on_cutting()]
+            raise
+
+    def start_worker(self, worker_id: int) -> None:
+        """Runs the loader's `worker_init_fn`, for which the worker's data set is the user's."""
+        show_dataset_to_worker(self.dataset)
+        if self.worker_init:
+            self.worker_init(worker_id)
+
     def set_epoch(self, epoch: int) -> None:
         """Calls `set_epoch` on the data set and on the samplers, where they have that method."""
         for holder in (self.dataset, *self._samplers()):
             if callable(getattr(holder, "set_epoch", None)):
                 holder.set_epoch(epoch)
 
-    def order(self, seed: int, epoch: int, group: Group) -> Sequence[Any]:
+    def order(self, seed: int, epoch: EpochName, group: Group) -> Sequence[Any]:
         """Returns the indices of an epoch's samples, in their order and the same on every rank.
 
         If there is a sampler, the ranks exchange its order, so all of them must call this.
@@ -72,19 +121,37 @@ class Source:
         """Returns the sampler and the one that it wraps, as a batch sampler does, or Nones."""
         return self.sampler, getattr(self.sampler, "sampler", None)
 
-    def _order_of_sampler(self, seed: int, epoch: int, group: Group) -> Sequence[Any]:
-        """Returns rank 0's order or, from a distributed sampler, the ranks' orders interleaved."""
-        if any(map(_is_distributed, self._samplers())):
-            orders = group.all_gather(self._draw(seed, epoch))
-            interleaved = itertools.chain.from_iterable(itertools.zip_longest(*orders))
-            return [index for index in interleaved if index is not None]
-        order = []
-        if group.rank == 0:
-            order = self._draw(seed, epoch)
-        return group.broadcast(order)
+    def _note_on_cutting(self) -> str:
+        note = f"while collating a batch of {self.key}"
+        if self.key.startswith("data."):  # There is no loader of the user's.
+            return note
+        note += ", whose samples were cut into other batches than the loader's own. To keep those, "
+        if self.split == "train":
+            return note + "set data.rebatch=false."
+        return note + "leave data.eval_batch_size at auto."
 
-    def _draw(self, seed: int, epoch: int) -> list[Any]:
-        """Runs through the sampler on this rank, with its randomness seeded for the epoch."""
+    def _order_of_sampler(self, seed: int, epoch: EpochName, group: Group) -> drawn.DrawnOrder:
+        """Returns rank 0's order or, from a distributed sampler, the ranks' orders interleaved."""
+        order = None
+        if self.is_distributed:
+            orders = [
+                each for each in group.all_gather(self._draw(seed, epoch)) if each is not None
+            ]
+            if len(orders) == group.world_size:
+                order = drawn.interleave(orders, by_batch=self.batched and self.keeps_batches)
+        else:
+            if group.rank == 0:
+                order = self._draw(seed, epoch)
+            order = drawn.broadcast(order, group)
+        if order is None:
+            raise EndlessSamplerError
+        return order
+
+    def _draw(self, seed: int, epoch: EpochName) -> drawn.DrawnOrder | None:
+        """Runs through the sampler on this rank, with its randomness seeded for the epoch.
+
+        Returns None if the sampler does not end.
+        """
         sampler_seed = seeds.derive(seed, "sampler", self.split, epoch)
         with seeds.preserved():
             seeds.seed_host(sampler_seed)
@@ -92,30 +159,56 @@ class Source:
                 generator = getattr(sampler, "generator", None)
                 if isinstance(generator, torch.Generator):
                     generator.manual_seed(sampler_seed)
-            indices = self.sampler
-            if self.batched:
-                indices = itertools.chain.from_iterable(self.sampler)
-            # A sampler may yield tensors or NumPy's integers.
-            return [index.item() if hasattr(index, "item") else index for index in indices]
+            try:
+                if self.batched:
+                    return drawn.of_batch_sampler(self._bounded_sampler())
+                return drawn.of_sampler(self._bounded_sampler())
+            except EndlessSamplerError:
+                return None
+
+    def _bounded_sampler(self) -> Iterable[Any]:
+        """Returns the sampler. For whole batches it ends at its length, as under Lightning."""
+        if not self.keeps_batches or type(self.sampler) is data.WeightedRandomSampler:
+            return self.sampler
+        items = iter(self.sampler)
+        length = known_length(self.sampler)
+        if length is not None:
+            return itertools.islice(items, length)
+        most = _MOST_BATCHES_OF_SMALL_DATA + _MOST_PASSES * (known_length(self.dataset) or 0)
+        return _unless_endless(items, most)
 
 
-def inspect(loader: Any, key: str, split: str) -> Source:
-    """Returns the parts of a user's loader, or refuses one whose batches cannot be cut anew."""
-    _check_loader(loader, key)
-    batch_sampler = loader.batch_sampler
-    has_custom_batches = type(batch_sampler) is not data.BatchSampler
+def _unless_endless(items: Iterator[Any], most: int) -> Iterator[Any]:
+    for number, item in enumerate(items):
+        if number == most:
+            raise EndlessSamplerError
+        yield item
+
+
+def inspect(loader: data.DataLoader[Any], key: str, split: str, keeps_batches: bool) -> Source:
+    """Returns the parts of a user's loader. Unless it `keeps_batches`, it needs a batch sampler."""
+    batch_sampler: Any = loader.batch_sampler
     source = Source(
         key=key,
         split=split,
         dataset=loader.dataset,
         collate=loader.collate_fn,
-        batch_size=_batch_size(batch_sampler),
+        batch_size=1,
         worker_init=loader.worker_init_fn,
+        loader=loader,
+        is_prebatched=batch_sampler is None,
+        keeps_batches=keeps_batches,
     )
-    if has_custom_batches:
+    has_custom_batches = not source.is_prebatched and type(batch_sampler) is not data.BatchSampler
+    if source.is_prebatched:
+        sampler = loader.sampler
+    elif has_custom_batches:
         sampler = batch_sampler
+        if not keeps_batches:
+            source.batch_size = _batch_size(batch_sampler)
     else:
         sampler = batch_sampler.sampler
+        source.batch_size = batch_sampler.batch_size
         if split == "train":
             source.drop_last = batch_sampler.drop_last
 
@@ -131,7 +224,16 @@ def inspect(loader: Any, key: str, split: str) -> Source:
 
 def is_stream(dataset: Any) -> bool:
     """Returns whether a data set is iterated over, rather than indexed."""
-    return isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__")
+    can_be_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return isinstance(dataset, data.IterableDataset) or not can_be_indexed
+
+
+def known_length(iterable: Any) -> int | None:
+    """Returns the length of a data set, a sampler or a loader, or None if it states none."""
+    try:
+        return len(iterable)
+    except (TypeError, NotImplementedError, ValueError):
+        return None
 
 
 def check_dataset(dataset: Any, key: str) -> None:
@@ -159,17 +261,17 @@ def _is_dataset(candidate: Any) -> bool:
     return hasattr(candidate, "__len__") and not isinstance(candidate, str | dict)
 
 
-def _check_loader(loader: Any, key: str) -> None:
-    if not isinstance(loader, data.DataLoader):
-        raise Refused(
-            f"{key} returns a {type(loader).__name__}, which cannot be re-batched.\n"
-            "Return one torch DataLoader; join several training sets with ConcatDataset."
-        )
-    if loader.batch_sampler is None:
-        raise Refused(
-            f"{key} has batch_size=None, so its batches cannot be cut to the global batch.\n"
-            "Have the data set give single samples, and the loader a batch_size."
-        )
+def _has_getitems(dataset: Any) -> bool:
+    """Returns whether `__getitems__` does more than call `__getitem__`, as a Subset's may not."""
+    method = getattr(type(dataset), "__getitems__", None)
+    if method is data.Subset.__getitems__:
+        return _has_getitems(dataset.dataset)
+    if method is data.StackDataset.__getitems__:
+        parts = dataset.datasets
+        if isinstance(parts, dict):
+            parts = parts.values()
+        return any(map(_has_getitems, parts))
+    return callable(getattr(dataset, "__getitems__", None))
 
 
 def _batch_size(batch_sampler: Any) -> int:
@@ -179,11 +281,6 @@ def _batch_size(batch_sampler: Any) -> int:
         return stated_size
     first_batch: list[Any] = next(iter(batch_sampler), [])
     return max(1, len(first_batch))
-
-
-def _is_distributed(sampler: Any) -> bool:
-    """Returns whether a sampler gives each rank only its own share of the indices."""
-    return getattr(sampler, "num_replicas", 1) not in (1, None)
 
 
 def _only_counts_or_shuffles(sampler: Any) -> bool:

@@ -1,23 +1,19 @@
 """Gives the training data to the loop as optimizer steps, from any position in any epoch.
 
 Step k of an epoch takes the positions kG to (k+1)G of that epoch's order, whatever the number of
-ranks and microbatches. So the whole state of the data is a `Position`.
+ranks and microbatches. So the whole state of the data is a `Position`. The sources that cut samples
+into steps are in `sample_steps.py` and `stream_steps.py`, and those of whole batches in `whole/`.
 """
 
-import functools
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer_app.data import limits
-from trainer_app.data.fetch import Fetch, Request
-from trainer_app.data.loading import PADDING_SAMPLES, LoaderSettings, Microbatch, MicrobatchLoader
-from trainer_app.data.source import Source, empty
+from trainer_app.data.loading import LoaderSettings, Microbatch
+from trainer_app.data.stand_in import LoaderStandIn
 from trainer_app.distributed.group import Group
-from trainer_app.errors import Refused
-from trainer_app.plan.batch import Batch, ceil_div
+from trainer_app.plan.whole_batches import AnyBatch
 
 
 @dataclass
@@ -26,10 +22,13 @@ class Step:
 
     Attributes:
         samples: The number of samples over all ranks. It is G, or less at the end of an epoch.
+            For whole batches it may be known only once the last microbatch has been taken.
         microbatch_count: How many microbatches each rank gets, padding batches included.
         microbatches: This rank's microbatches, which are loaded on demand. Padding comes last.
         is_last: Whether the epoch ends with this step.
         taken: What `Position.taken` is after this step.
+        weight: What the losses are divided by, where that is not the number of samples that they
+            were computed on. For whole batches it is K.
     """
 
     samples: int
@@ -37,6 +36,7 @@ class Step:
     microbatches: Iterator[Microbatch]
     is_last: bool
     taken: list[int] = field(default_factory=list)
+    weight: int | None = None
 
 
 @dataclass
@@ -86,7 +86,7 @@ def limited(total: int, limit: float | None, unit: int = 1) -> int:
     return min(total, limit * unit)
 
 
-class StepSource(ABC):
+class StepSource(LoaderStandIn, ABC):
     """Gives the steps of an epoch, from a position. It takes the place of the training loader.
 
     The training loop calls `epoch` with its `Position`, and advances that position past each step
@@ -95,33 +95,32 @@ class StepSource(ABC):
     which samples a step holds, so ask `samples_in` rather than multiply by the batch size.
 
     The user's code gets this object as `trainer.train_dataloader`, and from `train_dataloader()`.
-    As on a DataLoader, it finds `dataset`, `collate_fn`, `batch_size`, `len()` and iteration. The
-    batch size is G and the length is in steps, so both are the same on any layout.
-
-    A subclass implements `epoch` and `upcoming`, and calls `_set_length` when it knows the length.
+    It has the attributes of the user's loader, but its length is in steps.
 
     Attributes:
-        source: The parts of the user's loader. Steps are collated by whatever `source.collate` is
-            when they are loaded, so it may be wrapped before the first one.
+        key: How messages name the loader.
         batch: How a step is divided into ranks and microbatches.
         settings: The loader's workers and pinning. Set them before the first call of `epoch`.
-        length: The samples in the current epoch, before `drop_last` and any limit on its steps.
-            It is None if that is not known.
+        wrap_open: A wrapper around the work of `open`, as `Source.wrap_draw` is around a draw.
+        length: How many of its `unit` the current epoch has, before `drop_last` and any limit on
+            its steps. It is None if that is not known.
         steps_per_epoch: The steps in the current epoch, after those. It is None if `length` is.
     """
 
-    def __init__(self, source: Source, batch: Batch, seed: int, group: Group) -> None:
-        self.source = source
+    unit = "sample"
+
+    def __init__(
+        self, key: str, users_loader: Any, batch: AnyBatch, seed: int, group: Group
+    ) -> None:
+        self.key = key
+        self.users_loader = users_loader
         self.batch = batch
         self.seed = seed
         self.group = group
         self.settings = LoaderSettings(seed)
+        self.wrap_open: Callable[[Callable[[], None]], object] = lambda work: work()
         self.length: int | None = None
         self.steps_per_epoch: int | None = None
-        # The attributes of a DataLoader that the user's code may read.
-        self.dataset = source.dataset
-        self.collate_fn = source.collate
-        self.batch_size = batch.size
 
     # What the training loop may ask
 
@@ -140,17 +139,23 @@ class StepSource(ABC):
 
     @abstractmethod
     def upcoming(self, position: Position) -> Iterator[Any]:
-        """Returns single samples like those that the next steps will take, for measuring them.
+        """Returns single samples or whole batches like the next steps', for measuring them.
 
-        It needs no other rank, and does not change what `epoch` gives. An indexed data set starts
-        at the position's step, in the order that was drawn last. A stream starts at its beginning.
+        It needs no other rank. An indexed data set starts at the position's step, in the order that
+        was drawn last. A stream starts at its beginning.
         """
 
+    @abstractmethod
     def samples_in(self, steps: int) -> int:
         """Returns how many samples so many full steps take."""
-        return steps * self.batch.size
 
-    def redraw(self, epoch: int) -> None:  # noqa: B027 (without a sampler, there is nothing to do)
+    def open(self, position: Position) -> None:
+        """Runs the user's own iterator up to a position, ahead of `epoch`.
+
+        A resume calls it while the loader has the attributes that it had when the epoch began.
+        """
+
+    def redraw(self, epoch: int) -> None:
         """Has the user's sampler, if there is one, draw that epoch's order again.
 
         Every rank must call it.
@@ -163,6 +168,11 @@ class StepSource(ABC):
         It does for an indexed data set without a sampler.
         """
         return None
+
+    @property
+    def length_may_vary(self) -> bool:
+        """Whether the same data may give epochs of different lengths."""
+        return False
 
     @property
     def order_depends_on_layout(self) -> bool:
@@ -184,139 +194,3 @@ class StepSource(ABC):
     def __bool__(self) -> bool:
         """Returns True, where Python would otherwise ask for a length that there may not be."""
         return True
-
-    def __iter__(self) -> Iterator[Any]:
-        """Yields all the samples, in batches as large as a microbatch, for a look at the data.
-
-        The ranks do not share them out, and the position of the training stays as it is.
-        """
-        samples = self.upcoming(Position())
-        while batch_samples := list(itertools.islice(samples, self.batch.micro)):
-            yield self.source.collate(batch_samples)
-
-    # For subclasses
-
-    def _set_length(self, length: int, limit: float | None) -> None:
-        """Sets `length` and `steps_per_epoch`, and refuses an epoch with no step or a huge one.
-
-        `limit` is Lightning's `limit_train_batches`, which counts steps here.
-        """
-        if self.source.drop_last:
-            steps = length // self.batch.size
-        else:
-            steps = ceil_div(length, self.batch.size)
-        self.length = length
-        self.steps_per_epoch = limited(steps, limit)
-        if length == 0:
-            raise empty(self.source.key)
-        if steps == 0:
-            raise self._no_full_step(length)
-        limits.check_step(self.source, self.batch, length)
-
-    def _no_full_step(self, length: int) -> Refused:
-        """Returns the error for an epoch whose only step `drop_last` would drop."""
-        return Refused(
-            f"{self.source.key} has {length} samples, "
-            f"and drop_last leaves no step of {self.batch.size}.\n"
-            "Lower data.global_batch_size, or do not drop the last step."
-        )
-
-
-@dataclass(slots=True)
-class _StepIndices:
-    """The indices of one rank's microbatches in one step, before they are loaded."""
-
-    samples: int  # over all ranks
-    to_load: list[Sequence[Any]]
-    to_count: list[Sequence[Any]]  # the same, but empty for a padding batch
-
-
-class IndexedStepSource(StepSource):
-    """Gives the steps of a data set that can be indexed. Each rank loads only its own samples.
-
-    The constructor draws the order of the position's epoch, so every rank must call it.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        batch: Batch,
-        seed: int,
-        group: Group,
-        position: Position,
-        limit: float | None,
-    ) -> None:
-        super().__init__(source, batch, seed, group)
-        self._limit = limit
-        self._loader: MicrobatchLoader | None = None  # made at first use, when `settings` is final
-        self._order: Sequence[Any] = ()
-        self._epoch_of_order = position.epoch
-        self._draw_order(position.epoch)
-
-    def epoch(self, position: Position) -> Iterator[Step]:
-        """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`."""
-        epoch = position.epoch
-        first_step = position.index
-        if self._loader is None:
-            self._loader = MicrobatchLoader(self.source, self.settings)
-        # A sampler draws once an epoch. Without one the order is cheap, and is always made again,
-        # because a hook may have resized the data set.
-        if epoch != self._epoch_of_order or self.source.sampler is None:
-            self._draw_order(epoch)
-
-        # Workers load ahead, so the loader reads the same indices through an iterator of its own.
-        steps, steps_to_load = itertools.tee(self._step_indices(self._order, first_step))
-        batches = self._loader.load(_requests(epoch, steps_to_load))
-        for index, step in enumerate(steps, first_step):
-            microbatches = (Microbatch(next(batches), indices) for indices in step.to_count)
-            is_last = index + 1 == self.steps_per_epoch
-            yield Step(step.samples, len(step.to_count), microbatches, is_last)
-
-    def upcoming(self, position: Position) -> Iterator[Any]:
-        """Returns the samples from the position's step on, and at least the epoch's last one."""
-        order = self._order
-        start = min(self.samples_in(position.index), len(order) - 1)
-        indices = (order[place] for place in range(start, len(order)))
-        return Fetch(self.source, self.seed).preview(self._epoch_of_order, indices)
-
-    def redraw(self, epoch: int) -> None:
-        """Draws that epoch's order again. Every rank must call it."""
-        self._draw_order(epoch)
-
-    @property
-    def dataset_length(self) -> int | None:
-        """The data set's length now, or None if a sampler decides the length of an epoch."""
-        if self.source.sampler is not None:
-            return None
-        return len(self.dataset)
-
-    def _draw_order(self, epoch: int) -> None:
-        self.source.set_epoch(epoch)
-        self._order = self.source.order(self.seed, epoch, self.group)
-        self._epoch_of_order = epoch
-        self._set_length(len(self._order), self._limit)
-
-    def _step_indices(self, order: Sequence[Any], first_step: int) -> Iterator[_StepIndices]:
-        """Yields this rank's indices for each step, from `first_step` to the end of the epoch."""
-        size = self.batch.size
-        cut = functools.cache(self.batch.cut)  # All steps but the last are cut alike.
-        for start in range(self.samples_in(first_step), self.samples_in(len(self)), size):
-            samples = min(size, len(order) - start)
-            step = _StepIndices(samples, [], [])
-            for span in cut(samples, self.group.rank):
-                if span:
-                    indices = order[start + span.start : start + span.stop]
-                    step.to_load.append(indices)
-                    step.to_count.append(indices)
-                else:  # A padding batch repeats the step's first samples.
-                    padding_size = min(PADDING_SAMPLES, self.batch.micro, samples)
-                    step.to_load.append(order[start : start + padding_size])
-                    step.to_count.append(())
-            yield step
-
-
-def _requests(epoch: int, steps: Iterator[_StepIndices]) -> Iterator[Request]:
-    """Yields a request to load each microbatch of the steps."""
-    for step in steps:
-        for indices in step.to_load:
-            yield epoch, indices

@@ -6,12 +6,13 @@ A stream shards itself if it gives each rank other samples.
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils import data
 
-from trainer_app.data import loading, seeds
+from trainer_app.data import loading, seeds, trial
+from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.loading import PADDING_SAMPLES, LoaderSettings
 from trainer_app.data.packing import pack
 from trainer_app.data.source import Source, empty
@@ -30,6 +31,8 @@ class Stream:
         sharded: Whether each rank gets other samples from it.
         padding_samples: A few samples from any rank, for a padding batch on a rank that has none.
         report_progress: Is called for each chunk, so that skipping samples is not taken for a hang.
+        used_generators: Which of the generators that the data set holds it draws from.
+        rank_name: This rank, if the user has seeded those generators by rank, and else nothing.
     """
 
     source: Source
@@ -37,6 +40,8 @@ class Stream:
     sharded: bool
     padding_samples: list[Any]
     report_progress: Callable[[], None]
+    used_generators: list[int] = field(default_factory=list)
+    rank_name: tuple[int, ...] = ()
 
     def read(self, epoch: int, workers: int) -> Iterator[Any]:
         """Yields an epoch's samples from its beginning, read by so many workers."""
@@ -60,13 +65,19 @@ class Stream:
         first_chunks = self.peek(2)
         return len(set(first_chunks)) == 2 and first_chunks == self.peek(2)
 
+    def generators(self) -> HeldGenerators:
+        """Returns the generators that the data set holds and draws from."""
+        if not self.used_generators:
+            return HeldGenerators([])
+        return HeldGenerators.of(self.source.dataset).only(self.used_generators)
+
     def _chunks(self, epoch: int, workers: int) -> Iterator[Any]:
         """Returns the epoch's chunks: lists of samples, which are packed if workers read them."""
-        chunks = _Chunks(self.source, self.seed, epoch)
+        chunks = _Chunks(self, epoch)
         if not workers:
             return loading.iterate(chunks)
         settings = LoaderSettings(self.seed, workers)
-        return loading.iterate(loading.make_dataloader(chunks, self.source, settings))
+        return loading.iterate(loading.make_dataloader(chunks, self.source.start_worker, settings))
 
 
 class _Chunks(data.IterableDataset[Any]):
@@ -76,13 +87,15 @@ class _Chunks(data.IterableDataset[Any]):
     shards sees one order everywhere. A `Failed` error is yielded, for `loading.iterate` to raise.
     """
 
-    def __init__(self, source: Source, seed: int, epoch: int) -> None:
-        self._source = source
-        self._seed_names = (seed, source.split, epoch)
+    def __init__(self, stream: Stream, epoch: int) -> None:
+        self._stream = stream
+        self._source = stream.source
+        self._seed_names = (stream.seed, stream.source.split, epoch)
 
     def __iter__(self) -> Iterator[Any]:
         try:
             seeds.seed_host(seeds.derive(*self._seed_names))
+            self._stream.generators().seed(seeds.derive(*self._seed_names, *self._stream.rank_name))
             samples = iter(self._source.dataset)
             for number in itertools.count():
                 seeds.seed_host(seeds.derive(*self._seed_names, number))
@@ -115,8 +128,12 @@ def open_stream(
     ranks' first samples differ. `beat` reports progress. Every rank must call this function.
     """
     stream = Stream(source, seed, sharded=False, padding_samples=[], report_progress=beat)
+    if not source.is_legacy:
+        stream = replace(stream, used_generators=_generators_used(source.dataset))
     if group.world_size == 1:
         return stream
+    if sharded is True and stream.generators().differ_by_rank(group):
+        stream = replace(stream, rank_name=(group.rank,))
 
     first_chunks = stream.peek()
     beginnings = group.all_gather(
@@ -143,6 +160,10 @@ def open_stream(
         is_sharded = sharded is True
     padding_samples = _share_padding_samples(first_chunks, ranks_with_samples[0], group)
     return replace(stream, sharded=is_sharded, padding_samples=padding_samples)
+
+
+def _generators_used(dataset: Any) -> list[int]:
+    return trial.generators_used(dataset, lambda: list(itertools.islice(dataset, _CHUNK_SIZE)))
 
 
 def _share_padding_samples(first_chunks: list[bytes], sender: int, group: Group) -> list[Any]:

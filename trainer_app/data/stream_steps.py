@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainer_app.data import limits
+from trainer_app.data import limits, seeds
+from trainer_app.data.fetch import collate_seed
+from trainer_app.data.generators import HeldGenerators, all_states
 from trainer_app.data.loading import PADDING_SAMPLES, Microbatch
-from trainer_app.data.source import empty
-from trainer_app.data.steps import Position, Step, StepSource
+from trainer_app.data.sample_steps import SampleStepSource
+from trainer_app.data.source import empty, known_length
+from trainer_app.data.steps import Position, Step
 from trainer_app.data.stream import Stream
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
@@ -23,13 +26,23 @@ class _Share:
     counts: list[int]
 
 
-class StreamStepSource(StepSource):
-    """Gives the steps of a stream. It reaches a position by reading the epoch again up to there."""
+class StreamStepSource(SampleStepSource):
+    """Gives the steps of a stream. It reaches a position by reading the epoch again up to there.
 
-    def __init__(self, stream: Stream, batch: Batch, group: Group, limit: float | None) -> None:
+    With `cuts_in_order`, a step is cut into consecutive microbatches, as an indexed data set's is.
+    Otherwise the ranks take turns by the sample, which stored runs rely on.
+    """
+
+    def __init__(
+        self, stream: Stream, batch: Batch, group: Group, limit: float | None, cuts_in_order: bool
+    ) -> None:
         super().__init__(stream.source, batch, stream.seed, group)
+        self._cuts_in_order = cuts_in_order and not stream.sharded
+        self._held = HeldGenerators([])
+        if not stream.source.is_legacy:
+            self._held = HeldGenerators.of(stream.source.collate)
         self.stream = stream
-        length = limits.known_length(self.source)
+        length = known_length(self.source)
         limits.check_step(self.source, batch, length)
         if length is not None and not stream.sharded:
             self._set_length(length, limit)
@@ -49,7 +62,9 @@ class StreamStepSource(StepSource):
 
         It reads one step ahead, since nothing else tells whether a step is the epoch's last.
         """
+        epoch = position.epoch
         index = position.index
+        steps_before_epoch = position.step - index
         taken = self._taken_by_rank(position)
         samples = self.stream.read(position.epoch, self.settings.workers)
         if self.stream.sharded:
@@ -69,10 +84,11 @@ class StreamStepSource(StepSource):
                 next_share = next(shares)
             else:
                 next_share = _Share([], [])
-            microbatch_count = ceil_div(max(share.counts), self.batch.micro)
-            microbatches = self._microbatches(share.samples, microbatch_count, index)
+            parts = self._cut(share, index)
+            microbatches = self._collate(parts, steps_before_epoch + index + 1)
+            microbatches = self._through_own_iter(microbatches, epoch, len(parts))
             is_last = sum(next_share.counts) < smallest_step
-            step = Step(step_size, microbatch_count, microbatches, is_last)
+            step = Step(step_size, len(parts), microbatches, is_last)
             if self.stream.sharded:
                 taken = _add_by_rank(taken, share.counts)
                 step.taken = taken
@@ -84,10 +100,25 @@ class StreamStepSource(StepSource):
         """Returns the samples from the beginning of the position's epoch, read in a worker."""
         return self.stream.read(position.epoch, workers=1)
 
+    def draws_per_batch(self, position: Position) -> bool:
+        samples = list(itertools.islice(self.stream.read(position.epoch, workers=0), 2))
+        before = all_states(self._held)
+        self.source.collate(samples)
+        return before != all_states(self._held)
+
     @property
     def order_depends_on_layout(self) -> bool:
         """Whether the stream divides itself among the ranks, or among a rank's workers."""
         return self.stream.sharded or self.settings.workers > 1
+
+    def _load_trial_batch(self, position: Position, size: int) -> Any:
+        samples = itertools.islice(itertools.cycle(self.upcoming(position)), size)
+        return self.source.collate_samples(list(samples))
+
+    def _all_batches(self) -> Iterator[Any]:
+        samples = self.upcoming(Position())
+        while batch_samples := list(itertools.islice(samples, self.batch.micro)):
+            yield self.source.collate_samples(batch_samples)
 
     def _taken_by_rank(self, position: Position) -> list[int]:
         """Returns how many samples each rank has taken in the position's epoch.
@@ -104,7 +135,10 @@ class StreamStepSource(StepSource):
         return [len(part(total, world_size, rank)) for rank in range(world_size)]
 
     def _shares_of_common_stream(self, samples: Iterator[Any], first_step: int) -> Iterator[_Share]:
-        """Yields shares for ever. Each rank reads every sample, and keeps each W-th of a step."""
+        """Yields shares for ever. Each rank reads every sample, and keeps each W-th of a step.
+
+        Where steps are cut in order, it keeps all, since the cut depends on how many there are.
+        """
         rank = self.group.rank
         world_size = self.group.world_size
         samples = itertools.islice(samples, self.samples_in(first_step), None)
@@ -112,7 +146,7 @@ class StreamStepSource(StepSource):
             kept = []
             step_size = 0
             for sample in itertools.islice(samples, self.batch.size):
-                if step_size % world_size == rank:
+                if self._cuts_in_order or step_size % world_size == rank:
                     kept.append(sample)
                 step_size += 1
             yield _Share(kept, self._even_counts(step_size))
@@ -148,25 +182,42 @@ class StreamStepSource(StepSource):
         counts[self.group.rank] = count
         return [int(total) for total in self.group.sum(counts, "samples of an iterable")]
 
-    def _microbatches(
-        self, samples: list[Any], microbatch_count: int, step_index: int
-    ) -> Iterator[Microbatch]:
-        """Yields this rank's samples in as few microbatches as hold them, and then any padding.
+    def _cut(self, share: _Share, step_index: int) -> list[Microbatch]:
+        """Returns this rank's microbatches as lists of samples, and then any padding.
 
         A stream's samples have no indices, so each gets its position in the epoch for one.
         """
-        world_size = self.group.world_size
-        first_position = self.samples_in(step_index) + self.group.rank
-        positions = range(first_position, first_position + len(samples) * world_size, world_size)
-        real_count = ceil_div(len(samples), self.batch.micro)
-        for number in range(real_count):
-            span = part(len(samples), real_count, number)
-            batch = self.source.collate(samples[span.start : span.stop])
-            yield Microbatch(batch, positions[span.start : span.stop])
-        for _ in range(real_count, microbatch_count):
-            padding_samples = samples or self.stream.padding_samples
-            padding_size = min(PADDING_SAMPLES, self.batch.micro)
-            yield Microbatch(self.source.collate(padding_samples[:padding_size]), ())
+        samples = share.samples
+        start = self.samples_in(step_index)
+        if self._cuts_in_order:
+            positions = range(start, start + len(samples))
+            spans = self.batch.cut(len(samples), self.group.rank)
+        else:
+            world_size = self.group.world_size
+            start += self.group.rank
+            positions = range(start, start + len(samples) * world_size, world_size)
+            real_count = ceil_div(len(samples), self.batch.micro)
+            spans = [part(len(samples), real_count, number) for number in range(real_count)]
+            spans += [range(0)] * (ceil_div(max(share.counts), self.batch.micro) - real_count)
+
+        padding_size = min(PADDING_SAMPLES, self.batch.micro)
+        padding = (samples or self.stream.padding_samples)[:padding_size]
+        return [
+            Microbatch(
+                samples[span.start : span.stop] or padding, positions[span.start : span.stop]
+            )
+            for span in spans
+        ]
+
+    def _collate(self, parts: list[Microbatch], step_number: int) -> Iterator[Microbatch]:
+        """Yields the microbatches, each collated when it is asked for."""
+        for micro_index, microbatch in enumerate(parts):
+            number = micro_index * self.group.world_size + self.group.rank
+            seed = collate_seed(self.seed, step_number, number)
+            if self.batch.fixed:
+                seeds.seed_host(seed)
+            self._held.seed(seed)
+            yield microbatch.with_batch(self.source.collate_samples(list(microbatch.batch)))
 
     def _no_first_step(self, sample_count: int, epoch: int) -> Refused:
         """Returns the error for an epoch whose samples do not make a step."""

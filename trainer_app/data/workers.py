@@ -13,7 +13,6 @@ from typing import Any
 from torch.utils import data
 
 from trainer_app.data import loading
-from trainer_app.data.source import Source
 from trainer_app.errors import Failed
 
 _MAX_MEASURED_SECONDS = 0.5
@@ -31,14 +30,14 @@ class Cost:
     cpu: float
 
 
-def probe(source: Source, samples: Iterable[Any]) -> Cost | None:
+def probe(samples: Iterable[Any], worker_init: loading.WorkerInit | None) -> Cost | None:
     """Returns the cost of the samples, or None if they use CUDA, which a worker cannot.
 
     It measures in a worker, because a data set that opens its files at first use must not do so in
     this process before the real workers are forked.
     """
     settings = loading.LoaderSettings(seed=0, workers=1)
-    loader = loading.make_dataloader(_Measurement(samples), source, settings)
+    loader = loading.make_dataloader(_Measurement(samples), worker_init, settings)
     cost: Cost | None = next(loading.iterate(loader))
     return cost
 

@@ -23,6 +23,10 @@ class Device:
     def seed(self, number: int) -> None:
         """Seeds the device's own random generator. The host's are seeded by `data.seeds`."""
 
+    def random_state(self) -> bytes:
+        """Returns the state of that generator."""
+        return b""
+
     def synchronize(self) -> None:
         """Waits until the device has finished all work that was queued."""
 
@@ -51,6 +55,9 @@ class CudaDevice(Device):
 
     def seed(self, number: int) -> None:
         torch.cuda.manual_seed(number)
+
+    def random_state(self) -> bytes:
+        return torch.cuda.get_rng_state(self.torch_device).numpy().tobytes()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from trainer_app.compat.torch import make_gloo_threads_yield
+from trainer_app.compat.torch import collective_count, make_gloo_threads_yield
 from trainer_app.distributed.device import device_for
 from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
 from trainer_app.protocol.rank import Place
@@ -96,6 +96,17 @@ class Group:
         # An expanded constant cannot be written to, so write only where the values differ.
         if not tensor.is_contiguous() and not contiguous.equal(tensor):
             tensor.detach().copy_(contiguous)
+
+    def broadcast_on_host(self, tensor: torch.Tensor) -> None:
+        """Overwrites a contiguous tensor on the CPU with rank 0's values."""
+        if self.world_size > 1:
+            dist.broadcast(tensor, 0, group=self._cpu_group)
+
+    def collectives_so_far(self) -> int:
+        """Returns a number that rises with each of torch's collectives among all ranks."""
+        if self.world_size == 1:
+            return 0
+        return collective_count(dist.group.WORLD) + collective_count(self._cpu_group)
 
     def max(self, numbers: Sequence[float], tag: str) -> Sequence[float]:
         """Returns the maximum of each number over the ranks.

@@ -27,9 +27,14 @@ def count(number: int, noun: str) -> str:
     """Returns a number with its noun, such as "1 rank" or "2 microbatches"."""
     if number == 1:
         return f"1 {noun}"
+    return f"{number:,} {plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    """Returns the plural of a regular noun."""
     if noun.endswith(("ch", "ss")):
-        return f"{number:,} {noun}es"
-    return f"{number:,} {noun}s"
+        return f"{noun}es"
+    return f"{noun}s"
 
 
 @dataclass(frozen=True)
@@ -41,17 +46,24 @@ class Batch:
         world: The number of ranks.
         accumulation: The microbatches that each rank runs in one step.
         follows_layout: Whether `size` was derived from the number of ranks.
+        fixed: The microbatches in a step over all ranks, if `data.microbatches_per_step` sets it.
     """
 
     size: int
     world: int
     accumulation: int
     follows_layout: bool = False
+    fixed: int | None = None
+
+    @property
+    def microbatches(self) -> int:
+        """The number of microbatches in a full step, over all ranks."""
+        return self.fixed or self.world * self.accumulation
 
     @property
     def micro(self) -> int:
         """The number of samples in the largest microbatch."""
-        return ceil_div(self.size, self.world * self.accumulation)
+        return ceil_div(self.size, self.microbatches)
 
     def cut(self, samples: int, rank: int) -> list[range]:
         """Returns a rank's microbatches, as positions within a step of so many samples.
@@ -60,7 +72,7 @@ class Batch:
         as few microbatches as fit, because a microbatch of one sample breaks BatchNorm.
         """
         if samples == self.size:
-            num_microbatches = min(self.world * self.accumulation, samples)
+            num_microbatches = min(self.microbatches, samples)
         else:
             num_microbatches = ceil_div(samples, self.micro)
 
@@ -76,11 +88,15 @@ class Batch:
 
     def describe(self) -> str:
         """Returns the split in words, such as "64 per step = 2 ranks × 4 microbatches × 8"."""
-        smallest = self.size // (self.world * self.accumulation)
+        smallest = self.size // self.microbatches
         sizes = str(self.micro)
         if smallest != self.micro:
             sizes = f"({smallest} or {self.micro})"
         ranks = count(self.world, "rank")
+        if self.fixed:
+            text = f"{self.size:,} per step = {count(self.fixed, 'fixed microbatch')} × {sizes}"
+            text += f" · {ranks} × {self.accumulation:,}"
+            return text + describe_idle_share(self.fixed, self.world)
         microbatches = count(self.accumulation, "microbatch")
         text = f"{self.size:,} per step = {ranks} × {microbatches} × {sizes}"
         if self.follows_layout:
@@ -89,11 +105,21 @@ class Batch:
         return text
 
 
+def describe_idle_share(microbatches: int, world: int) -> str:
+    """Returns a remark for the plan if the ranks cannot all run equally many microbatches."""
+    slots = ceil_div(microbatches, world) * world
+    if slots == microbatches:
+        return ""
+    return f" · {1 - microbatches / slots:.0%} of the devices' time is idle"
+
+
 def microbatch_is_auto(config: Config) -> bool:
     """Returns whether the config leaves the size of a microbatch to what fits in memory."""
     return (
         config.data.per_device_batch_size == "auto"
         and config.trainer.accumulate_grad_batches == "auto"
+        and config.data.microbatches_per_step == "auto"
+        and config.data.rebatch is not False
     )
 
 
@@ -116,10 +142,13 @@ def decide(
         loader: The batch size of the user's DataLoader.
         fitted: The largest microbatch that was found to fit in memory.
     """
+    if isinstance(config.data.microbatches_per_step, int):
+        microbatches = config.data.microbatches_per_step
+        return _decide_fixed(config, microbatches, nodes, devices, saved, loader)
     world = nodes * devices
-    size = _unless_auto(config.data.global_batch_size)
-    per_device = _unless_auto(config.data.per_device_batch_size)
-    accumulation = _unless_auto(config.trainer.accumulate_grad_batches)
+    size = unless_auto(config.data.global_batch_size)
+    per_device = unless_auto(config.data.per_device_batch_size)
+    accumulation = unless_auto(config.trainer.accumulate_grad_batches)
 
     if size is None and per_device is None:
         if config.data.datasets:
@@ -145,7 +174,74 @@ def decide(
     return Batch(size, world, accumulation, follows_layout)
 
 
-def _unless_auto(value: int | str) -> int | None:
+def _decide_fixed(
+    config: Config,
+    microbatches: int,
+    nodes: int,
+    devices: int,
+    saved: int | None,
+    loader: int | None,
+) -> Batch | None:
+    """Does what `decide` does, for a step of so many microbatches on any layout."""
+    check_microbatches(config, microbatches, nodes, devices)
+    size = unless_auto(config.data.global_batch_size) or saved
+    per_device = unless_auto(config.data.per_device_batch_size)
+    if size is None:
+        if per_device:
+            size = microbatches * per_device
+        elif config.data.datasets:
+            size = _fallback_size(config)
+        elif loader:
+            size = microbatches * loader
+        else:
+            return None
+
+    if microbatches > size:
+        raise Refused(
+            f"data.microbatches_per_step={microbatches} is more than the {size} samples "
+            "of data.global_batch_size.\n"
+            f"Lower it to at most {size}, or raise data.global_batch_size."
+        )
+    largest = ceil_div(size, microbatches)
+    if per_device and per_device != largest:
+        raise Refused(
+            f"data.global_batch_size={size} in data.microbatches_per_step={microbatches} gives "
+            f"microbatches of {largest}, but data.per_device_batch_size is {per_device}.\n"
+            f"Set data.per_device_batch_size={largest} (or auto), "
+            f"or data.global_batch_size={microbatches * per_device}."
+        )
+    world = nodes * devices
+    return Batch(size, world, ceil_div(microbatches, world), fixed=microbatches)
+
+
+def check_microbatches(
+    config: Config, microbatches: int, nodes: int, devices: int, origin: str = ""
+) -> None:
+    """Refuses a layout that cannot run so many microbatches per step.
+
+    `origin` names their number in the message, where it is not the config's.
+    """
+    origin = origin or f"data.microbatches_per_step={microbatches}"
+    world = nodes * devices
+    if microbatches < world:
+        raise Refused(
+            f"{origin} is fewer than the {world} ranks "
+            f"({count(devices, 'device')} × {count(nodes, 'node')}).\n"
+            f"Use at most {count(microbatches, 'rank')}, or set it to at least {world}, "
+            "which is another run."
+        )
+    needed = ceil_div(microbatches, world)
+    accumulation = config.trainer.accumulate_grad_batches
+    if accumulation not in ("auto", needed):
+        raise Refused(
+            f"{origin} on {count(world, 'rank')} takes {needed} on each, "
+            f"but trainer.accumulate_grad_batches is {accumulation}.\n"
+            f"Set trainer.accumulate_grad_batches={needed} (or auto)."
+        )
+
+
+def unless_auto(value: int | str) -> int | None:
+    """Returns a key's number, or None for auto."""
     if value == "auto":
         return None
     return int(value)

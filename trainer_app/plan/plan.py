@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer_app.config.schema import Config
-from trainer_app.plan.batch import Batch, count
+from trainer_app.plan.batch import count
+from trainer_app.plan.whole_batches import AnyBatch
 
 FORMAT_VERSION = 1
 _LAUNCHER_DESCRIPTIONS = {
@@ -34,7 +35,7 @@ class Plan:
     launcher: str
     nodes: int | None
     devices: int | None
-    batch: Batch | None
+    batch: AnyBatch | None
     workers: dict[str, int | None]
     undecided_split: bool = False
     backend: str | None = None
@@ -57,6 +58,7 @@ class Plan:
             "global_batch_size": None,
             "per_device_batch_size": None,
             "accumulate_grad_batches": None,
+            "microbatches_per_step": None,
             "num_workers": self.workers,
             "launcher": self.launcher,
         }
@@ -65,6 +67,7 @@ class Plan:
         if self.batch and not self.undecided_split:
             content["per_device_batch_size"] = self.batch.micro
             content["accumulate_grad_batches"] = self.batch.accumulation
+            content["microbatches_per_step"] = self.batch.microbatches
         return content
 
     def as_text(self) -> str:
@@ -85,7 +88,7 @@ class Plan:
     def _describe_batch(self) -> str:
         if self.batch is None:
             return "auto"
-        if not self.undecided_split:
+        if not self.undecided_split or self.batch.size is None:
             return self.batch.describe()
         ranks = count(self.batch.world, "rank")
         return (

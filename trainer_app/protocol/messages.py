@@ -57,7 +57,7 @@ class FitStarted:
     """The model and the data are built, so the batch is known."""
 
     first_step: int
-    microbatch_size: int
+    microbatch_size: int | None  # None where the loader's batches stay whole
     can_accumulate: bool  # false with manual optimization
 
 

@@ -25,6 +25,10 @@ def check(saved: dict[str, Any], config: Config, plan: dict[str, Any], folder: o
     saved_size = plan.get("global_batch_size", size)
     if size != "auto" and size != saved_size:
         changed["data.global_batch_size"] = (saved_size, size)
+    old_microbatches = parse(saved).data.microbatches_per_step
+    microbatches = config.data.microbatches_per_step
+    if old_microbatches not in ("auto", microbatches):
+        changed["data.microbatches_per_step"] = (old_microbatches, microbatches)
     if changed:
         raise refusal(changed, folder)
 

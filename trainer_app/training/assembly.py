@@ -10,7 +10,6 @@ import pytorch_lightning as pl
 
 from trainer_app.compat.lightning_loop import FitHooks, replace_fit_loop
 from trainer_app.data.steps import Position
-from trainer_app.plan import batch as batch_plan
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import FitStarted, TrainTask
 from trainer_app.runs.folder import RunFolder
@@ -26,6 +25,8 @@ from trainer_app.training.checkpoint.restore import Restorer
 from trainer_app.training.checkpoint.save import CheckpointCallback, Checkpointer
 from trainer_app.training.checkpoint.saved_run import SavedRun
 from trainer_app.training.evaluation_tracker import EvaluationTracker
+from trainer_app.training.layout_limits import LayoutLimits
+from trainer_app.training.loaders.batching import Batching, SavedBatching
 from trainer_app.training.loaders.factory import LoaderFactory
 from trainer_app.training.loaders.fit import FitLoaders
 from trainer_app.training.loop.agreement import StepAgreement
@@ -40,10 +41,14 @@ from trainer_app.training.loop.validation import Validation
 from trainer_app.training.metrics.loggers import Loggers
 from trainer_app.training.metrics.throughput import Throughput
 from trainer_app.training.parallel.choose import parallelism_for
+from trainer_app.training.project import has_global_loss
 from trainer_app.training.session import Session
+from trainer_app.training.step.buffers import StepBuffers
 from trainer_app.training.step.executor import StepExecutor
 from trainer_app.training.step.feeder import MicrobatchFeeder
+from trainer_app.training.step.first_step import FirstStepWatcher
 from trainer_app.training.step.forward import ForwardPass
+from trainer_app.training.step.global_loss import GlobalLoss
 from trainer_app.training.step.loss_scaling import LossScaler
 from trainer_app.training.step.manual import ManualOptimization
 from trainer_app.training.step.monitor import StepMonitor
@@ -149,24 +154,18 @@ class Training:
         self._rank.report(FitStarted(self.position.step, steps.batch.micro, can_accumulate))
 
     def _build_loaders(self) -> None:
-        place = self._rank.place
         self.loader_factory = LoaderFactory(
             self._rank,
             self._group,
             self.session.project,
             workers_may_persist=lambda: not self.user_hooks.may_change_data,
+            is_legacy=self.saved is not None and self.saved.has_legacy_loaders,
         )
-        decide_batch = partial(
-            batch_plan.decide,
-            self._config,
-            place.nodes,
-            place.devices,
-            saved=self._saved_state.global_batch_size if self._saved_state else None,
-            fitted=self.task.max_microbatch,
-        )
+        saved_batching = self.saved.batching if self.saved else SavedBatching()
+        batching = Batching(self._rank, saved_batching, self.task.max_microbatch)
         observer = self.live_state.loader_observer
-        self.loaders = FitLoaders(self.loader_factory, observer, self.position, decide_batch)
-        self.session.replace_loader_method("train", self.loaders.steps)
+        self.loaders = FitLoaders(self.loader_factory, observer, self.position, batching)
+        self.session.replace_loader_method("train", self.loaders.for_users_code)
         if self.session.project.has_data("val"):
             self.session.replace_loader_method("val", self.loaders.validation.for_lightning)
 
@@ -215,9 +214,37 @@ class Training:
             sum_over_ranks=self._agreement.sum_weights,
             expects_counts=self._saved_state is None or self._saved_state.counted,
         )
+        is_fixed = self._config.data.microbatches_per_step != "auto"
+        uses_global_loss = has_global_loss(self._module)
         feeder = MicrobatchFeeder(
-            self.trainer, self._group, self.position, session.seeder, session.metrics, self._monitor
+            self.trainer,
+            self._group,
+            self.position,
+            session.seeder,
+            session.metrics,
+            self._monitor,
+            self.user_hooks,
+            is_repeatable=is_fixed or uses_global_loss,
         )
+        buffers = StepBuffers(self._parallelism, is_fixed, are_shared=is_fixed or uses_global_loss)
+        forward_pass = ForwardPass(self.trainer, self.hooks, self._parallelism)
+        self.layout_limits = LayoutLimits(self._rank, self._module, self.loaders)
+        first_step = FirstStepWatcher(self._module, self._group, self.layout_limits)
+        global_loss = None
+        if uses_global_loss:
+            global_loss = GlobalLoss(
+                trainer=self.trainer,
+                group=self._group,
+                hooks=self.hooks,
+                feeder=feeder,
+                forward_pass=forward_pass,
+                parallelism=self._parallelism,
+                buffers=buffers,
+                nonfinite=self._nonfinite,
+                metrics=session.metrics,
+                monitor=self._monitor,
+                first_step=first_step,
+            )
         self.executor = StepExecutor(
             trainer=self.trainer,
             group=self._group,
@@ -225,13 +252,16 @@ class Training:
             hooks=self.hooks,
             user_hooks=self.user_hooks,
             feeder=feeder,
-            forward_pass=ForwardPass(self.trainer, self.hooks, self._parallelism),
+            forward_pass=forward_pass,
             parallelism=self._parallelism,
             loss_scaler=self._loss_scaler,
+            buffers=buffers,
+            global_loss=global_loss,
             manual=self._manual,
             nonfinite=self._nonfinite,
             metrics=session.metrics,
             monitor=self._monitor,
+            first_step=first_step,
         )
 
     def _build_checkpointer(self, may_save: bool) -> None:

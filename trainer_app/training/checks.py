@@ -3,15 +3,29 @@
 import inspect
 
 import pytorch_lightning as pl
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.data.steps import StepSource
 from trainer_app.errors import Refused
-from trainer_app.training.project import Project
+from trainer_app.plan.batch import count
+from trainer_app.training.project import Project, has_global_loss
 
 
 def check_module(project: Project, config: Config) -> None:
     """Checks the module's methods."""
+    module = project.module
+    if has_global_loss(module) and not module.automatic_optimization:
+        raise Refused(
+            "the model has encode_step and loss_step, whose gradients manual optimization cannot "
+            "compute.\nLeave automatic_optimization on."
+        )
+    has_one_half = hasattr(module, "encode_step") != hasattr(module, "loss_step")
+    if has_one_half and not is_overridden("training_step", module):
+        raise Refused(
+            f"model._target_={config.model['_target_']} has only one of encode_step() and "
+            "loss_step().\nAdd the other, or a training_step()."
+        )
     project.require_method(config, "training_step")
     project.require_method(config, "configure_optimizers")
     if "dataloader_iter" in inspect.signature(project.module.training_step).parameters:
@@ -28,6 +42,26 @@ def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerCo
         raise Refused(
             f"trainer.val_check_interval={interval}, but an iterable's epoch has no length.\n"
             "Give steps."
+        )
+    batch = steps.batch
+    if batch.fixed and batch.fixed != batch.world and config.sync_batchnorm:
+        raise Refused(
+            f"trainer.sync_batchnorm joins the microbatches of the {batch.world} ranks, so "
+            f"data.microbatches_per_step={batch.fixed} would not be the same run on another layout."
+            f"\nTurn it off, or use {batch.fixed} ranks."
+        )
+    counts_microbatches = batch.fixed or batch.size is None
+    if counts_microbatches and batch.accumulation > 1 and not module.automatic_optimization:
+        raise Refused(
+            "the model uses manual optimization, so a rank can run only one microbatch in a step, "
+            f"and this one has {batch.microbatches} for {count(batch.world, 'rank')}.\n"
+            f"Use {batch.microbatches} ranks, or set data.microbatches_per_step={batch.world} "
+            "and leave trainer.accumulate_grad_batches at auto."
+        )
+    if batch.size is None and config.gradient_clip_val and not module.automatic_optimization:
+        raise Refused(
+            "the model uses manual optimization, so it must clip by itself.\n"
+            "Leave out trainer.gradient_clip_val."
         )
     we_accumulate_or_clip = steps.batch.accumulation > 1 or config.gradient_clip_val
     if we_accumulate_or_clip and not module.automatic_optimization:

@@ -31,6 +31,8 @@ class EvaluationTracker(pl.Callback):
         self._loaders = loaders
         self._metrics = metrics
         self._seeder = seeder
+        self._group = loaders.group
+        self._collectives_before_batch = 0
         self._padding = PaddingGuard(module)
         self._own_samples = 0
         self._dataloader_idx = 0
@@ -52,8 +54,9 @@ class EvaluationTracker(pl.Callback):
             self._metrics.end_loader()
 
         passes = self._loaders.passes()
-        self.positions = passes[dataloader_idx].pending.popleft()
-        self._own_samples += len(self.positions)
+        microbatch = passes[dataloader_idx].pending.popleft()
+        self.positions = microbatch.indices
+        self._own_samples += microbatch.samples
         if not self.positions:
             self._padding.save_state()
 
@@ -61,9 +64,14 @@ class EvaluationTracker(pl.Callback):
         if len(passes) > 1:  # the loader's own name, and Lightning's where that is another
             names = [passes[dataloader_idx].name, f"dataloader_idx_{dataloader_idx}"]
             loader_names = tuple(dict.fromkeys(names))
-        self._metrics.begin_evaluation_batch(len(self.positions), loader_names)
+        self._metrics.begin_evaluation_batch(microbatch.samples, loader_names)
         self._rank.mark(Phase.EVALUATING, slow=True)
         self._seeder.seed(self._loaders.split, dataloader_idx, *self.positions[:1])
+        self._collectives_before_batch = self._group.collectives_so_far()
+
+    def _on_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._group.collectives_so_far() != self._collectives_before_batch:
+            self._loaders.passes()[self._dataloader_idx].step_uses_collectives = True
 
     def _end_batch(self) -> None:
         """Runs late, at the next batch, so that the other callbacks' end hooks belong to this."""
@@ -83,5 +91,6 @@ class EvaluationTracker(pl.Callback):
     on_validation_start = on_test_start = on_predict_start = _on_start  # type: ignore[assignment]
     on_validation_batch_start = _on_batch_start  # type: ignore[assignment]
     on_test_batch_start = on_predict_batch_start = _on_batch_start  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_batch_end
     on_validation_epoch_end = on_test_epoch_end = _on_epoch_end  # type: ignore[assignment]
     on_validation_end = on_test_end = _on_end  # type: ignore[assignment]

@@ -4,7 +4,6 @@ It runs in ranks that are then thrown away, so it can take real optimizer steps 
 """
 
 import gc
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from trainer_app.compat.lightning_loop import batch_to_device
+from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.plan.batch import Batch, ceil_div
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import FindMicrobatchTask, MicrobatchFound
@@ -20,7 +20,9 @@ from trainer_app.protocol.rank import Rank
 from trainer_app.training import fit
 from trainer_app.training.assembly import Training
 from trainer_app.training.metrics.loggers import Loggers
+from trainer_app.training.project import forward_method, has_global_loss
 from trainer_app.training.session import open_session
+from trainer_app.training.step.features import as_features
 
 
 def main(rank: Rank, task: FindMicrobatchTask) -> Outcome:
@@ -56,9 +58,8 @@ def _search(training: Training, too_large: int) -> int:
         return too_large - 1  # no step is left, so it was the last validation that did not fit
     session = training.session
     steps = training.loaders.steps()
+    assert isinstance(steps, SampleStepSource)
     sizes = candidate_sizes(steps.batch, too_large)
-    endless_samples = itertools.cycle(steps.upcoming(training.position))
-    samples = list(itertools.islice(endless_samples, sizes[-1]))
     training.hooks.prepare_training()
     session.metrics.mute()
     for layer in session.project.module.modules():
@@ -71,7 +72,7 @@ def _search(training: Training, too_large: int) -> int:
     while smallest_failing - largest_fitting > 1:
         middle = (largest_fitting + smallest_failing + 1) // 2
         session.rank.mark(Phase.STARTING, slow=True)
-        fits = _fits(training, steps.source.collate(samples[: sizes[middle]]))
+        fits = _fits(training, steps.trial_batch(training.position, sizes[middle]))
         if session.group.any(not fits, "the search for a microbatch"):
             smallest_failing = middle
         else:
@@ -102,10 +103,13 @@ def _fits(training: Training, batch: Any) -> bool:
 def _forward_and_backward(training: Training, batch: Any) -> None:
     """Runs the module without DDP, which would wait for a rank that has run out of memory."""
     trainer = training.trainer
+    module = trainer.lightning_module
     with trainer.precision_plugin.train_step_context():
         arguments = training.executor.forward_pass.arguments(batch_to_device(trainer, batch), 0)
-        loss: Any = trainer.lightning_module.training_step(*arguments)
+        loss: Any = getattr(module, forward_method(module))(*arguments)
+        if has_global_loss(module):
+            loss = sum(rows.sum() for rows in as_features(loss) if rows.requires_grad)
     if isinstance(loss, Mapping):
         loss = loss.get("loss")
-    if loss is not None:
+    if isinstance(loss, torch.Tensor):
         loss.backward()

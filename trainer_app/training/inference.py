@@ -7,7 +7,8 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
-from trainer_app.data.passes import IndexedPass
+from trainer_app.data.passes import SamplePass
+from trainer_app.data.source import known_length
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import table
@@ -127,18 +128,19 @@ class _Progress(pl.Callback):
         passes = self._loaders.passes()
         sizes = []
         for each in passes:
-            if isinstance(each, IndexedPass):
-                sizes.append(count(each.total, "sample"))
-            else:
+            if each.total is None:
                 sizes.append("an iterable")
-        at_once = f"{passes[0].batch_size} per device at once"
+            else:
+                sizes.append(count(each.total, each.unit))
+        at_once = "in the loader's own batches"
+        if isinstance(passes[0], SamplePass):
+            at_once = f"{passes[0].batch_size} per device at once"
         data = f"{self._loaders.split}: {' + '.join(sizes)} · {at_once}"
         rows = [("layout", self._layout), ("data", data), ("weights", self._weights)]
         self._rank.show(table(rows))
 
-        indexed = [each for each in passes if isinstance(each, IndexedPass)]
-        if len(indexed) == len(passes):
-            self._total_batches = sum(map(len, indexed))
+        if all(each.total is not None for each in passes):
+            self._total_batches = sum(known_length(each) or 0 for each in passes)
         self._rank.begin()
 
     def _on_batch_end(self, *args: Any, **kwargs: Any) -> None:

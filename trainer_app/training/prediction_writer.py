@@ -7,9 +7,10 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning.callbacks import BasePredictionWriter
 
 from trainer_app.config import secrets
-from trainer_app.data.passes import EvaluationPass, IndexedPass, StreamPass
+from trainer_app.data.passes import EvaluationPass
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed, Refused
 from trainer_app.protocol.heartbeat import Phase
@@ -78,6 +79,9 @@ class PredictionWriter(pl.Callback):
         passes = self._loaders.passes()
         if len(passes) != 1:
             raise Refused(f"predict_dataloader() returns {len(passes)} loaders.\nReturn one.")
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any(isinstance(callback, BasePredictionWriter) for callback in callbacks):
+            passes[0].record_batch_indices()
         self._origin = self._group.broadcast(self._describe_origin(passes[0]))
 
         on_this_node = []
@@ -94,12 +98,12 @@ class PredictionWriter(pl.Callback):
         origin: dict[str, Any] = {
             "checkpoint": fingerprint(self._checkpoint),
             "data": digest(repr(secrets.mask(data.predict_dataset or data.module))),
-            "samples": None,
+            "samples": data_pass.total,
             "ranks": None,
         }
-        if isinstance(data_pass, IndexedPass):
-            origin["samples"] = data_pass.total
-        if isinstance(data_pass, StreamPass) and data_pass.stream.sharded:
+        if data_pass.unit != "sample":
+            origin["unit"] = data_pass.unit
+        if data_pass.is_sharded:
             origin["ranks"] = self._group.world_size
         return origin
 

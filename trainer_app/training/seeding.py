@@ -14,9 +14,11 @@ class Seeder:
         self._run_seed = run_seed
         self._device = device
 
-    def seed(self, *names: object) -> None:
-        """Seeds with a number that depends on the run's seed and on these names alone."""
-        self.seed_with(seeds.derive(self._run_seed, *names))
+    def seed(self, *names: object) -> int:
+        """Seeds with a number that depends on the run's seed and these names alone. Returns it."""
+        number = seeds.derive(self._run_seed, *names)
+        self.seed_with(number)
+        return number
 
     def seed_with(self, number: int) -> None:
         """Seeds with that very number."""

@@ -18,7 +18,7 @@ from trainer_app.distributed.group import Group
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.training.metrics.collector import MetricCollector
-from trainer_app.training.project import Project
+from trainer_app.training.project import Project, has_global_loss
 from trainer_app.training.seeding import Seeder
 
 torch_compat.import_compiler()  # here, so that the ranks share it when they are forked
@@ -50,10 +50,19 @@ class Session:
     def replace_loader_method(self, split: str, method: Callable[[], Any]) -> None:
         """Makes the user's `train_dataloader`, or its like, return our loader.
 
-        So a module that asks for `len(self.train_dataloader())` gets the steps in an epoch.
+        So a module that asks for `len(self.train_dataloader())` gets the steps in an epoch. A call
+        with arguments asks for another loader than the run's, and goes to the user's own method.
         """
         owner = self.project.data_owner
-        self.patches.enter_context(replaced(owner, f"{split}_dataloader", lambda: method()))
+        name = f"{split}_dataloader"
+        users_method = getattr(owner, name)
+
+        def loader_method(*args: Any, **kwargs: Any) -> Any:
+            if args or kwargs:
+                return users_method(*args, **kwargs)
+            return method()
+
+        self.patches.enter_context(replaced(owner, name, loader_method))
 
 
 @contextmanager
@@ -81,7 +90,13 @@ def open_session(rank: Rank) -> Iterator[Session]:
             if owner is not None and is_overridden("prepare_data", owner):
                 isolated = _isolated(owner.prepare_data, rank)
                 patches.enter_context(replaced(owner, "prepare_data", isolated))
+        if has_global_loss(project.module):  # Lightning refuses a module without a training_step.
+            patches.enter_context(replaced(project.module, "training_step", _no_training_step))
         yield Session(rank, group, project, seeder, MetricCollector(group, project.module), patches)
+
+
+def _no_training_step(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("this module has encode_step and loss_step in its place")
 
 
 def _isolated(users_prepare_data: Callable[[], None], rank: Rank) -> Callable[[], None]:

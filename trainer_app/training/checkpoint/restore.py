@@ -14,6 +14,7 @@ from trainer_app.compat.lightning_loop import FitHooks, counters_at
 from trainer_app.compat.lightning_patches import load_checkpoint_again
 from trainer_app.config.schema import Config
 from trainer_app.distributed.group import Group
+from trainer_app.plan.whole_batches import whole_batches_in
 from trainer_app.runs import changes
 from trainer_app.training.checkpoint import modes
 from trainer_app.training.checkpoint.live import optimizers, weights
@@ -88,6 +89,7 @@ class Restorer:
         elif saved.live:
             self.trainer.should_stop = saved.live["should_stop"]
         notes = _describe(not_restored) + self._check_data(state)
+        self._reopen_iterator(moments)
         saved.release()
         self.live_state.moments.replay({})
         return notes
@@ -157,6 +159,13 @@ class Restorer:
             self.live_state.moments.replay({"train order": moments["train order"]})
             self.loaders.steps().redraw(self.saved.last_epoch)
 
+    def _reopen_iterator(self, moments: dict[str, Any]) -> None:
+        """Runs the loader's own `__iter__` up to the position, from the state that it began in."""
+        position = self.saved.position
+        if "train iterator" in moments and position.index > 0:
+            self.live_state.moments.replay({"train iterator": moments["train iterator"]})
+            self.loaders.steps().open(position)
+
     def _check_data(self, state: RunState) -> list[str]:
         """Refuses to continue a run on other data. A branch starts its unfinished epoch again."""
         position = self.saved.position
@@ -178,8 +187,16 @@ class Restorer:
         """Returns the saved and the present value of each thing that differs, by its name."""
         steps = self.loaders.steps()
         changed: dict[str, tuple[Any, Any]] = {}
+        whole_batches = whole_batches_in(steps.batch)
+        if (state.whole_batches is None) != (whole_batches is None):
+            return {"data.rebatch": (state.whole_batches is None, whole_batches is None)}
         if state.global_batch_size != steps.batch.size:
             changed["data.global_batch_size"] = (state.global_batch_size, steps.batch.size)
+        if state.whole_batches != whole_batches:
+            changed["data.microbatches_per_step"] = (state.whole_batches, whole_batches)
+        elif self.saved.same_run and state.fixed_microbatches not in (None, steps.batch.fixed):
+            now = steps.batch.fixed or "auto"
+            changed["data.microbatches_per_step"] = (state.fixed_microbatches, now)
 
         saved_length = state.samples_per_epoch
         length = steps.length
@@ -187,10 +204,10 @@ class Restorer:
             saved_length = state.dataset_length or saved_length
             length = steps.dataset_length
         reloads = self.config.trainer.extra.get("reload_dataloaders_every_n_epochs")
-        may_differ = (reloads or steps.source.batched) and self.saved.position.index == 0
+        may_differ = (reloads or steps.length_may_vary) and self.saved.position.index == 0
         is_known = saved_length is not None and length is not None
         if is_known and saved_length != length and not may_differ:
-            changed[f"the length of {steps.source.key}"] = (saved_length, length)
+            changed[f"the length of {steps.key}"] = (saved_length, length)
         return changed
 
 

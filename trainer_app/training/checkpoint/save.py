@@ -10,6 +10,7 @@ from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 
 from trainer_app.data.steps import Position
 from trainer_app.distributed.group import Group
+from trainer_app.plan.whole_batches import whole_batches_in
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs import checkpoints
@@ -110,6 +111,10 @@ class Checkpointer:
             model=config.raw["model"],
             global_batch_size=steps.batch.size,
             per_device_batch_size=steps.batch.micro,
+            first_global_batch_size=self.loaders.batching.first_size,
+            fixed_microbatches=steps.batch.fixed,
+            whole_batches=whole_batches_in(steps.batch),
+            legacy_loaders=self.loaders.is_legacy,
             samples_per_epoch=steps.length,
             dataset_length=steps.dataset_length,
             logs=self.metrics.merged_state([entry["logs"] for entry in by_rank]),

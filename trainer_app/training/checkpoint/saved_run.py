@@ -15,6 +15,7 @@ from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.checkpoint.live import weights
 from trainer_app.training.checkpoint.read import read_checkpoint
 from trainer_app.training.checkpoint.state import KEY, LiveEntry, RunState
+from trainer_app.training.loaders.batching import SavedBatching
 from trainer_app.training.strategy import PreloadedCheckpoint
 
 _HOLD_TENSORS = ("state_dict", "optimizer_states", KEY)
@@ -61,6 +62,23 @@ class SavedRun:
         if self.state and self.must_repeat_end:
             return self.state.validated
         return None
+
+    @property
+    def batching(self) -> SavedBatching:
+        """How the run made its steps."""
+        state = self.state
+        if state is None:
+            return SavedBatching()
+        rebatch = None
+        if self.same_run:
+            rebatch = state.whole_batches is None
+        size = state.first_global_batch_size or state.global_batch_size
+        return SavedBatching(size, state.whole_batches, rebatch)
+
+    @property
+    def has_legacy_loaders(self) -> bool:
+        """Whether the run goes on with the loaders of the release that began it."""
+        return self.state is not None and self.same_run and self.state.legacy_loaders
 
     @property
     def has_same_length(self) -> bool:

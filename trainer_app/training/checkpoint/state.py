@@ -60,9 +60,9 @@ class RunState:
     ended: bool  # the run had taken its last step; its end hooks may not have run
     length: list[int | None]  # the run's most steps and most epochs
     model: dict[str, Any]  # the model's config
-    global_batch_size: int
-    per_device_batch_size: int
-    samples_per_epoch: int | None
+    global_batch_size: int | None  # None where the loader's batches stay whole
+    per_device_batch_size: int | None
+    samples_per_epoch: int | None  # or batches, where they stay whole
     logs: dict[str, Any]  # the logged values of all ranks, merged
     metric_states: list[dict[str, Any]]  # of the torchmetrics, by rank
     modes: dict[str, list[str]]  # which modules are in eval mode, and which parameters are frozen
@@ -73,6 +73,10 @@ class RunState:
     unwritten: dict[int, dict[str, float]] = field(default_factory=dict)  # rows of metrics.csv
     validated: int = UNKNOWN_STEP  # the step whose weights were last validated
     live: LiveEntry = field(default_factory=LiveEntry)
+    first_global_batch_size: int | None = None  # with the loader that the run began with
+    fixed_microbatches: int | None = None  # data.microbatches_per_step, if it is a number
+    whole_batches: int | None = None  # in a step, where the loader's batches stay whole
+    legacy_loaders: bool = True  # see data.source.Source.is_legacy
 
     def to_entry(self) -> dict[str, Any]:
         """Returns the state as plain data. Its large parts are not copied."""

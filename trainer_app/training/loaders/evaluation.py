@@ -1,17 +1,22 @@
 """The loaders of one split for validation, test or prediction."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pytorch_lightning.utilities.combined_loader import CombinedLoader
 
 from trainer_app.data.limits import MOST_SAMPLES
+from trainer_app.data.own_iter import has_own_iter
 from trainer_app.data.passes import EvaluationPass, IndexedPass, StreamPass
-from trainer_app.data.source import Source
+from trainer_app.data.source import EndlessSamplerError, Source, is_stream
 from trainer_app.data.steps import limited
-from trainer_app.plan.batch import Batch
-from trainer_app.training.loaders.factory import LoaderFactory
+from trainer_app.data.whole.batch import LoaderGroup
+from trainer_app.data.whole.passes import IndexedWholePass, IteratedWholePass
+from trainer_app.errors import Refused
+from trainer_app.plan.whole_batches import AnyBatch
+from trainer_app.training.loaders.factory import LoaderFactory, why_not_rebatchable
 from trainer_app.training.loaders.observer import BuildObserver
 
 _DEFAULT_BATCH_SIZE = 32
@@ -36,10 +41,11 @@ class EvaluationLoaders:
         factory: LoaderFactory,
         observer: BuildObserver,
         split: str,
-        training_batch: Callable[[], Batch | None],
+        training_batch: Callable[[], AnyBatch | None],
         saved: SavedBatch,
     ) -> None:
         self.split = split
+        self.group = factory.group
         self._factory = factory
         self._config = factory.config
         self._observer = observer
@@ -47,6 +53,7 @@ class EvaluationLoaders:
         self._saved = saved
         self._users_method = getattr(factory.project.data_owner, f"{split}_dataloader")
         self._passes: list[EvaluationPass] | None = None
+        self._as_the_user_arranged: Any = None
 
     def passes(self) -> list[EvaluationPass]:
         """Returns the passes, and builds them the first time."""
@@ -55,9 +62,11 @@ class EvaluationLoaders:
                 self._passes = self._build()
         return self._passes
 
-    def for_lightning(self) -> EvaluationPass | list[EvaluationPass]:
-        """Returns the passes as `val_dataloader` would: one alone, and several in a list."""
+    def for_lightning(self) -> Any:
+        """Returns the passes as `val_dataloader` would: alone, or in the user's list or dict."""
         passes = self.passes()
+        if self._as_the_user_arranged is not None:
+            return self._as_the_user_arranged
         if len(passes) == 1:
             return passes[0]
         return passes
@@ -67,23 +76,88 @@ class EvaluationLoaders:
         self._passes = None
 
     def _build(self) -> list[EvaluationPass]:
-        loaders = _by_name(self._observer.make_loader(self.split, self._users_method))
+        users_loader = self._observer.make_loader(self.split, self._users_method)
+        if users_loader is None:
+            return []
+        # Only a CombinedLoader makes one batch of several loaders. Others are scored one by one.
+        returned = LoaderGroup(users_loader, key="")
+        is_combined = isinstance(returned.users_loader, CombinedLoader)
+        if is_combined and returned.mode != "sequential" and not self._factory.is_legacy:
+            return [self._build_pass(returned.users_loader, 0, "dataloader_idx_0", is_only=True)]
+
         passes = []
-        for name, loader in loaders.items():
-            name_in_messages = name if len(loaders) > 1 else None
-            source = self._factory.source(loader, self.split, name_in_messages)
-            passes.append(self._build_pass(source, name))
-        for number, built in enumerate(passes):
-            if isinstance(built, IndexedPass):
-                self._observer.note_in_use(f"{self.split}_dataset.{number}", built.dataset)
+        for number, (name, loader) in enumerate(_by_name(returned).items()):
+            passes.append(self._build_pass(loader, number, name, len(returned.members) == 1))
+        if self._factory.project.has_own_loaders:
+            self._as_the_user_arranged = returned.arrange(passes)
         return passes
 
-    def _build_pass(self, source: Source, name: str) -> EvaluationPass:
+    def _build_pass(self, loader: Any, number: int, name: str, is_only: bool) -> EvaluationPass:
+        factory = self._factory
+        loaders = factory.loaders(loader, self.split, None if is_only else name)
+        built: EvaluationPass
+        if self._must_cut_anew(loaders):
+            source = factory.source_to_rebatch(loaders, self.split)
+            self._refuse_dropping_own_iter(source)
+            built = self._sample_pass(source, name)
+        else:
+            built = self._whole_pass(loaders, name)
+
+        path = f"{self.split}_dataset.{number}"
+        if isinstance(built, IndexedPass):
+            self._observer.note_in_use(path, built.source.dataset)
+        elif isinstance(built, IndexedWholePass):
+            self._observer.note_in_use(path, built.sources[0].dataset)
+        return built
+
+    def _must_cut_anew(self, loaders: LoaderGroup) -> bool:
+        """Returns whether the pass makes its own batches of the loader's samples."""
+        obstacle = why_not_rebatchable(loaders)
+        size = self._config.data.eval_batch_size
+        if obstacle and size != "auto":
+            raise Refused(
+                f"data.eval_batch_size={size} asks for a number of samples, but {obstacle}.\n"
+                "Leave data.eval_batch_size at auto."
+            )
+        if obstacle:
+            return False
+        if size != "auto" or self._factory.is_legacy or not self._factory.project.has_own_loaders:
+            return True
+        # Cutting a stream by its loader's batch size gives that loader's batches.
+        [loader] = loaders.members
+        return is_stream(loader.dataset) and not has_own_iter(loader)
+
+    def _refuse_dropping_own_iter(self, source: Source) -> None:
+        if has_own_iter(source.loader) and not source.runs_own_iter and not source.is_legacy:
+            raise Refused(
+                f"data.eval_batch_size would cut the batches of {source.key} anew, but "
+                f"{type(source.loader).__name__}.__iter__ makes its own.\n"
+                "Leave data.eval_batch_size at auto."
+            )
+
+    def _whole_pass(self, loaders: LoaderGroup, name: str) -> EvaluationPass:
+        factory = self._factory
+        seed = self._config.seed
+        limit = self._limit()
+        with suppress(EndlessSamplerError):
+            if sources := factory.indexed_sources(loaders, self.split):
+                indexed = IndexedWholePass(loaders, sources, name, seed, factory.group, limit)
+                factory.check_same_length(loaders.key, indexed.total, indexed.unit)
+                indexed.settings = factory.settings(sources, indexed.upcoming(), 1)
+                return indexed
+        iterated = factory.iterated(loaders, self.split)
+        return IteratedWholePass(iterated, name, seed, factory.group, limit)
+
+    def _sample_pass(self, source: Source, name: str) -> EvaluationPass:
         factory = self._factory
         batch_size = self._batch_size(source)
         limit = self._limit()
-        # A limit counts global batches, so that the samples scored do not depend on the layout.
+        # A limit counts batches whose size does not depend on the layout: the loader's own where
+        # they are kept, and else global batches.
         limit_unit = self._global_batch_size() or batch_size
+        is_users_size = self._config.data.eval_batch_size == "auto" and not source.is_legacy
+        if is_users_size and factory.project.has_own_loaders:
+            limit_unit = batch_size
 
         if source.is_stream:
             stream = factory.stream(source)
@@ -91,13 +165,13 @@ class EvaluationLoaders:
             if isinstance(limit, int):
                 most_samples = limit * limit_unit
             streamed = StreamPass(stream, name, batch_size, factory.group, most_samples)
-            streamed.settings = factory.settings(source, source.dataset, batch_size, stream)
+            streamed.settings = factory.settings([source], source.dataset, batch_size, stream)
             return streamed
 
         indexed = IndexedPass(source, name, batch_size, self._config.seed, factory.group)
-        factory.check_same_length(source, indexed.total)
+        factory.check_same_length(source.key, indexed.total)
         indexed.total = limited(indexed.total, limit, limit_unit)
-        indexed.settings = factory.settings(source, indexed.upcoming(), batch_size)
+        indexed.settings = factory.settings([source], indexed.upcoming(), batch_size)
         return indexed
 
     def _batch_size(self, source: Source) -> int:
@@ -108,7 +182,9 @@ class EvaluationLoaders:
             return data.eval_batch_size
         if self._factory.project.has_own_loaders:
             return source.batch_size
-        if training_batch:  # which may be far larger than a small training set
+        if (
+            training_batch and training_batch.micro
+        ):  # which may be far larger than a small training set
             return min(training_batch.micro, MOST_SAMPLES)
         if isinstance(data.per_device_batch_size, int):
             return data.per_device_batch_size
@@ -116,7 +192,7 @@ class EvaluationLoaders:
 
     def _global_batch_size(self) -> int | None:
         training_batch = self._training_batch()
-        if training_batch:
+        if training_batch and training_batch.size:
             return training_batch.size
         if self._saved.global_size:
             return self._saved.global_size
@@ -135,14 +211,9 @@ class EvaluationLoaders:
         )
 
 
-def _by_name(loaders: Any) -> dict[str, Any]:
-    """Returns what a `val_dataloader` method may return as a dict of single loaders."""
-    if isinstance(loaders, CombinedLoader):
-        loaders = loaders.iterables
-    if loaders is None:
-        return {}
-    if isinstance(loaders, dict):
-        return {str(name): loader for name, loader in loaders.items()}
-    if not isinstance(loaders, list | tuple):
-        loaders = [loaders]
-    return {f"dataloader_idx_{number}": loader for number, loader in enumerate(loaders)}
+def _by_name(loaders: LoaderGroup) -> dict[str, Any]:
+    """Returns the single loaders, by their keys if they came in a plain dict."""
+    iterables = loaders.iterables
+    if isinstance(iterables, dict) and len(iterables) == len(loaders.members):
+        return dict(zip(map(str, iterables), loaders.members, strict=True))
+    return {f"dataloader_idx_{number}": loader for number, loader in enumerate(loaders.members)}

@@ -1,18 +1,21 @@
 """What the loaders of training and of evaluation have in common."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from trainer_app.data import own_iter, workers
 from trainer_app.data import source as sources
-from trainer_app.data import workers
 from trainer_app.data.loading import LoaderSettings
-from trainer_app.data.passes import EvaluationPass
 from trainer_app.data.source import Source
-from trainer_app.data.steps import StepSource
 from trainer_app.data.stream import Stream, open_stream
+from trainer_app.data.whole.batch import LoaderGroup
+from trainer_app.data.whole.iterated import IteratedLoaders
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
+from trainer_app.plan.batch import plural
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.training.project import Project
@@ -26,10 +29,23 @@ class WorkerCount:
     reason: str = ""  # where the number was ours to choose
 
 
+def why_not_rebatchable(loaders: LoaderGroup) -> str | None:
+    """Returns why the loaders have no single samples that could be cut anew, if they have none."""
+    if not loaders.is_single:
+        return f"{loaders.key} returns several loaders, whose batches stay whole"
+    [loader] = loaders.members
+    if not isinstance(loader, DataLoader):
+        return f"{loaders.key} returns a {type(loader).__name__}, whose batches stay whole"
+    if loader.batch_sampler is None:
+        return f"{loaders.key} has batch_size=None, so its batches stay whole"
+    return None
+
+
 class LoaderFactory:
     """Takes the user's loaders apart, and decides how ours load.
 
-    `workers_may_persist()` says whether the data sets stay as they are between epochs.
+    `workers_may_persist()` says whether the data sets stay as they are between epochs. See
+    `Source.is_legacy` for `is_legacy`.
     """
 
     def __init__(
@@ -38,71 +54,122 @@ class LoaderFactory:
         group: Group,
         project: Project,
         workers_may_persist: Callable[[], bool],
+        is_legacy: bool = False,
     ) -> None:
         self._rank = rank
         self._workers_may_persist = workers_may_persist
         self.config = rank.config
         self.group = group
         self.project = project
+        self.is_legacy = is_legacy
         self.worker_counts: dict[str, WorkerCount] = {}  # by split
 
-    def source(self, loader: Any, split: str, name: str | None = None) -> Source:
-        """Returns what we keep of a loader. Give its `name` if the split has several."""
+    def loaders(self, users_loader: Any, split: str, name: str | None = None) -> LoaderGroup:
+        """Returns the loaders that make a batch together. Give a `name` if the split has more."""
         key = f"data.{split}_dataset"
         if self.project.has_own_loaders:
             key = f"{type(self.project.data_owner).__name__}.{split}_dataloader()"
         if name:
             key += f".{name}"
-        if isinstance(loader, StepSource | EvaluationPass):  # their method has called one of ours
-            return replace(
-                loader.source, key=key, split=split, shuffle=False, drop_last=False, wrap_draw=None
-            )
-        return sources.inspect(loader, key, split)
+        loaders = LoaderGroup(users_loader, key)
+        for member in loaders.members or [users_loader]:
+            can_iterate = isinstance(member, Iterable) or hasattr(member, "__getitem__")
+            if not can_iterate or isinstance(member, str) or not loaders.members:
+                raise Refused(
+                    f"{key} returns {member!r:.100}, which has no batches.\n"
+                    "Return a DataLoader, several in a list or a dict, or any iterable of batches."
+                )
+        return loaders
+
+    def source_to_rebatch(self, loaders: LoaderGroup, split: str) -> Source:
+        """Returns the parts of a single DataLoader, whose samples are to be cut anew."""
+        [loader] = loaders.members
+        source = sources.inspect(loader, loaders.key, split, keeps_batches=False)
+        source.is_legacy = self.is_legacy
+        if own_iter.has_own_iter(loader) and not self.is_legacy:
+            can_run = own_iter.can_run(source, self.config.seed)
+            source.runs_own_iter = not self.group.any(not can_run, "a loader's own __iter__")
+        return source
+
+    def indexed_sources(self, loaders: LoaderGroup, split: str) -> list[Source] | None:
+        """Returns each loader's parts, or None unless any one batch can be loaded by itself."""
+        for loader in loaders.members:
+            if not isinstance(loader, DataLoader) or own_iter.has_own_iter(loader):
+                return None
+            if sources.is_stream(loader.dataset):
+                return None
+        return [
+            sources.inspect(loader, loaders.member_key(number), split, keeps_batches=True)
+            for number, loader in enumerate(loaders.members)
+        ]
+
+    def iterated(self, loaders: LoaderGroup, split: str) -> IteratedLoaders:
+        """Prepares loaders that can only be iterated over. They keep their own workers."""
+        own_workers = sum(getattr(member, "num_workers", 0) for member in loaders.members)
+        self.worker_counts[split] = WorkerCount(own_workers, "as its loader has")
+        sharded = self.config.data.sharded
+        seed = self.config.seed
+        return IteratedLoaders(loaders, split, seed, sharded, self.group, self._report_progress)
 
     def stream(self, source: Source) -> Stream:
-        """Opens an iterable data set. Skipping through it counts as progress, and not as a hang."""
-        heartbeat = self._rank.heartbeat
-
-        def report_progress() -> None:
-            heartbeat.mark(Phase(heartbeat.phase), heartbeat.timeout)
-
+        """Opens an iterable data set."""
         sharded = self.config.data.sharded
-        return open_stream(source, self.config.seed, sharded, self.group, report_progress)
+        return open_stream(source, self.config.seed, sharded, self.group, self._report_progress)
 
-    def check_same_length(self, source: Source, length: int | None) -> None:
+    def check_same_length(self, key: str, length: int | None, unit: str = "sample") -> None:
         """Refuses a data set whose length differs between the ranks."""
         lengths = self.group.all_gather(length)
         for rank, other in enumerate(lengths):
             if other != lengths[0]:
                 raise Refused(
-                    f"{source.key} has {lengths[0]} samples on rank 0 and {other} on rank {rank}.\n"
+                    f"{key} has {lengths[0]} {plural(unit)} on rank 0 and {other} on rank {rank}.\n"
                     "Give every node the whole data set: sharing it out is done for you."
                 )
 
     def settings(
-        self, source: Source, samples: Iterable[Any], batch_size: int, stream: Stream | None = None
+        self,
+        loaded: Sequence[Source],
+        items: Iterable[Any],
+        items_per_batch: int,
+        stream: Stream | None = None,
     ) -> LoaderSettings:
-        """Decides how a source is loaded. `samples` are timed if the workers are left to us."""
-        count = self._choose_workers(source, samples, batch_size)
+        """Decides how sources are loaded together.
+
+        `items` are their samples or their batches, which are timed if the workers are left to us.
+        """
+        count = self._choose_workers(loaded, items, items_per_batch)
         if stream:
             count = self._limit_workers(count, stream)
-        self.worker_counts[source.split] = count
+        self.worker_counts[loaded[0].split] = count
+        has_set_epoch = any(hasattr(source.dataset, "set_epoch") for source in loaded)
         return LoaderSettings(
             self.config.seed,
             count.number,
             pin=self.group.device.is_accelerator,
-            persistent=self._workers_may_persist() and not hasattr(source.dataset, "set_epoch"),
+            persistent=self._workers_may_persist() and not has_set_epoch,
         )
 
-    def _choose_workers(self, source: Source, samples: Iterable[Any], size: int) -> WorkerCount:
-        stated = self.config.data.num_workers[source.split]
+    def _report_progress(self) -> None:
+        """Makes reading through data count as progress, and not as a hang."""
+        heartbeat = self._rank.heartbeat
+        heartbeat.mark(Phase(heartbeat.phase), heartbeat.timeout)
+
+    def _choose_workers(
+        self, loaded: Sequence[Source], items: Iterable[Any], items_per_batch: int
+    ) -> WorkerCount:
+        stated = self.config.data.num_workers[loaded[0].split]
         if stated != "auto":
             return WorkerCount(stated)
         if self.config.trainer.extra.get("fast_dev_run"):
             return WorkerCount(0)
-        cost = workers.probe(source, samples)
-        number, reason = workers.choose(cost, size, self._rank.place.cores)
-        if number == 0 and source.worker_init:
+
+        def start_worker(worker_id: int) -> None:
+            for source in loaded:
+                source.start_worker(worker_id)
+
+        cost = workers.probe(items, start_worker)
+        number, reason = workers.choose(cost, items_per_batch, self._rank.place.cores)
+        if number == 0 and any(source.worker_init for source in loaded):
             return WorkerCount(1, "its loader has a worker_init_fn")
         return WorkerCount(number, reason)
 

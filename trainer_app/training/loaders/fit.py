@@ -1,44 +1,47 @@
 """The loaders of a training run: the source of its steps, and its validation passes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
+from torch.utils.data import DataLoader
 
 from trainer_app.compat.lightning_loop import forget_loaders
-from trainer_app.data.source import Source
-from trainer_app.data.steps import IndexedStepSource, Position, StepSource
+from trainer_app.data.sample_steps import IndexedStepSource
+from trainer_app.data.source import EndlessSamplerError, Source
+from trainer_app.data.steps import Position, StepSource
 from trainer_app.data.stream_steps import StreamStepSource
-from trainer_app.plan.batch import Batch
+from trainer_app.data.whole.batch import LoaderGroup
+from trainer_app.data.whole.steps import IndexedWholeSteps, IteratedWholeSteps
+from trainer_app.plan.whole_batches import WholeBatches
+from trainer_app.training.loaders.batching import Batching
 from trainer_app.training.loaders.evaluation import EvaluationLoaders, SavedBatch
 from trainer_app.training.loaders.factory import LoaderFactory
 from trainer_app.training.loaders.observer import BuildObserver
+from trainer_app.training.project import has_global_loss
 
 
 class FitLoaders:
-    """Builds the step source from the user's training loader, and decides the global batch.
-
-    `decide_batch(loader=...)` gets the batch size of that loader. It is asked once per process.
-    """
+    """Builds the step source from the user's training loader, and the validation passes."""
 
     def __init__(
         self,
         factory: LoaderFactory,
         observer: BuildObserver,
         position: Position,
-        decide_batch: Callable[..., Batch | None],
+        batching: Batching,
     ) -> None:
         self._factory = factory
         self._config = factory.config
         self._observer = observer
         self._position = position
-        self._decide_batch = decide_batch
         self._users_method = factory.project.data_owner.train_dataloader
         self._listeners: list[Callable[[StepSource], None]] = []
-        self._batch: Batch | None = None
         self._steps: StepSource | None = None
-        self.note: str | None = None  # for the plan: what was kept of the user's loader
+        self.batching = batching
+        self.is_legacy = factory.is_legacy
         self.validation = EvaluationLoaders(
             factory, observer, "val", lambda: self.steps().batch, SavedBatch()
         )
@@ -52,6 +55,10 @@ class FitLoaders:
                 listener(self._steps)
         return self._steps
 
+    def for_users_code(self) -> Any:
+        """Returns what `train_dataloader()` gives the user's code."""
+        return self.steps().as_trainer_attribute()
+
     def add_listener(self, listener: Callable[[StepSource], None]) -> None:
         """Has `listener` called with each step source that is built."""
         self._listeners.append(listener)
@@ -64,64 +71,105 @@ class FitLoaders:
         forget_loaders(trainer)
 
     def _build(self) -> StepSource:
+        users_loader = self._observer.make_loader("train", self._users_method)
+        loaders = self._factory.loaders(users_loader, "train")
+        source = self.batching.source_to_rebatch(loaders, self._factory)
+        if source:
+            return self._rebatched_steps(source)
+        batch = self.batching.whole_batches(loaders)
+        with suppress(EndlessSamplerError):
+            if sources := self._factory.indexed_sources(loaders, "train"):
+                return self._indexed_whole_steps(loaders, sources, batch)
+        return self._iterated_whole_steps(loaders, batch)
+
+    def _rebatched_steps(self, source: Source) -> StepSource:
         factory = self._factory
-        loader = self._observer.make_loader("train", self._users_method)
-        source = self._source(loader)
-        if self._batch is None:
-            self._batch = self._decide_batch(loader=source.batch_size)
-        batch = self._batch
-        assert batch is not None
-        extra = self._config.trainer.extra
-        limit = extra.get("overfit_batches") or extra.get("limit_train_batches")
+        self._apply_shuffle(source)
+        if self._config.data.drop_last:
+            source.drop_last = True
+        source.wrap_draw = partial(self._observer.draw_order, {"train_sampler": source.sampler})
+        batch = self.batching.batch(source, factory.project.has_own_loaders)
 
         steps: StepSource
         if source.is_stream:
             stream = factory.stream(source)
-            steps = StreamStepSource(stream, batch, factory.group, limit)
-            factory.check_same_length(source, steps.length)
-            steps.settings = factory.settings(source, source.dataset, batch.micro, stream)
-        else:
-            seed = self._config.seed
-            steps = IndexedStepSource(source, batch, seed, factory.group, self._position, limit)
-            factory.check_same_length(source, steps.length)
-            steps.settings = factory.settings(source, steps.upcoming(self._position), batch.micro)
-            self._observer.note_in_use("train_dataset", source.dataset)
-            self._observer.note_in_use("train_sampler", source.sampler)
+            cuts_in_order = bool(batch.fixed) or has_global_loss(factory.project.module)
+            steps = StreamStepSource(stream, batch, factory.group, self._limit(), cuts_in_order)
+            factory.check_same_length(source.key, steps.length)
+            steps.settings = factory.settings([source], source.dataset, batch.micro, stream)
+            return steps
 
-        if factory.project.has_own_loaders:
-            self.note = _describe_changes(loader, steps)
+        position = self._position
+        seed = self._config.seed
+        steps = IndexedStepSource(source, batch, seed, factory.group, position, self._limit())
+        factory.check_same_length(source.key, steps.length)
+        steps.settings = factory.settings([source], steps.upcoming(position), batch.micro)
+        self._observer.note_in_use("train_dataset", source.dataset)
+        self._observer.note_in_use("train_sampler", source.sampler)
+        if source.runs_own_iter:
+            self._follow_state_of([source.loader], steps)
         return steps
 
-    def _source(self, loader: Any) -> Source:
-        """Returns what we keep of the loader, with the config's settings on top."""
-        source = self._factory.source(loader, "train")
+    def _indexed_whole_steps(
+        self, loaders: LoaderGroup, sources: list[Source], batch: WholeBatches
+    ) -> StepSource:
+        factory = self._factory
+        for source in sources:
+            self._apply_shuffle(source)
+        samplers = _by_path("train_sampler", [source.sampler for source in sources])
+        datasets = _by_path("train_dataset", [source.dataset for source in sources])
+        steps = IndexedWholeSteps(
+            loaders,
+            sources,
+            batch,
+            self._config.seed,
+            factory.group,
+            self._position,
+            self._limit(),
+            self._config.data.drop_last,
+            wrap_draw=partial(self._observer.draw_order, samplers),
+        )
+        factory.check_same_length(steps.key, steps.length, steps.unit)
+        steps.settings = factory.settings(sources, steps.upcoming(self._position), 1)
+        for path, data_object in (datasets | samplers).items():
+            self._observer.note_in_use(path, data_object)
+        return steps
+
+    def _iterated_whole_steps(self, loaders: LoaderGroup, batch: WholeBatches) -> StepSource:
+        factory = self._factory
+        steps = IteratedWholeSteps(
+            factory.iterated(loaders, "train"),
+            batch,
+            self._config.seed,
+            factory.group,
+            self._limit(),
+            self._config.data.drop_last,
+            built_at_step=self._observer.step_of_training_loader(),
+        )
+        self._follow_state_of(loaders.members, steps)
+        return steps
+
+    def _follow_state_of(self, iterables: list[Any], steps: StepSource) -> None:
+        """Has a resume restore the attributes of loaders whose own `__iter__` runs."""
+        # A plain DataLoader keeps nothing between epochs, but its batch sampler may.
+        holders = [each.batch_sampler if type(each) is DataLoader else each for each in iterables]
+        by_path = _by_path("train_loader", holders)
+        steps.wrap_open = partial(self._observer.open_iterator, by_path)
+        for path, holder in by_path.items():
+            self._observer.note_in_use(path, holder)
+
+    def _apply_shuffle(self, source: Source) -> None:
         if not self._config.data.shuffle or self._config.trainer.extra.get("overfit_batches"):
             source.shuffle = False
-        if self._config.data.drop_last:
-            source.drop_last = True
-        source.wrap_draw = partial(self._observer.draw_order, source.sampler)
-        return source
+
+    def _limit(self) -> float | None:
+        """Returns Lightning's limit on an epoch: a number of steps, or a fraction."""
+        extra = self._config.trainer.extra
+        return extra.get("overfit_batches") or extra.get("limit_train_batches")
 
 
-def _describe_changes(loader: Any, steps: StepSource) -> str:
-    """Says what was kept of the user's loader, and what was replaced."""
-    source = steps.source
-    kept = ["its data set", "collate function"]
-    replaced = [
-        f"batch_size {source.batch_size} → {steps.batch.micro}",
-        f"num_workers {loader.num_workers} → {steps.settings.workers}",
-        "pin_memory",
-        "persistent_workers",
-    ]
-    sampler_class = type(source.sampler).__name__
-    if source.sampler is not None and source.batched:
-        kept.append(f"the order of its {sampler_class}, but not its batches")
-    elif source.sampler is not None:
-        kept.append(f"the order of its {sampler_class}")
-    elif source.shuffle:
-        replaced.append("shuffling, by a seeded order")
-    else:
-        replaced.append("the sampler, by the same order")
-    if source.drop_last:
-        kept.append("drop_last")
-    return f"{source.key} keeps {', '.join(kept)}\nreplaced: {', '.join(replaced)}"
+def _by_path(name: str, items: list[Any]) -> dict[str, Any]:
+    """Names one object for each loader, as checkpoints and messages do."""
+    if len(items) == 1:
+        return {name: items[0]}
+    return {f"{name}.{number}": item for number, item in enumerate(items)}

@@ -16,9 +16,17 @@ class BuildObserver:
         """Calls `make`, which is the user's `train_dataloader` or its like."""
         return make()
 
-    def draw_order(self, sampler: Any, draw: Callable[[], Any]) -> Any:
-        """Calls `draw`, which goes through the user's training sampler."""
+    def step_of_training_loader(self) -> int:
+        """Returns the step at which the run made the training loader that was built last."""
+        return 0
+
+    def draw_order(self, samplers: dict[str, Any], draw: Callable[[], Any]) -> Any:
+        """Calls `draw`, which goes through the user's training samplers, given by their paths."""
         return draw()
+
+    def open_iterator(self, loaders: dict[str, Any], catch_up: Callable[[], None]) -> None:
+        """Calls `catch_up`, which iterates over those loaders up to the position in the epoch."""
+        catch_up()
 
     def note_in_use(self, name: str, data_object: Any) -> None:
         """Is told of a data set or a sampler of the loaders that were built last."""

@@ -62,6 +62,12 @@ class Parallelism:
         assert loss is not None
         return loss
 
+    def share_buffers_after_each_step(self) -> None:
+        """Promises that each step ends with `broadcast_buffers`. Call it before `wrap`."""
+
+    def broadcast_buffers(self, buffers: list[torch.Tensor]) -> None:
+        """Overwrites these buffers with rank 0's."""
+
     def check_for_unused_parameters(self) -> None:
         """Fails, after the first step, if parameters without a gradient would hang the next."""
 

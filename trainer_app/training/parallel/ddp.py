@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from trainer_app.compat.torch import ignored_by_ddp
+from trainer_app.compat.torch import broadcast_all, ignored_by_ddp
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.distributed.group import Group
-from trainer_app.errors import Failed
+from trainer_app.errors import Failed, Refused
 from trainer_app.training.parallel import drift
 from trainer_app.training.parallel.base import Parallelism, zero_loss
 
@@ -43,6 +44,7 @@ class DataParallel(Parallelism):
         self._ddp: DistributedDataParallel | None = None
         self._requires_grad: list[tuple[torch.nn.Parameter, bool]] = []  # when DDP was built
         self.has_sync_batchnorm = False
+        self._buffers_are_shared = False
 
     @property
     def wrapper(self) -> DistributedDataParallel | None:
@@ -51,6 +53,7 @@ class DataParallel(Parallelism):
     def wrap(self) -> None:
         super().wrap()
         module = self.module
+        _refuse_lazy_layers(module)
         self._requires_grad = [(p, p.requires_grad) for p in module.parameters()]
         self.has_sync_batchnorm = any(
             isinstance(child, torch.nn.SyncBatchNorm) for child in module.modules()
@@ -63,6 +66,8 @@ class DataParallel(Parallelism):
             bucket_cap_mb=self._config.bucket_cap_mb,
             gradient_as_bucket_view=not is_manual,
         )
+        if self._buffers_are_shared:  # DDP would send them again before the next forward pass
+            self._ddp.broadcast_buffers = False
         if self._config.compress_gradients:
             self._ddp.register_comm_hook(None, _compress)
         # The first parameter's gradient is the last to be computed.
@@ -124,6 +129,12 @@ class DataParallel(Parallelism):
             )
         return loss * 0
 
+    def share_buffers_after_each_step(self) -> None:
+        self._buffers_are_shared = True
+
+    def broadcast_buffers(self, buffers: list[torch.Tensor]) -> None:
+        broadcast_all(buffers)
+
     def check_for_unused_parameters(self) -> None:
         assert self._ddp is not None
         if self._ddp.find_unused_parameters:
@@ -151,6 +162,16 @@ class DataParallel(Parallelism):
 
     def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
         return drift.find(self.module, optimizers, self._group, step)
+
+
+def _refuse_lazy_layers(module: torch.nn.Module) -> None:
+    lazy = [name for name, tensor in module.state_dict(keep_vars=True).items() if is_lazy(tensor)]
+    if lazy:
+        raise Refused(
+            f"{lazy[0]} belongs to a lazy layer and has no shape yet, so several ranks cannot "
+            "share it.\nCall the module once on an example input at the end of its __init__ or "
+            "in its setup(), or train on one device."
+        )
 
 
 def _redirect_next_forward(module: torch.nn.Module, function: Callable[[], Any]) -> None:

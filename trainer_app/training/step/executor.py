@@ -19,8 +19,11 @@ from trainer_app.protocol.heartbeat import Phase
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.parallel.base import Parallelism
 from trainer_app.training.step import closure_loss
+from trainer_app.training.step.buffers import StepBuffers
 from trainer_app.training.step.feeder import MicrobatchFeeder
+from trainer_app.training.step.first_step import FirstStepWatcher
 from trainer_app.training.step.forward import ForwardPass
+from trainer_app.training.step.global_loss import GlobalLoss
 from trainer_app.training.step.loss_scaling import LossScaler
 from trainer_app.training.step.manual import ManualOptimization
 from trainer_app.training.step.monitor import StepMonitor
@@ -51,10 +54,13 @@ class StepExecutor:
     forward_pass: ForwardPass  # calls training_step
     parallelism: Parallelism  # one device, or DDP; a new kind subclasses it
     loss_scaler: LossScaler  # scales each loss by its share of the step
+    buffers: StepBuffers  # gives each fixed microbatch the same buffers
+    global_loss: GlobalLoss | None  # for a module with encode_step and loss_step
     manual: ManualOptimization  # for a module that calls backward and step itself
     nonfinite: NonFiniteLosses  # notices NaN and infinite losses
     metrics: MetricCollector  # receives self.log
     monitor: StepMonitor  # reports progress, and measures throughput
+    first_step: FirstStepWatcher  # tells the user what only a real step shows
     weighted_losses: list[closure_loss.WeightedLoss] = field(default_factory=list, init=False)
 
     def run_next(self, steps: Iterator[Step]) -> FinishedStep | None:
@@ -84,6 +90,7 @@ class StepExecutor:
                 output = self._let_module_optimize(step, first_batch, batch_idx)
         self.hooks.step_schedulers()
 
+        self.first_step.end_step()
         self.position.advance(step)
         self.monitor.report_position(self.position)
         if self.user_hooks.reads_metrics_each_step:  # otherwise the loop does it, less often
@@ -110,6 +117,9 @@ class StepExecutor:
             nonlocal output
             if output is not None:  # as in Lightning, only the last call's values are logged
                 self.metrics.rewind_step(logged_before)
+            if self.global_loss:
+                output = self.global_loss.compute_gradients(step, batch_idx)
+                return output["loss"]
             output = self._compute_gradients(step, batch_idx)
             total_weight = self.loss_scaler.total_weight
             if total_weight == 0:
@@ -132,16 +142,21 @@ class StepExecutor:
         padding = PaddingGuard(module)
         self.parallelism.follow_frozen_parameters()
         self.weighted_losses = []
-        self.loss_scaler.begin_step(step.samples, self._cannot_correct_gradients_later())
+        must_be_final = self._cannot_correct_gradients_later()
+        self.loss_scaler.begin_step(step.samples, must_be_final, step.weight)
+        self.buffers.begin_step(step.microbatch_count)
 
         for micro_index in range(step.microbatch_count):
             is_last_microbatch = micro_index == step.microbatch_count - 1
             microbatch = self.feeder.fetch(micro_index)
+            self.buffers.begin_microbatch(micro_index)
             if microbatch.is_padding:
                 padding.save_state()
 
             self.monitor.enter(Phase.FORWARD)
+            self.first_step.before_forward()
             result = self.forward_pass.run(microbatch, batch_idx, sync_gradients=is_last_microbatch)
+            self.first_step.after_forward(self.feeder.on_host(micro_index), result)
             if micro_index == 0:
                 first_output = result.detached_output()
                 self.hooks.zero_grad(batch_idx)  # Lightning, too, does it after the forward pass
@@ -160,6 +175,7 @@ class StepExecutor:
 
         self.monitor.enter(Phase.UPDATING)
         padding.restore_state()
+        self.buffers.end_step()
         if self.monitor.is_first_step:
             self.parallelism.check_for_unused_parameters()
         self.loss_scaler.finish_step()
@@ -178,8 +194,11 @@ class StepExecutor:
             padding.save_state()
         self.monitor.enter(Phase.FORWARD)
         self.manual.begin_step(step, microbatch)
+        self.first_step.before_forward()
         output = self.hooks.manual_training_step(self.forward_pass.arguments(batch, batch_idx))
+        self.first_step.after_forward(microbatch, result=None)
         padding.restore_state()
+        self.buffers.end_step()
         return output
 
     def _cannot_correct_gradients_later(self) -> bool:

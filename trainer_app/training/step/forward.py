@@ -1,9 +1,9 @@
 """Calls the module's `training_step` on one microbatch, and works out what its loss weighs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 import torch
@@ -13,6 +13,9 @@ from trainer_app.compat.lightning_loop import FitHooks
 from trainer_app.data.loading import Microbatch
 from trainer_app.errors import Failed
 from trainer_app.training.parallel.base import Parallelism
+from trainer_app.training.project import forward_method
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,19 +63,22 @@ class ForwardPass:
             )
             return {**output, "loss": loss}
 
-        with (
-            self._hooks.profile(self._profiler_action),
-            self._trainer.precision_plugin.train_step_context(),
-        ):
-            output = self._parallelism.forward(forward, sync_gradients)
-
+        output = self.as_forward_pass(forward, sync_gradients)
         if microbatch.is_padding:
             weight = 0.0
         elif is_count:
             weight = stated_weight
         else:
-            weight = stated_weight * len(microbatch.indices)
+            weight = stated_weight * microbatch.weight
         return ForwardResult(output, weight, is_count)
+
+    def as_forward_pass(self, function: Callable[[], T], sync_gradients: bool) -> T:
+        """Runs a function that calls the module, in its precision and under its parallelism."""
+        with (
+            self._hooks.profile(self._profiler_action),
+            self._trainer.precision_plugin.train_step_context(),
+        ):
+            return self._parallelism.forward(function, sync_gradients)
 
     def arguments(self, batch: Any, batch_idx: int) -> tuple[Any, ...]:
         """Returns the arguments for `training_step`, which need not take `batch_idx`."""
@@ -82,9 +88,9 @@ class ForwardPass:
 
     @cached_property
     def _takes_batch_idx(self) -> bool:
-        return is_param_in_hook_signature(
-            self._parallelism.module.training_step, "batch_idx", min_args=2
-        )
+        module = self._parallelism.module
+        method = getattr(module, forward_method(module))
+        return is_param_in_hook_signature(method, "batch_idx", min_args=2)
 
     def _training_step(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
         """Returns the step's output as a dict, whose loss is None if there is none."""

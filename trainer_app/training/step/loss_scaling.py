@@ -49,14 +49,18 @@ class LossScaler:
         self.expects_counts = expects_counts
         self.begin_step(samples=0, must_be_final_in_backward=False)
 
-    def begin_step(self, samples: int, must_be_final_in_backward: bool) -> None:
+    def begin_step(
+        self, samples: int, must_be_final_in_backward: bool, fixed_weight: int | None = None
+    ) -> None:
         """Starts a step of so many samples over all ranks.
 
         With `must_be_final_in_backward`, the last backward pass leaves gradients that need no
-        further correction.
+        further correction. `fixed_weight` is `Step.weight`: the total of losses without counts,
+        however many of them there turn out to be.
         """
+        self._fixed_weight = fixed_weight
         self._sums_before_backward = self.expects_counts or must_be_final_in_backward
-        self._expected_divisor = samples / self._world_size
+        self._expected_divisor = (fixed_weight or samples) / self._world_size
         self._divisor = 0.0  # what the gradients so far are divided by; 0 while there are none
         self._own_samples = 0.0
         self.own_count = 0.0  # this rank's sum of the counts that training_step returned
@@ -101,6 +105,8 @@ class LossScaler:
                 "Return it for all or none."
             )
         self.total_weight = samples + count
+        if samples > 0 and self._fixed_weight:
+            self.total_weight = self._fixed_weight
         if self.total_weight > 0:
             self.expects_counts = count > 0
         return self.total_weight / self._world_size

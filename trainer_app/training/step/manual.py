@@ -24,7 +24,7 @@ class ManualOptimization:
         self._group = group
         self._metrics = metrics
         self._nonfinite = nonfinite
-        self._step_samples = 0
+        self._step_weight = 0
         self._microbatch = Microbatch(None, ())
         # The optimizers that have stepped since the last backward pass. The gradients of all
         # others are still being accumulated, so a checkpoint must hold them.
@@ -32,16 +32,15 @@ class ManualOptimization:
 
     def begin_step(self, step: Step, microbatch: Microbatch) -> None:
         """Notes the microbatch that `training_step` is about to get."""
-        self._step_samples = step.samples
+        self._step_weight = step.weight or step.samples
         self._microbatch = microbatch
         self.stepped_optimizers = []
 
     def before_backward(self, loss: torch.Tensor) -> torch.Tensor:
         """Returns the loss, scaled so that DDP's average is the gradient of the step's mean."""
         self.stepped_optimizers = []  # this pass may reach their parameters too
-        indices = self._microbatch.indices
-        self._nonfinite.watch(loss, indices)
-        return loss * (len(indices) * self._group.world_size / self._step_samples)
+        self._nonfinite.watch(loss, self._microbatch.indices)
+        return loss * (self._microbatch.weight * self._group.world_size / self._step_weight)
 
     def before_optimizer_step(
         self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]
@@ -59,7 +58,7 @@ class ManualOptimization:
                 return loss
             losses = []
             if not self._microbatch.is_padding:
-                losses.append((loss, len(self._microbatch.indices)))
-            return closure_loss.mean(losses, self._step_samples, self._group)
+                losses.append((loss, self._microbatch.weight))
+            return closure_loss.mean(losses, self._step_weight, self._group)
 
         return closure_of_whole_step

@@ -11,9 +11,11 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
+from trainer_app.training.step.buffers import writable
+
 
 class PaddingGuard:
-    """Saves a module's buffers, its metrics' states and its own lists, and puts them back."""
+    """Saves a module's buffers, metric states, lists and running totals, and puts them back."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
@@ -35,11 +37,18 @@ class _ModuleState:
     def __init__(self, module: torch.nn.Module) -> None:
         lists = [value for value in vars(module).values() if isinstance(value, list)]
         metrics = [child for child in module.modules() if isinstance(child, Metric)]
+        self._module = module
+        self._totals = {
+            name: _copy_of_total(value)
+            for name, value in vars(module).items()
+            if _may_be_a_total(value)
+        }
         self._list_lengths = [(items, len(items)) for items in lists]
-        self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        self._buffers = [(buffer, buffer.clone()) for buffer in writable(module.buffers())]
         self._metric_states = [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
 
     def restore(self) -> None:
+        vars(self._module).update(self._totals)
         # What was appended is emptied and not removed, so that torch.cat has something to join.
         for items, length in self._list_lengths:
             items[length:] = apply_to_collection(items[length:], torch.Tensor, _without_rows)
@@ -48,6 +57,19 @@ class _ModuleState:
         for metric, states in self._metric_states:
             for name, state in states.items():
                 _restore_metric_state(metric, name, state)
+
+
+def _may_be_a_total(value: Any) -> bool:
+    """Returns whether an attribute is a number, such as a count of right answers."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.requires_grad
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _copy_of_total(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value
 
 
 def _without_rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -92,6 +92,10 @@ class Moments:
             return None
         return self._recorded[name].epoch
 
+    def step_of(self, name: str) -> int:
+        """Returns the step of a recorded moment."""
+        return self._recorded[name].step
+
     def run(self, name: str, function: Callable[[], Any], roots: Roots = None) -> Any:
         """Calls the user's function, and records the moment."""
         trainer = self._module.trainer
@@ -148,7 +152,11 @@ class Moments:
 
 
 class MomentRecorder(BuildObserver):
-    """Records a moment for each loader under its split, and for the sampler as "train order"."""
+    """Records a moment for each loader under its split, and two in each epoch.
+
+    "train order" is when the samplers drew, and "train iterator" when the loader's own `__iter__`
+    began.
+    """
 
     def __init__(
         self, project: Project, attributes: Attributes, moments: Moments, seeder: Seeder
@@ -178,11 +186,17 @@ class MomentRecorder(BuildObserver):
         self._moments.keep_first(split)
         return loader
 
-    def draw_order(self, sampler: Any, draw: Callable[[], Any]) -> Any:
-        return self._moments.run("train order", draw, {"train_sampler": sampler})
+    def step_of_training_loader(self) -> int:
+        return self._moments.step_of("train")
+
+    def draw_order(self, samplers: dict[str, Any], draw: Callable[[], Any]) -> Any:
+        return self._moments.run("train order", draw, samplers)
+
+    def open_iterator(self, loaders: dict[str, Any], catch_up: Callable[[], None]) -> None:
+        self._moments.run("train iterator", catch_up, loaders)
 
     def note_in_use(self, name: str, data_object: Any) -> None:
         self.data_in_use[name] = data_object
 
     def forget_loaders(self) -> None:
-        self._moments.forget("train", "val", "train order")
+        self._moments.forget("train", "val", "train order", "train iterator")

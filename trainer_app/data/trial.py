@@ -1,0 +1,75 @@
+"""Tries the user's data out in a forked process, which leaves this one's objects as they were."""
+
+import multiprocessing
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+import torch
+
+from trainer_app.data.generators import HeldGenerators
+from trainer_app.protocol import signals
+
+T = TypeVar("T")
+
+
+def in_child(function: Callable[[], T]) -> T | None:
+    """Returns what the function returns in a forked process, or None if it fails there.
+
+    It fails if it needs CUDA. An error in the user's code is left for the real reading to raise.
+    """
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_send_result, args=(function, sender))
+    with signals.blocked():
+        child.start()
+    sender.close()
+    try:
+        result: T = receiver.recv()
+        return result
+    except EOFError:
+        return None
+    finally:
+        receiver.close()
+        child.join()
+
+
+def _send_result(function: Callable[[], Any], sender: Connection) -> None:
+    try:
+        signals.die_with_parent()
+        torch.set_num_threads(1)  # The parent's pool of threads does not survive a fork.
+        sender.send(function())
+    finally:
+        os._exit(0)
+
+
+def is_reading_already(loader: Any) -> bool:
+    """Returns whether a loader holds an open iterator or a thread, and so cannot be tried out.
+
+    A forked copy would take batches from the original's workers, or wait for a thread that it
+    does not have.
+    """
+    attributes = getattr(loader, "__dict__", {}).values()
+    return any(isinstance(value, Iterator | threading.Thread | queue.Queue) for value in attributes)
+
+
+def generators_used(holder: Any, read: Callable[[], object]) -> list[int]:
+    """Returns the places of those generators in `HeldGenerators.of(holder)` that `read` advances.
+
+    An iterable may only copy a generator, to shuffle alike each time. Two splits can rely on that
+    to stay apart, so such a generator must keep its seed.
+    """
+    held = HeldGenerators.of(holder)
+    if not held:
+        return []
+
+    def read_and_compare() -> list[int]:
+        before = held.states()
+        read()
+        after = held.states()
+        return [number for number in range(len(held)) if before[number] != after[number]]
+
+    return in_child(read_and_compare) or []

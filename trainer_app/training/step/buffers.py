@@ -1,0 +1,98 @@
+"""Treats a module's buffers, such as BatchNorm's statistics, as DDP on K devices would.
+
+There each microbatch has a device of its own. So each starts from the buffers that the step began
+with, and only what microbatch 0 makes of them is kept.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from trainer_app.compat.torch import copy_all, ignored_by_ddp
+from trainer_app.training.parallel.base import Parallelism
+
+
+class StepBuffers:
+    """Call `begin_step`, then `begin_microbatch` for each, and then `end_step`.
+
+    Without `is_fixed`, a rank's microbatches update the buffers one after another, as they do
+    under Lightning. With `are_shared`, every rank has rank 0's buffers after each step.
+    """
+
+    def __init__(self, parallelism: Parallelism, is_fixed: bool, are_shared: bool) -> None:
+        self._parallelism = parallelism
+        self._are_shared = are_shared
+        self._at_start: BufferCopy | None = None
+        self._to_keep: BufferCopy | None = None
+        self.is_fixed = is_fixed
+        if are_shared:
+            parallelism.share_buffers_after_each_step()
+
+    def begin_step(self, microbatch_count: int) -> None:
+        """Copies the buffers, if a second microbatch will need them."""
+        if self.is_fixed and microbatch_count > 1:
+            self._at_start = BufferCopy(self._parallelism.module)
+
+    def begin_microbatch(self, micro_index: int) -> None:
+        """Puts back the buffers that the step began with."""
+        if not self._at_start or micro_index == 0:
+            return
+        if micro_index == 1:
+            self._to_keep = BufferCopy(self._parallelism.module)
+        self._at_start.restore()
+
+    def end_step(self) -> None:
+        """Gives every rank the buffers as microbatch 0 left them, which is rank 0's first."""
+        if self._to_keep:
+            self._to_keep.restore()
+        self._at_start = None
+        self._to_keep = None
+        if self._are_shared and self._parallelism.wrapper is not None:
+            slots = _buffer_slots(self._parallelism.module)
+            self._parallelism.broadcast_buffers([buffer for _, _, buffer in slots])
+
+
+class BufferCopy:
+    """A copy of a module's buffers. It also undoes an assignment of another tensor."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._slots = _buffer_slots(module)
+        self._buffers = [buffer for _, _, buffer in self._slots]
+        self._contents = [buffer.detach().clone() for buffer in self._buffers]
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def restore(self) -> None:
+        """Puts the buffers back as they were."""
+        for (owner, name, buffer), content in zip(self._slots, self._contents, strict=True):
+            if getattr(owner, name) is not buffer:
+                setattr(owner, name, buffer)
+            if buffer.shape != content.shape:  # as a quantization observer resizes its own
+                buffer.resize_(content.shape)
+        copy_all(self._buffers, self._contents)
+
+
+def writable(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the tensors that can be overwritten. An expanded constant, for one, cannot."""
+    return [tensor for tensor in tensors if _is_writable(tensor)]
+
+
+def _is_writable(tensor: torch.Tensor) -> bool:
+    if is_lazy(tensor) or tensor.layout != torch.strided:
+        return False
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return False
+    return tensor.is_contiguous() or 0 not in tensor.stride()
+
+
+def _buffer_slots(module: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
+    """Returns the owner, the name and the tensor of each buffer that DDP would keep alike."""
+    ignored = ignored_by_ddp(module)
+    slots = []
+    for path, buffer in module.named_buffers():
+        if path not in ignored and _is_writable(buffer):
+            owner_path, _, name = path.rpartition(".")
+            slots.append((module.get_submodule(owner_path), name, buffer))
+    return slots
