@@ -4,7 +4,7 @@ layers: 2  # Transformer blocks.
 width: 64  # Size of each byte's vector. A multiple of heads.
 heads: 4  # Attention heads.
 context: 64  # The most bytes that it sees at once.
-dropout: 0.0  # Above 0, the masks may differ between layouts.
+dropout: 0.0  # Above 0, set data.microbatches_per_step to get the same run on any layout.
 activation_checkpointing: false  # Recompute each block in the backward pass: less memory, more time.
 lr: 1e-2  # AdamW's peak learning rate. It decays to a tenth along a cosine.
 weight_decay: 0.1  # For matrices, not for biases and norms.

@@ -34,6 +34,56 @@ class Net(pl.LightningModule):
         return work.optimizer(self.net)
 
 
+class OncePerStep(Net):
+    """Ticks the clock once for each step, however many microbatches it has."""
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Ticks the clock."""
+        self.clock.tick()
+
+    def training_step(self, batch: work.Batch, batch_idx: int) -> torch.Tensor:
+        """Returns the loss."""
+        return work.loss(self.net, batch)
+
+
+class WithBatchNorm(OncePerStep):
+    """Has buffers, which fixed microbatches must put back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net.insert(1, torch.nn.BatchNorm1d(work.SETTINGS["width"]))
+
+
+class InBatchNegatives(OncePerStep):
+    """A contrastive loss over each microbatch by itself."""
+
+    def training_step(self, batch: work.Batch, batch_idx: int) -> torch.Tensor:
+        """Returns the loss."""
+        return work.contrastive_loss(self.net(batch[0]))
+
+
+class GlobalNegatives(OncePerStep):
+    """The same loss over the whole global batch."""
+
+    training_step = pl.LightningModule.training_step
+
+    def encode_step(self, batch: work.Batch, batch_idx: int) -> tuple[torch.Tensor]:
+        """Returns the features."""
+        return (self.net(batch[0]),)
+
+    def loss_step(self, features: torch.Tensor) -> torch.Tensor:
+        """Returns the loss."""
+        return work.contrastive_loss(features)
+
+
+class OwnBatches(Net):
+    """Brings a loader whose batches vary in size."""
+
+    def train_dataloader(self) -> torch.utils.data.DataLoader:
+        """Returns that loader."""
+        return torch.utils.data.DataLoader(work.Samples(), batch_sampler=work.Budgets())
+
+
 class TimedChecks(Net):
     """Prints how long each comparison of the replicas takes, with the wait for the other ranks."""
 

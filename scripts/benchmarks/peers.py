@@ -77,6 +77,21 @@ def stock(ranks: int) -> None:
     trainer.fit(module.Net(), DataLoader(work.Samples(), work.BATCH, shuffle=True))
 
 
+def stock_own_batches(ranks: int) -> None:
+    """Trains with Lightning's Trainer on a loader with a batch sampler.
+
+    Lightning cannot share such a loader out, so each rank trains on the same batches.
+    """
+    import module
+    import pytorch_lightning as pl
+
+    steps = work.SETTINGS["steps"]
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=ranks, max_steps=steps, use_distributed_sampler=False
+    )
+    trainer.fit(module.OwnBatches())
+
+
 def accelerate(ranks: int) -> None:
     """Trains in the plain loop, prepared by Hugging Face's Accelerate."""
     from accelerate import Accelerator
@@ -117,7 +132,9 @@ def compiled(ranks: int) -> None:
         optimizer.step()
 
 
-PEERS = {peer.__name__: peer for peer in (bare, plain, stock, accelerate, compiled)}
+PEERS = {
+    peer.__name__: peer for peer in (bare, plain, stock, stock_own_batches, accelerate, compiled)
+}
 
 if __name__ == "__main__":
     PEERS[sys.argv[1]](int(sys.argv[2]))

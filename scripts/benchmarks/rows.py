@@ -94,6 +94,58 @@ def patches(options: Options) -> None:
         show(title, "ms", results, [("ours", name) for name in modules])
 
 
+def _accumulating(ranks: int, model: str, *overrides: str) -> list[str]:
+    """Returns the command for a step of four full microbatches on each rank."""
+    batch = f"data.global_batch_size={4 * ranks * BATCH_PER_RANK}"
+    accumulation = "trainer.accumulate_grad_batches=4"
+    return app_command(ranks, f"model._target_=module.{model}", batch, accumulation, *overrides)
+
+
+def fixed(options: Options) -> None:
+    """Times fixed microbatches beside the same split with auto, on a model with BatchNorm."""
+    for model_ms, width in options.widths.items():
+        for ranks in 1, 2:
+            setting = f"data.microbatches_per_step={4 * ranks}"
+            sides = {
+                "fixed": Side(_accumulating(ranks, "WithBatchNorm", setting), width=width),
+                "auto": Side(_accumulating(ranks, "WithBatchNorm"), width=width),
+            }
+            results = interleaved_step_ms(sides, options.repeats)
+            title = f"Four microbatches of a {model_ms} ms model on each of {ranks} rank(s)"
+            show(title, "ms", results, [("fixed", "auto")])
+
+
+def whole(options: Options) -> None:
+    """Times a step on the user's own batches, beside stock Lightning."""
+    width = options.widths[2]
+    own_loader = [
+        "model._target_=module.OwnBatches",
+        "data.train_dataset=null",
+        "data.global_batch_size=auto",
+    ]
+    for ranks in 1, 2:
+        sides = {
+            "ours": Side(app_command(ranks, *own_loader), width=width),
+            "stock": Side(peer_command("stock_own_batches", ranks), width=width),
+        }
+        results = interleaved_step_ms(sides, options.repeats)
+        title = f"A step of a 2 ms model on whole batches, {ranks} rank(s)"
+        show(title, "ms", results, [("ours", "stock")])
+
+
+def contrastive(options: Options) -> None:
+    """Times a loss over the global batch, beside the same loss over each microbatch."""
+    width = options.widths[20]
+    for ranks in 1, 2:
+        sides = {
+            "global": Side(_accumulating(ranks, "GlobalNegatives"), width=width),
+            "plain": Side(_accumulating(ranks, "InBatchNegatives"), width=width),
+        }
+        results = interleaved_step_ms(sides, options.repeats)
+        title = f"Four microbatches of a 20 ms model on each of {ranks} rank(s), contrastive"
+        show(title, "ms", results, [("global", "plain")])
+
+
 def terminal(options: Options) -> None:
     """Times a step on a terminal, since stock Lightning draws its progress bar only there."""
     width = options.widths[2]
@@ -342,4 +394,5 @@ def _compare_gpt(options: Options, device: str, shape: dict[str, int], steps: in
 
 
 CPU_ROWS = [answer, start, sweep, step, terminal, patches, workers, save, replicas, scale]
+CPU_ROWS += [fixed, whole, contrastive]
 GPU_ROWS = [gpu, gpu_rehearsal]

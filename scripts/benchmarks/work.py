@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -39,6 +39,21 @@ class Samples(torch.utils.data.Dataset):
         return self.rows[index % DISTINCT_ROWS], index % CLASSES
 
 
+class Budgets:
+    """A batch sampler whose batches vary in size, around `BATCH`."""
+
+    def __init__(self) -> None:
+        self.samples = SETTINGS.get("samples", 10**6)
+
+    def __len__(self) -> int:
+        return self.samples // BATCH
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for number in range(len(self)):
+            start = number * BATCH
+            yield list(range(start, start + BATCH // 2 + number % (BATCH + 1)))
+
+
 def network(width: int | None = None) -> nn.Module:
     """Returns a perceptron with three hidden layers, by default of the settings' width."""
     # Without this, a step would slow down as the optimizer's moments of dead units decay.
@@ -65,6 +80,12 @@ def loss(net: nn.Module, batch: Batch) -> torch.Tensor:
     """Returns the cross entropy of a batch."""
     rows, labels = batch
     return nn.functional.cross_entropy(net(rows), labels)
+
+
+def contrastive_loss(features: torch.Tensor) -> torch.Tensor:
+    """Returns the loss of telling each sample from all the others."""
+    logits = features @ features.T
+    return nn.functional.cross_entropy(logits, torch.arange(len(features)))
 
 
 class Clock:

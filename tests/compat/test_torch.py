@@ -48,3 +48,29 @@ def test_compiling_calls_back_until_that_is_undone():
     assert calls == ["compiling"]
     torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))
     assert calls == ["compiling"]
+
+
+def test_copying_many_tensors():
+    torch_compat.copy_all(targets := [torch.ones(1), torch.ones(1).long()], [torch.zeros(1), torch.zeros(1).long()])
+    assert targets == [0, 0]
+
+
+def test_a_worker_is_shown_another_data_set():
+    def shown_dataset(batch):
+        return torch.utils.data.get_worker_info().dataset
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": shown_dataset}
+    loader = torch.utils.data.DataLoader(
+        [0], worker_init_fn=lambda _: torch_compat.show_dataset_to_worker("x"), **options
+    )
+    assert list(loader) == ["x"]
+
+
+def test_counting_collectives_and_broadcasting_many_tensors():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        before = torch_compat.collective_count(torch.distributed.group.WORLD)
+        torch_compat.broadcast_all([torch.ones(1), torch.ones(2)])
+        assert torch_compat.collective_count(torch.distributed.group.WORLD) == before + 1
+    finally:
+        torch.distributed.destroy_process_group()

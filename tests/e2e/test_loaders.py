@@ -64,7 +64,7 @@ def test_whole_batches_keep_their_number_per_step_across_a_resize(app):
 def test_an_iterable_that_shards_itself_gives_each_batch_once(app):
     run = ours(app, "loaders.ShardedIterable", *layout("4"))
     assert "gives each rank other batches" in run.said
-    assert run.result["samples"] == 48
+    assert run.result["samples_seen"] == 48
     assert_all_ranks_end_as(stock(app.cwd, "loaders.UnsizedIterable", accumulate_grad_batches=4), run)
 
 
@@ -77,7 +77,7 @@ def test_sequential_loaders_which_stock_refuses_are_chained(app, prefix):
 def test_whole_batches_with_a_weight_give_the_mean_over_their_samples(app):
     run = ours(app, "loaders.CountsTokens", f"{K}=6", *layout("4"))
     assert_all_ranks_end_as(stock(app.cwd, "loaders.OneBatchOfAll"), run)
-    assert run.result["samples"] == 48
+    assert run.result["samples_seen"] == 48
 
 
 def test_a_batch_sampler_is_cut_anew_where_the_global_batch_is_set(app):
@@ -127,7 +127,7 @@ def test_an_iterables_generator_draws_alike_on_any_layout_and_after_a_stop(app):
 
 
 def test_held_generators_draw_anew_for_each_sample_epoch_and_seed(app):
-    ours(app, "loaders.OwnGenerator", *layout("2"))
+    ours(app, "loaders.OwnGenerator", "data.global_batch_size=8", *layout("2"))
     ours(app, "loaders.OwnGenerator", "seed=1", into="other")
     draws = [draw for file in app.cwd.glob("draws.*") for draw in file.read_text().split()]
     assert len(draws) == 2 * 2 * 24 * 6

@@ -15,6 +15,7 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 IN_FULL = [
     "getting-started.md",
     "own-code.md",
+    "loaders.md",
     "evaluating.md",
     "module.md",
     "batches.md",
@@ -83,7 +84,7 @@ def test_the_example_callback_keeps_its_count_across_a_resume(app):
 
 
 @pytest.mark.parametrize(
-    "name", ["module.md", "batches.md", "same-run.md", "resuming.md", "other-weights.md", "logging.md"]
+    "name", ["module.md", "loaders.md", "batches.md", "same-run.md", "resuming.md", "other-weights.md", "logging.md"]
 )
 def test_a_page_works_from_top_to_bottom(app, name):
     save_files(app, "getting-started.md")

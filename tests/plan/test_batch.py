@@ -9,9 +9,9 @@ from trainer_app.plan.batch import Batch, ceil_div, decide
 QUICK = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 
-def config(size="auto", most="auto", times="auto", module=False, fallback=None):
+def config(size="auto", most="auto", times="auto", module=False, fallback=None, k="auto"):
     data = {"module" if module else "train_dataset": {"_target_": "x"}, "fallback": {"global_batch_size": fallback}}
-    data |= {"global_batch_size": size, "per_device_batch_size": most}
+    data |= {"global_batch_size": size, "per_device_batch_size": most, "microbatches_per_step": k}
     return parse({"model": {"_target_": "x"}, "data": data, "trainer": {"accumulate_grad_batches": times}})
 
 
@@ -28,6 +28,12 @@ def config(size="auto", most="auto", times="auto", module=False, fallback=None):
         ({"size": 512, "most": 8, "times": 4}, {}, (512, 4, 7)),
         ({"fallback": 64}, {}, (64, 1, 4)),
         ({"module": True}, {"loader": 3}, (60, 1, 3)),
+        ({"k": 50, "size": 512}, {"fitted": 2}, (512, 3, 11)),
+        ({"k": 50, "size": 512, "most": 11, "times": 3}, {}, (512, 3, 11)),
+        ({"k": 50, "most": 8}, {}, (400, 3, 8)),
+        ({"k": 32, "fallback": 64}, {}, (64, 2, 2)),
+        ({"k": 40, "module": True}, {"loader": 3}, (120, 2, 3)),
+        ({"k": 40, "module": True}, {"loader": 3, "saved": 80}, (80, 2, 2)),
     ],
 )
 def test_the_table_on_20_ranks(stated, known, wanted):
@@ -45,6 +51,11 @@ def test_the_table_on_20_ranks(stated, known, wanted):
             "accumulate_grad_batches=4 .*per_device_batch_size=13.*global_batch_size=320",
         ),
         ({}, "data.global_batch_size"),
+        ({"k": 19, "size": 512}, r"per_step=19 is fewer than the 20 ranks .*\nUse at most 19 ranks"),
+        ({"k": 19, "module": True}, "per_step=19 is fewer than the 20 ranks"),
+        ({"k": 65, "size": 64}, r"per_step=65 is more than the 64 samples.*\nLower it to at most 64"),
+        ({"k": 40, "size": 512, "times": 3}, r"takes 2 on each.* is 3.\nSet trainer.accumulate_grad_batches=2"),
+        ({"k": 40, "size": 512, "most": 8}, r"microbatches of 13.*\n.*size=13 .*global_batch_size=320"),
     ],
 )
 def test_what_cannot_be_met(stated, words):
@@ -74,3 +85,17 @@ def test_a_step_is_cut_into_each_position_once(world, more, times, data):
     assert max(sizes) <= min(batch.micro, min(sizes) + 1)
     assert samples == batch.size or len(sizes) == ceil_div(samples, batch.micro)
     assert all(list(map(bool, cut)) == sorted(map(bool, cut), reverse=True) for cut in cuts)  # fillers come last
+
+
+@QUICK
+@given(st.integers(1, 12), st.integers(0, 12), st.integers(0, 100), st.data())
+def test_fixed_microbatches_are_cut_alike_for_any_ranks(world, more_parts, more_samples, data):
+    parts = world + more_parts
+    size = parts + more_samples
+    samples = data.draw(st.integers(1, size))
+    alone = decide(config(size=size, k=parts), 1, 1).cut(samples, 0)
+    assert [position for span in alone for position in span] == list(range(samples))
+    assert len(alone) == (parts if samples == size else ceil_div(samples, ceil_div(size, parts)))
+    for rank in range(world):
+        own = decide(config(size=size, k=parts), 1, world).cut(samples, rank)
+        assert [span for span in own if span] == alone[rank::world]
