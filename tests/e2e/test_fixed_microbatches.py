@@ -86,6 +86,10 @@ def test_the_plan_of_a_model_that_needs_k_gives_the_number(app, name, reason):
     assert said.count(f"set {K}=4") == 1
 
 
+def test_a_collate_function_that_draws_is_found_in_workers_too(app):
+    assert "for a whole microbatch" in ours(app, "stochastic.Mixed", "data.num_workers=1").said
+
+
 def test_the_plan_of_a_model_that_does_not_says_nothing(app):
     assert "limit " not in ours(app, "Plain", *layout("2a2")).said
 

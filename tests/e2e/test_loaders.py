@@ -21,12 +21,12 @@ def assert_all_ranks_end_as(expected, run, what="values", close=CLOSE):
     assert max(gap(expected, end, what) for end in run.ends) <= close
 
 
-@pytest.mark.parametrize("name", [*REBATCHED, *WHOLE, "AsksForLoader", "AsksForTasks"])
+@pytest.mark.parametrize("name", [*REBATCHED, *WHOLE, "AsksForLoader", "AsksForTasks", "FiniteGenerator"])
 def test_one_process_gives_stocks_weights(app, name):
     assert_all_ranks_end_as(stock(app.cwd, f"loaders.{name}"), ours(app, f"loaders.{name}"))
 
 
-@pytest.mark.parametrize("name", ["LoaderSubclass", "BulkFetch", "SubclassOverStream"])
+@pytest.mark.parametrize("name", ["LoaderSubclass", "ThreadedSubclass", "BulkFetch", "SubclassOverStream"])
 @pytest.mark.parametrize("how", [["data.rebatch=false"], ["data.global_batch_size=8", *layout("3a2")]])
 def test_a_loaders_class_and_getitems_are_honoured_rebatched_or_not(app, name, how):
     assert_all_ranks_end_as(stock(app.cwd, f"loaders.{name}"), ours(app, f"loaders.{name}", *how))
@@ -172,13 +172,28 @@ def test_a_whole_batch_that_does_not_fit_is_not_split(app):
     "name",
     [
         *["Queries", "Crops", "FewCrops", "OneQuery", "ScaledCrops", "BulkCrops", "StreamedCrops"],
-        *["PrebatchedQueries", "IteratedQueries", "CycledValidation", "ShortestValidation", "CountsByHand"],
+        *[
+            "PrebatchedQueries",
+            "IteratedQueries",
+            "CycledValidation",
+            "ShortestValidation",
+            "EchoedCrops",
+            "CountsByHand",
+        ],
     ],
 )
 def test_validation_batches_stay_whole_and_give_stocks_score(app, name):
     name = f"loaders.{name}"
     run = ours(app, name, "data.global_batch_size=8", *layout("4"))
     assert_all_ranks_end_as(stock(app.cwd, name), run, "scores", close=1e-6)  # Stock logs in float32.
+
+
+@pytest.mark.parametrize(
+    ("name", "like"), [("GeneratedQueries", "RegeneratedQueries"), ("ScaledAndSharded", "ScaledUnevenly")]
+)
+def test_each_sample_is_scored_once_where_stock_would_miss_some(app, name, like):
+    run = ours(app, f"loaders.{name}", "data.global_batch_size=8", *layout("3"))
+    assert_all_ranks_end_as(stock(app.cwd, f"loaders.{like}"), run, "scores", close=1e-6)
 
 
 def test_an_evaluation_batch_size_cuts_anew_through_the_loaders_class(app):

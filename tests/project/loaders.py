@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -60,6 +61,19 @@ class Filtering(DataLoader):
         return (batch for number, batch in enumerate(super().__iter__()) if number != 4)
 
 
+class Prefetching(DataLoader):
+    """Reads ahead in a thread."""
+
+    def __iter__(self):
+        batches = super().__iter__()
+        with ThreadPoolExecutor(1) as thread:
+            ahead = thread.submit(next, batches, None)
+            while batch := ahead.result():
+                ahead = thread.submit(next, batches, None)
+                yield batch[0] / 10, batch[1]
+
+
+ThreadedSubclass = trains_on(lambda: Prefetching(Rows(), batch_size=8))
 LoaderSubclass = trains_on(lambda: Scaling(Rows(), batch_size=8))
 StatefulSubclass = trains_on(lambda: Annealing(Rows(), batch_size=4))
 EchoingSubclass = trains_on(lambda: Echoing(Rows(), batch_size=8))
@@ -197,6 +211,7 @@ ShardedIterable = trains_on(ShardsItself)
 UnseededIterable = trains_on(Unseeded)
 EndlessSampler = trains_on(lambda: DataLoader(Rows(), batch_sampler=Endless()), trainer_arguments={"max_steps": 6})
 Generator = trains_on(endless_batches, trainer_arguments={"max_steps": 6})
+FiniteGenerator = trains_on(lambda: iter(BATCHES))
 TwoTasks = trains_on(tasks, loss=loss_of_tasks)
 ListOfTasks = trains_on(lambda: list(tasks().values()), loss=loss_of_tasks)
 Shortest = trains_on(lambda: CombinedLoader(tasks(), "min_size"), loss=loss_of_tasks)
@@ -379,6 +394,11 @@ BulkCrops = validates_on(lambda: DataLoader(Bulk(), batch_size=5, collate_fn=tup
 StreamedCrops = validates_on(lambda: DataLoader(RowStream(), batch_size=4))
 PrebatchedQueries = validates_on(lambda: DataLoader(BATCHES, batch_size=None))
 IteratedQueries = validates_on(Unsized)
+GeneratedQueries = validates_on(lambda: iter(BATCHES), trainer_arguments={"max_epochs": 2})
+RegeneratedQueries = validates_on(Unsized, trainer_arguments={"max_epochs": 2})
+ScaledUnevenly = validates_on(lambda: Scaling(Rows(22), batch_size=4))
+ScaledAndSharded = validates_on(lambda: Scaling(Rows(22), 4, sampler=data.DistributedSampler(Rows(22)), drop_last=True))
+EchoedCrops = validates_on(lambda: Echoing(Rows(20), batch_size=4))
 CycledValidation = validates_on(lambda: CombinedLoader(tasks(), "max_size_cycle"), validation_step=score_tasks)
 ShortestValidation = validates_on(lambda: CombinedLoader(iterated_tasks(), "min_size"), validation_step=score_tasks)
 

@@ -83,24 +83,6 @@ class Fetch(data.Dataset[Any]):
             else:
                 yield self._load_sample(epoch, index, seed_torch)
 
-    def draws_per_batch(self, request: Request) -> bool:
-        """Returns whether a microbatch draws random numbers that belong to no single sample."""
-        self._held = self._find_generators()
-        states_after_seeding = []
-
-        def set_seed(number: int) -> None:
-            seeds.seed_host(number)
-            self._held.seed(number)
-            states_after_seeding.append(all_states(self._held))
-
-        samples = self._load_samples(request, set_seed)
-        loading_has_drawn = states_after_seeding[-1] != all_states(self._held)
-        if loading_has_drawn and self._fetches_in_bulk and not self._bulk_is_split:
-            return True
-        set_seed(0)
-        self.source.collate(samples)
-        return states_after_seeding[-1] != all_states(self._held)
-
     def _find_generators(self) -> HeldGenerators:
         return HeldGenerators.of(self.source.dataset, self.source.collate)
 
@@ -143,6 +125,8 @@ class Fetch(data.Dataset[Any]):
             samples = self._load_samples(request, set_seed)
             if request.collate_seed is not None:
                 set_seed(request.collate_seed)
+            if self._uses_python_or_numpy is None:  # This is the first microbatch.
+                return self.source.collate_and_watch(samples, self._held)
             return self.source.collate_samples(samples)
 
     @contextmanager
@@ -193,9 +177,13 @@ class Fetch(data.Dataset[Any]):
                 states.append(all_states(self._held))
 
             samples = self._call_getitems(epoch, indices, seed_and_record)
-            if states == [all_states(self._held)] or not _is_list_of(samples, len(indices)):
+            if states == [all_states(self._held)]:
                 return samples
-            if not _is_list_of(self._call_getitems(epoch, indices[:1], set_seed), 1):
+            is_list_of_samples = _is_list_of(samples, len(indices)) and _is_list_of(
+                self._call_getitems(epoch, indices[:1], set_seed), 1
+            )
+            if not is_list_of_samples:
+                self.source.has_drawn_per_batch = True
                 return samples
             self._bulk_is_split = len(indices) > 1
         return [self._call_getitems(epoch, [index], set_seed)[0] for index in indices]

@@ -9,15 +9,18 @@ import inspect
 import logging
 import pickle
 import random
+import site
+import sysconfig
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trainer_app.data import seeds
 from trainer_app.distributed.group import Group
@@ -28,14 +31,13 @@ _GLOBAL_GENERATORS = (
     np.random.random.__self__,  # type: ignore[attr-defined]
     random.random.__self__,  # type: ignore[attr-defined]
 )
-_LEAF_TYPES = (
+_LEAF_TYPES: tuple[type, ...] = (
     *(str, bytes, int, float, type(None), np.ndarray, torch.Tensor),
-    *(ModuleType, type, logging.Logger, random.SystemRandom),
+    *(ModuleType, type, logging.Logger, random.SystemRandom, *weakref.ProxyTypes),
 )
 # Their objects lead to everything in the process, and to no generator that loading draws from.
 _SKIPPED_PACKAGES = ("pytorch_lightning.trainer.", "trainer_app.data.", "trainer_app.training.")
-# The code of these packages names no generator of its own.
-_SKIPPED_CODE = ("torch", "numpy", "pytorch_lightning", "trainer_app")
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages())
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 _MAX_ITEMS = 200  # A longer list or dict holds samples, unless its items are data sets.
 
@@ -57,7 +59,12 @@ class HeldGenerators:
     @classmethod
     def of(cls, *roots: Any) -> "HeldGenerators":
         """Searches the objects, and what they hold."""
-        return cls(list(_find(roots)))
+        return cls(list(_find(roots, skipped=())))
+
+    @classmethod
+    def of_model(cls, module: torch.nn.Module) -> "HeldGenerators":
+        """Searches a model, without the data that it may hold too."""
+        return cls(list(_find([module], skipped=(Dataset, Sampler, DataLoader))))
 
     def __len__(self) -> int:
         return len(self._generators)
@@ -135,13 +142,13 @@ def _set_state(generator: Any, state: Any) -> None:
 # The search
 
 
-def _find(roots: Iterable[Any]) -> Iterator[Any]:
+def _find(roots: Iterable[Any], skipped: tuple[type, ...]) -> Iterator[Any]:
     """Yields each generator once, in an order that is the same in every process."""
     seen = {id(generator): generator for generator in _GLOBAL_GENERATORS}
     queue = deque(roots)
     while queue:
         item = queue.popleft()
-        if isinstance(item, _LEAF_TYPES) or id(item) in seen:
+        if issubclass(type(item), (*_LEAF_TYPES, *skipped)) or id(item) in seen:
             continue
         seen[id(item)] = item
         if isinstance(item, _GENERATOR_TYPES):
@@ -161,16 +168,18 @@ def _held_by(item: Any) -> Iterable[Any]:
     if inspect.isbuiltin(item):
         return [item.__self__]  # as in `self.noise = generator.normal`
     if isinstance(item, dict):
-        return _unless_samples(item.values(), len(item))
+        return _unless_samples(dict.values(item))  # A subclass's own method may load its values.
+    if type(item) in (list, tuple):
+        return _unless_samples(item)
     if isinstance(item, list | tuple):
-        return _unless_samples(item, len(item))
+        return [*_unless_samples(item), *_attributes(item)]
     if str(type(item).__module__).startswith(_SKIPPED_PACKAGES):
         return ()
     return _attributes(item)
 
 
-def _unless_samples(items: Iterable[Any], length: int) -> Iterable[Any]:
-    if length <= _MAX_ITEMS or isinstance(next(iter(items)), Dataset | torch.nn.Module):
+def _unless_samples(items: Collection[Any]) -> Iterable[Any]:
+    if len(items) <= _MAX_ITEMS or isinstance(next(iter(items)), Dataset | torch.nn.Module):
         return items
     return ()
 
@@ -208,9 +217,10 @@ def _held_by_function(function: FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             values.append(cell.cell_contents)
-    if str(function.__module__).partition(".")[0] not in _SKIPPED_CODE:
-        values += _named_globals(function.__code__, function.__globals__)
-    return values
+    named = _named_globals(function.__code__, function.__globals__)
+    if function.__code__.co_filename.startswith(_LIBRARY_FOLDERS):  # which lead on without end
+        named = [value for value in named if issubclass(type(value), _GENERATOR_TYPES)]
+    return values + named
 
 
 def _named_globals(code: CodeType, namespace: Mapping[str, Any]) -> list[Any]:

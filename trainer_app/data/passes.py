@@ -94,8 +94,6 @@ class SamplePass(EvaluationPass):
         self.batch_size = batch_size
 
     def _microbatches(self) -> Iterator[Microbatch]:
-        if not self.source.runs_own_iter:
-            return self._collated()
         seed_names = (self.settings.seed, self.source.split)
         return own_iter.run(self.source, self._collated(), seed_names, known_length(self) or 0)
 

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer_app.data import limits, own_iter
+from torch.utils.data import default_collate
+
+from trainer_app.data import limits, own_iter, trial
 from trainer_app.data.fetch import Fetch, Request, collate_seed
 from trainer_app.data.loading import PADDING_SAMPLES, Microbatch, MicrobatchLoader
 from trainer_app.data.source import Source, empty
@@ -15,8 +17,6 @@ from trainer_app.data.steps import Position, Step, StepSource, limited
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import Batch, ceil_div
-
-_MOST_TRIAL_SAMPLES = 4
 
 
 class SampleStepSource(StepSource):
@@ -55,9 +55,12 @@ class SampleStepSource(StepSource):
         length = ceil_div(self.length or 0, self.batch.micro)
         return (each.batch for each in self._through_own_iter(microbatches, 0, length))
 
-    @abstractmethod
-    def draws_per_batch(self, position: Position) -> bool:
-        """Returns whether making a batch draws random numbers that belong to no single sample."""
+    def draws_per_batch(self) -> bool:
+        """Returns whether making a batch draws random numbers that belong to no single sample.
+
+        Ask after the first step.
+        """
+        return self.source.has_drawn_per_batch
 
     @abstractmethod
     def _load_trial_batch(self, position: Position, size: int) -> Any:
@@ -71,8 +74,6 @@ class SampleStepSource(StepSource):
         self, microbatches: Iterable[Microbatch], epoch: int, length: int
     ) -> Iterator[Microbatch]:
         """Returns the microbatches as the `__iter__` of the loader's class changes them."""
-        if not self.source.runs_own_iter:
-            return iter(microbatches)
         return own_iter.run(self.source, microbatches, (self.seed, epoch), length)
 
     def _set_length(self, length: int, limit: float | None) -> None:
@@ -188,9 +189,18 @@ class IndexedStepSource(SampleStepSource):
         self._epoch_of_order = epoch
         self._set_length(len(self._order), self._limit)
 
-    def draws_per_batch(self, position: Position) -> bool:
-        request = self._trial_request(position, max(2, min(self.batch.micro, _MOST_TRIAL_SAMPLES)))
-        return Fetch(self.source, self.seed).draws_per_batch(request)
+    def draws_per_batch(self) -> bool:
+        """Where workers make the batches, it makes a small one in another process to find out."""
+        source = self.source
+        cannot_draw = source.collate is default_collate and not source.fetches_in_bulk
+        if cannot_draw or not self.settings.workers:
+            return source.has_drawn_per_batch
+
+        def make_a_batch() -> bool:
+            self._load_trial_batch(Position(), size=2)
+            return source.has_drawn_per_batch
+
+        return bool(trial.in_child(make_a_batch))
 
     @property
     def dataset_length(self) -> int | None:
@@ -208,12 +218,9 @@ class IndexedStepSource(SampleStepSource):
         start = min(self.samples_in(position.index), len(order) - 1)
         return (order[place] for place in range(start, len(order)))
 
-    def _trial_request(self, position: Position, size: int) -> Request:
-        indices = itertools.islice(itertools.cycle(self._upcoming_indices(position)), size)
-        return Request(self._epoch_of_order, list(indices))
-
     def _load_trial_batch(self, position: Position, size: int) -> Any:
-        return Fetch(self.source, self.seed).load(self._trial_request(position, size))
+        indices = itertools.islice(itertools.cycle(self._upcoming_indices(position)), size)
+        return Fetch(self.source, self.seed).load(Request(self._epoch_of_order, list(indices)))
 
     def _all_batches(self) -> Iterator[Any]:
         fetch = Fetch(self.source, self.seed)

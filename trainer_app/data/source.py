@@ -1,5 +1,6 @@
 """Takes a user's DataLoader apart: its data set, its collate function and its sampler's order."""
 
+import enum
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch.utils import data
 
 from trainer_app.compat.torch import show_dataset_to_worker
 from trainer_app.data import drawn, seeds
+from trainer_app.data.generators import HeldGenerators, all_states
 from trainer_app.data.order import Shuffled
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
@@ -25,6 +27,15 @@ _MOST_BATCHES_OF_SMALL_DATA = 10_000
 
 class EndlessSamplerError(Exception):
     """A sampler does not end, so its order cannot be drawn ahead."""
+
+
+class OwnIter(enum.IntEnum):
+    """How the `__iter__` of a DataLoader's subclass is run over our microbatches."""
+
+    PER_PASS = enum.auto()
+    # It reads in a thread, which would draw from the generators while a step does.
+    PER_MICROBATCH = enum.auto()
+    NOT_RUN = enum.auto()
 
 
 @dataclass
@@ -42,9 +53,11 @@ class Source:
         loader: The user's DataLoader itself.
         is_prebatched: Whether each item of the data set is a batch, as with `batch_size=None`.
         keeps_batches: Whether the loader's batches are loaded as they are, and not cut anew.
-        runs_own_iter: Whether microbatches go through the `__iter__` of the loader's class.
+        own_iter: How microbatches go through the `__iter__` of the loader's class.
         is_legacy: Whether the run was begun by the first release, and goes on by its rules. That
             release used neither `__getitems__` nor `__iter__`, and seeded no held generator.
+        has_drawn_per_batch: Whether a batch that this process made has drawn random numbers which
+            belong to no single sample, as in mixup. The first batches are watched for that.
         wrap_draw: A wrapper around each drawing of the sampler's order. It gets the function that
             draws, calls it, and returns its result. A resume draws as of an earlier time this way.
     """
@@ -62,14 +75,20 @@ class Source:
     loader: Any = None
     is_prebatched: bool = False
     keeps_batches: bool = False
-    runs_own_iter: bool = False
+    own_iter: OwnIter = OwnIter.NOT_RUN
     is_legacy: bool = False
+    has_drawn_per_batch: bool = False
     wrap_draw: Callable[[Callable[[], Any]], Any] | None = None
 
     @property
     def is_stream(self) -> bool:
         """Whether the data set is iterated over, rather than indexed."""
         return is_stream(self.dataset)
+
+    @property
+    def runs_own_iter(self) -> bool:
+        """Whether microbatches go through the `__iter__` of the loader's class."""
+        return self.own_iter is not OwnIter.NOT_RUN
 
     @property
     def fetches_in_bulk(self) -> bool:
@@ -90,6 +109,13 @@ class Source:
             if not self.keeps_batches:
                 error.__notes__ = [self._note_on_cutting()]
             raise
+
+    def collate_and_watch(self, samples: Any, held: HeldGenerators) -> Any:
+        """Does the same, and notes whether the collate function draws from any generator."""
+        before = all_states(held)
+        batch = self.collate_samples(samples)
+        self.has_drawn_per_batch |= before != all_states(held)
+        return batch
 
     def start_worker(self, worker_id: int) -> None:
         """Runs the loader's `worker_init_fn`, for which the worker's data set is the user's."""

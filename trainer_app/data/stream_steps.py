@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer_app.data import limits, seeds
 from trainer_app.data.fetch import collate_seed
-from trainer_app.data.generators import HeldGenerators, all_states
+from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.loading import PADDING_SAMPLES, Microbatch
 from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.data.source import empty, known_length
@@ -38,6 +38,7 @@ class StreamStepSource(SampleStepSource):
     ) -> None:
         super().__init__(stream.source, batch, stream.seed, group)
         self._cuts_in_order = cuts_in_order and not stream.sharded
+        self._has_collated = False
         self._held = HeldGenerators([])
         if not stream.source.is_legacy:
             self._held = HeldGenerators.of(stream.source.collate)
@@ -99,12 +100,6 @@ class StreamStepSource(SampleStepSource):
     def upcoming(self, position: Position) -> Iterator[Any]:
         """Returns the samples from the beginning of the position's epoch, read in a worker."""
         return self.stream.read(position.epoch, workers=1)
-
-    def draws_per_batch(self, position: Position) -> bool:
-        samples = list(itertools.islice(self.stream.read(position.epoch, workers=0), 2))
-        before = all_states(self._held)
-        self.source.collate(samples)
-        return before != all_states(self._held)
 
     @property
     def order_depends_on_layout(self) -> bool:
@@ -217,7 +212,13 @@ class StreamStepSource(SampleStepSource):
             if self.batch.fixed:
                 seeds.seed_host(seed)
             self._held.seed(seed)
-            yield microbatch.with_batch(self.source.collate_samples(list(microbatch.batch)))
+            samples = list(microbatch.batch)
+            if self._has_collated:
+                batch = self.source.collate_samples(samples)
+            else:
+                batch = self.source.collate_and_watch(samples, self._held)
+            self._has_collated = True
+            yield microbatch.with_batch(batch)
 
     def _no_first_step(self, sample_count: int, epoch: int) -> Refused:
         """Returns the error for an epoch whose samples do not make a step."""

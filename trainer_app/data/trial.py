@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from trainer_app.data.generators import HeldGenerators
@@ -24,6 +25,7 @@ def in_child(function: Callable[[], T]) -> T | None:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send_result, args=(function, sender))
+    offsets = _offsets_of_open_files()
     with signals.blocked():
         child.start()
     sender.close()
@@ -35,6 +37,17 @@ def in_child(function: Callable[[], T]) -> T | None:
     finally:
         receiver.close()
         child.join()
+        for descriptor, offset in offsets.items():
+            os.lseek(descriptor, offset, os.SEEK_SET)
+
+
+def _offsets_of_open_files() -> dict[int, int]:
+    """Returns how far each file has been read. A forked process shares that with its parent."""
+    offsets = {}
+    for file in psutil.Process().open_files():
+        if file.mode == "r":
+            offsets[file.fd] = file.position
+    return offsets
 
 
 def _send_result(function: Callable[[], Any], sender: Connection) -> None:

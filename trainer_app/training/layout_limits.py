@@ -5,11 +5,9 @@ and their lines follow the plan once that step has been taken.
 """
 
 import pytorch_lightning as pl
-from torch.utils.data import default_collate
 
-from trainer_app.data import trial
 from trainer_app.data.sample_steps import SampleStepSource
-from trainer_app.data.steps import Position, StepSource
+from trainer_app.data.steps import StepSource
 from trainer_app.data.stream_steps import StreamStepSource
 from trainer_app.plan.plan import table
 from trainer_app.protocol.rank import Rank
@@ -27,12 +25,12 @@ class LayoutLimits:
         self._has_named_randomness = False
         self._has_advised = False
 
-    def before_first_step(self, position: Position) -> list[str]:
+    def before_first_step(self) -> list[str]:
         """Returns the lines for the plan."""
         steps = self._loaders.steps()
         limits = []
         if not steps.batch.fixed:
-            limits += self._with_advice(self._reasons_to_fix_microbatches(steps, position))
+            limits += self._with_advice(self._reasons_to_fix_microbatches())
         if layers.batch_norms(self._module) and _has_step_of_one_sample(steps):
             limits.append(
                 "an epoch's last step has one sample, which BatchNorm may refuse: "
@@ -57,11 +55,19 @@ class LayoutLimits:
         It `has_drawn` if it used a random generator. It `lacks_token_weight` if its loss seems to
         be a mean over tokens, and came without their number.
         """
-        batch = self._loaders.steps().batch
-        limits = []
+        if self._rank.place.rank > 0:
+            return
+        steps = self._loaders.steps()
+        batch = steps.batch
+        reasons = []
         if has_drawn and not batch.fixed and not self._has_named_randomness:
-            reason = "the step draws random numbers, and would draw others on another layout"
-            limits += self._with_advice([reason])
+            reasons.append("the step draws random numbers, and would draw others on another layout")
+        if not batch.fixed and isinstance(steps, SampleStepSource) and steps.draws_per_batch():
+            reasons.append(
+                f"{steps.key} draws random numbers for a whole microbatch, "
+                "and would draw others on another layout"
+            )
+        limits = self._with_advice(reasons)
         if lacks_token_weight and batch.microbatches > 1:
             limits.append(
                 "the loss seems to be a mean over tokens, but the microbatches are not weighted by "
@@ -70,7 +76,7 @@ class LayoutLimits:
         if limits:
             self._rank.show(table([("limit", limit) for limit in limits]))
 
-    def _reasons_to_fix_microbatches(self, steps: StepSource, position: Position) -> list[str]:
+    def _reasons_to_fix_microbatches(self) -> list[str]:
         reasons = []
         if batch_norms := layers.batch_norms(self._module):
             name = batch_norms[0]
@@ -80,11 +86,6 @@ class LayoutLimits:
         if dropouts := layers.dropouts(self._module):
             self._has_named_randomness = True
             reasons.append(f"dropout ({dropouts[0]}) draws other masks on another layout")
-        if self._rank.place.rank == 0 and _draws_per_batch(steps, position):
-            reasons.append(
-                f"{steps.key} draws random numbers for a whole microbatch, "
-                "and would draw others on another layout"
-            )
         return reasons
 
     def _with_advice(self, reasons: list[str]) -> list[str]:
@@ -98,15 +99,6 @@ class LayoutLimits:
             "that you will use: the run is then the same on any layout"
         )
         return [*reasons, advice]
-
-
-def _draws_per_batch(steps: StepSource, position: Position) -> bool:
-    """Returns whether the collate function or `__getitems__` draws, as mixup does."""
-    if not isinstance(steps, SampleStepSource):
-        return False
-    if steps.source.collate is default_collate and not steps.source.fetches_in_bulk:
-        return False
-    return bool(trial.in_child(lambda: steps.draws_per_batch(position)))
 
 
 def _has_step_of_one_sample(steps: StepSource) -> bool:

@@ -39,7 +39,7 @@ def plan(training: Training, notes: list[Row]) -> Plan:
     if training.session.project.has_own_loaders:
         rows.append(("loader", loader_notes.describe(steps)))
     module = training.session.project.module
-    limits = training.layout_limits.before_first_step(training.position)
+    limits = training.layout_limits.before_first_step()
     limits += loader_notes.limits(steps)
     limits += stock_differences.describe(rank.config, module, training.user_hooks, steps)
     rows += [("limit", limit) for limit in limits]

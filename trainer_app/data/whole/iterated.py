@@ -3,11 +3,10 @@
 Every rank reads every batch and keeps its own, unless the loader gives each rank other batches.
 """
 
-import copy
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -225,13 +224,22 @@ class _Copying:
         return map(_copy_arrays, self._loader)
 
 
+@runtime_checkable
+class _Movable(Protocol):
+    """A tensor, or a batch that moves itself to a device. Lightning never looks inside those."""
+
+    def to(self, device: torch.device) -> Any: ...
+
+
 def _copy_arrays(batch: Any) -> Any:
     def copy_one(array: Any) -> Any:
         if isinstance(array, torch.Tensor):
             return array.clone()
-        return copy.copy(array)
+        if isinstance(array, np.ndarray):
+            return array.copy()
+        return array
 
-    return apply_to_collection(batch, (torch.Tensor, np.ndarray), copy_one, allow_frozen=True)
+    return apply_to_collection(batch, (_Movable, np.ndarray), copy_one, allow_frozen=True)
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

@@ -1,9 +1,11 @@
 """Makes one pass over the user's own batches, to score or predict each on exactly one rank."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from trainer_app.data import own_iter
 from trainer_app.data.fetch import Request
 from trainer_app.data.loading import Microbatch, MicrobatchLoader
 from trainer_app.data.passes import EPOCH, EvaluationPass
@@ -58,18 +60,31 @@ class IndexedWholePass(EvaluationPass):
         return [only_loader.order[position] for position in positions]
 
     def _microbatches(self) -> Iterator[Microbatch]:
-        if self._loader is None:
-            self._loader = MicrobatchLoader(self.fetch, self.settings, self.fetch.start_worker)
+        source = self.sources[0]
+        seed_names = (self.settings.seed, source.split)
+        last = None
+        count = 0
+        for last in own_iter.run(source, self._loaded(), seed_names, max(1, len(self._own()))):
+            count += 1
+            yield last
+        if last and count < len(self) and self.step_uses_collectives:
+            yield Microbatch(last.batch, ())
+
+    def _own(self) -> Sequence[int]:
+        """Returns the numbers of this rank's batches."""
         remaining = self._remaining()
         share = part(len(remaining), self.group.world_size, self.group.rank)
-        own = remaining[share.start : share.stop]
-        batch = None
+        return remaining[share.start : share.stop]
+
+    def _loaded(self) -> Iterator[Microbatch]:
+        """Yields this rank's batches, or one padding batch if it has none."""
+        if self._loader is None:
+            self._loader = MicrobatchLoader(self.fetch, self.settings, self.fetch.start_worker)
+        own = self._own()
         for number, batch in zip(own, self._loader.load(map(self._request, own)), strict=True):
             yield self._batches.microbatch(batch, self._request(number), self._positions(number))
-
         if not own:
             [batch] = self._loader.load([self._batches.request(0)])
-        if not own or (len(own) < len(self) and self.step_uses_collectives):
             yield Microbatch(batch, ())
 
     def _span(self, number: int) -> range:
@@ -102,15 +117,24 @@ class IteratedWholePass(EvaluationPass):
     """A pass over loaders that can only be iterated over. The ranks take turns by the batch.
 
     A position is a batch's. Where each rank has its own batches, those count as interleaved.
+    `make_again` gives new loaders for a later pass, where the first pass uses them up.
     """
 
     unit = "batch"
 
     def __init__(
-        self, iterated: IteratedLoaders, name: str, seed: int, group: Group, limit: float | None
+        self,
+        iterated: IteratedLoaders,
+        make_again: Callable[[], IteratedLoaders],
+        name: str,
+        seed: int,
+        group: Group,
+        limit: float | None,
     ) -> None:
         super().__init__(iterated.loaders.users_loader, name, seed, group)
         self.iterated = iterated
+        self._make_again = make_again
+        self._is_used_up = False
         self.is_sharded = iterated.is_sharded
         self._key = iterated.loaders.key
         length = iterated.length()
@@ -134,16 +158,21 @@ class IteratedWholePass(EvaluationPass):
     def _microbatches(self) -> Iterator[Microbatch]:
         rank = self.group.rank
         world_size = self.group.world_size
+        if self._is_used_up:
+            self.iterated = self._make_again()
+        self._is_used_up = self.iterated.is_one_shot
         reader = self.iterated.open(EPOCH)
         positions = range(self._most)
         if self.is_sharded:
             positions = range(rank, self._most, world_size)
 
-        batch = None
-        own_count = 0
+        batches = reader.take(len(positions))
+        first = list(itertools.islice(batches, 1))
+        batch = next(iter(first), None)  # After the loop it is the last one, to pad with.
         if self.is_sharded:
-            batch = share_batch(next(self.iterated.open(EPOCH).take(1), None), self.group)
-        for position, batch in zip(positions, reader.take(len(positions)), strict=False):
+            batch = share_batch(batch, self.group)
+        own_count = 0
+        for position, batch in zip(positions, itertools.chain(first, batches), strict=False):
             if position % world_size == rank and not _is_in(self.done, position):
                 own_count += 1
                 yield WholeBatch(batch, [position], count_samples(batch))

@@ -206,8 +206,8 @@ class IteratedWholeSteps(WholeStepSource):
     """Gives the steps of loaders that can only be iterated over.
 
     It reaches a position by reading the epoch again up to there. `built_at_step` is the step at
-    which the loaders were made, from which on an iterator has been read. Every rank must call the
-    constructor.
+    which the loaders were made, from which on an iterator has been read. `on_used_up` is called for
+    an epoch for which an iterator has no batches left. Every rank must call the constructor.
     """
 
     def __init__(
@@ -219,10 +219,12 @@ class IteratedWholeSteps(WholeStepSource):
         limit: float | None,
         drop_last: bool,
         built_at_step: int,
+        on_used_up: Callable[[], None],
     ) -> None:
         super().__init__(iterated.loaders, batch, seed, group, limit, drop_last)
         self.iterated = iterated
         self._built_at_step = built_at_step
+        self._on_used_up = on_used_up
         self._reader: BatchReader | None = None
         self._padding_batch: Any = None
         self._batches_to_read = batch.microbatches  # on this rank, in a step
@@ -267,7 +269,9 @@ class IteratedWholeSteps(WholeStepSource):
         epoch = position.epoch
         for index in itertools.count(position.index):
             step = self._read_step(self._reader, index, is_at_limit=index + 1 == max_steps)
-            if step is None and index == 0:
+            if step is None and index == 0 and self.iterated.is_one_shot and position.step > 0:
+                self._on_used_up()
+            elif step is None and index == 0:
                 raise self._no_first_step(epoch)
             if step is None:
                 return
@@ -384,5 +388,5 @@ class IteratedWholeSteps(WholeStepSource):
             return self._no_step(self._reader.taken)
         return Refused(
             f"{self.key} gives too few batches for a step in epoch {epoch}.\n"
-            "Return an object whose __iter__ starts again each time, and not an iterator."
+            "Make its __iter__ start again each time."
         )

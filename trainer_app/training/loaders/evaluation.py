@@ -13,6 +13,7 @@ from trainer_app.data.passes import EvaluationPass, IndexedPass, StreamPass
 from trainer_app.data.source import EndlessSamplerError, Source, is_stream
 from trainer_app.data.steps import limited
 from trainer_app.data.whole.batch import LoaderGroup
+from trainer_app.data.whole.iterated import IteratedLoaders
 from trainer_app.data.whole.passes import IndexedWholePass, IteratedWholePass
 from trainer_app.errors import Refused
 from trainer_app.plan.whole_batches import AnyBatch
@@ -79,29 +80,38 @@ class EvaluationLoaders:
         users_loader = self._observer.make_loader(self.split, self._users_method)
         if users_loader is None:
             return []
-        # Only a CombinedLoader makes one batch of several loaders. Others are scored one by one.
+        loaders = self._one_for_each_pass(users_loader)
+        passes = [self._build_pass(loaders, number) for number in range(len(loaders))]
         returned = LoaderGroup(users_loader, key="")
-        is_combined = isinstance(returned.users_loader, CombinedLoader)
-        if is_combined and returned.mode != "sequential" and not self._factory.is_legacy:
-            return [self._build_pass(returned.users_loader, 0, "dataloader_idx_0", is_only=True)]
-
-        passes = []
-        for number, (name, loader) in enumerate(_by_name(returned).items()):
-            passes.append(self._build_pass(loader, number, name, len(returned.members) == 1))
-        if self._factory.project.has_own_loaders:
+        if self._factory.project.has_own_loaders and not self._is_one_pass(returned):
             self._as_the_user_arranged = returned.arrange(passes)
         return passes
 
-    def _build_pass(self, loader: Any, number: int, name: str, is_only: bool) -> EvaluationPass:
-        factory = self._factory
-        loaders = factory.loaders(loader, self.split, None if is_only else name)
+    def _is_one_pass(self, returned: LoaderGroup) -> bool:
+        """Returns whether the loaders make each batch together. Others are scored one by one."""
+        is_combined = isinstance(returned.users_loader, CombinedLoader)
+        return is_combined and returned.mode != "sequential" and not self._factory.is_legacy
+
+    def _one_for_each_pass(self, users_loader: Any) -> list[tuple[str, LoaderGroup]]:
+        """Returns the name and the loaders of each pass."""
+        returned = LoaderGroup(users_loader, key="")
+        by_name = _by_name(returned)
+        if self._is_one_pass(returned):
+            by_name = {"dataloader_idx_0": returned.users_loader}
+        return [
+            (name, self._factory.loaders(loader, self.split, name if len(by_name) > 1 else None))
+            for name, loader in by_name.items()
+        ]
+
+    def _build_pass(self, named: list[tuple[str, LoaderGroup]], number: int) -> EvaluationPass:
+        name, loaders = named[number]
         built: EvaluationPass
         if self._must_cut_anew(loaders):
-            source = factory.source_to_rebatch(loaders, self.split)
+            source = self._factory.source_to_rebatch(loaders, self.split)
             self._refuse_dropping_own_iter(source)
             built = self._sample_pass(source, name)
         else:
-            built = self._whole_pass(loaders, name)
+            built = self._whole_pass(loaders, name, number)
 
         path = f"{self.split}_dataset.{number}"
         if isinstance(built, IndexedPass):
@@ -135,7 +145,7 @@ class EvaluationLoaders:
                 "Leave data.eval_batch_size at auto."
             )
 
-    def _whole_pass(self, loaders: LoaderGroup, name: str) -> EvaluationPass:
+    def _whole_pass(self, loaders: LoaderGroup, name: str, number: int) -> EvaluationPass:
         factory = self._factory
         seed = self._config.seed
         limit = self._limit()
@@ -145,8 +155,13 @@ class EvaluationLoaders:
                 factory.check_same_length(loaders.key, indexed.total, indexed.unit)
                 indexed.settings = factory.settings(sources, indexed.upcoming(), 1)
                 return indexed
+
+        def make_again() -> IteratedLoaders:
+            _, new_loaders = self._one_for_each_pass(self._users_method())[number]
+            return factory.iterated(new_loaders, self.split)
+
         iterated = factory.iterated(loaders, self.split)
-        return IteratedWholePass(iterated, name, seed, factory.group, limit)
+        return IteratedWholePass(iterated, make_again, name, seed, factory.group, limit)
 
     def _sample_pass(self, source: Source, name: str) -> EvaluationPass:
         factory = self._factory

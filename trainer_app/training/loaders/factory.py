@@ -58,6 +58,7 @@ class LoaderFactory:
     ) -> None:
         self._rank = rank
         self._workers_may_persist = workers_may_persist
+        self.warn = rank.warn
         self.config = rank.config
         self.group = group
         self.project = project
@@ -87,21 +88,28 @@ class LoaderFactory:
         source = sources.inspect(loader, loaders.key, split, keeps_batches=False)
         source.is_legacy = self.is_legacy
         if own_iter.has_own_iter(loader) and not self.is_legacy:
-            can_run = own_iter.can_run(source, self.config.seed)
-            source.runs_own_iter = not self.group.any(not can_run, "a loader's own __iter__")
+            self._try_own_iter(source)
         return source
 
     def indexed_sources(self, loaders: LoaderGroup, split: str) -> list[Source] | None:
         """Returns each loader's parts, or None unless any one batch can be loaded by itself."""
         for loader in loaders.members:
-            if not isinstance(loader, DataLoader) or own_iter.has_own_iter(loader):
+            if not isinstance(loader, DataLoader) or sources.is_stream(loader.dataset):
                 return None
-            if sources.is_stream(loader.dataset):
-                return None
-        return [
+        parts = [
             sources.inspect(loader, loaders.member_key(number), split, keeps_batches=True)
             for number, loader in enumerate(loaders.members)
         ]
+        if not any(map(own_iter.has_own_iter, loaders.members)):
+            return parts
+        # An evaluation runs that `__iter__` over a rank's own batches, which keeps its scores exact
+        # with drop_last or a DistributedSampler. data.rebatch=false is the way to forgo that.
+        if split == "train" or not loaders.is_single or self.config.data.rebatch is False:
+            return None
+        self._try_own_iter(parts[0])
+        if parts[0].runs_own_iter:
+            return parts
+        return None
 
     def iterated(self, loaders: LoaderGroup, split: str) -> IteratedLoaders:
         """Prepares loaders that can only be iterated over. They keep their own workers."""
@@ -148,6 +156,10 @@ class LoaderFactory:
             pin=self.group.device.is_accelerator,
             persistent=self._workers_may_persist() and not has_set_epoch,
         )
+
+    def _try_own_iter(self, source: Source) -> None:
+        [agreed] = self.group.max([own_iter.try_out(source)], "a loader's own __iter__")
+        source.own_iter = sources.OwnIter(int(agreed))
 
     def _report_progress(self) -> None:
         """Makes reading through data count as progress, and not as a hang."""

@@ -15,6 +15,7 @@ from trainer_app.data.steps import Position, StepSource
 from trainer_app.data.stream_steps import StreamStepSource
 from trainer_app.data.whole.batch import LoaderGroup
 from trainer_app.data.whole.steps import IndexedWholeSteps, IteratedWholeSteps
+from trainer_app.errors import Failed
 from trainer_app.plan.whole_batches import WholeBatches
 from trainer_app.training.loaders.batching import Batching
 from trainer_app.training.loaders.evaluation import EvaluationLoaders, SavedBatch
@@ -145,9 +146,23 @@ class FitLoaders:
             self._limit(),
             self._config.data.drop_last,
             built_at_step=self._observer.step_of_training_loader(),
+            on_used_up=partial(self._end_with_the_data, loaders.key),
         )
         self._follow_state_of(loaders.members, steps)
         return steps
+
+    def _end_with_the_data(self, key: str) -> None:
+        """Ends a run whose iterator is used up, unless a reload will bring another."""
+        trainer = self._factory.project.module.trainer
+        if self._config.trainer.extra.get("reload_dataloaders_every_n_epochs"):
+            return
+        cause = f"{key} returned an iterator, which is used up after step {self._position.step:,}"
+        fix = "To train for more epochs, set +trainer.reload_dataloaders_every_n_epochs=1."
+        if self._position.step < (trainer.min_steps or 0):
+            raise Failed(f"{cause}, before trainer.min_steps.\n{fix}")
+        if not trainer.should_stop:
+            self._factory.warn(f"{cause}, so the run ends.\n{fix}")
+        trainer.should_stop = True
 
     def _follow_state_of(self, iterables: list[Any], steps: StepSource) -> None:
         """Has a resume restore the attributes of loaders whose own `__iter__` runs."""

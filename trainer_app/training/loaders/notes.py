@@ -2,6 +2,7 @@
 
 from trainer_app.data.own_iter import has_own_iter
 from trainer_app.data.sample_steps import SampleStepSource
+from trainer_app.data.source import OwnIter
 from trainer_app.data.steps import StepSource
 from trainer_app.data.whole.steps import IndexedWholeSteps, IteratedWholeSteps
 
@@ -34,6 +35,8 @@ def limits(steps: StepSource) -> list[str]:
             f"{method} is not run, since it does not yield one batch for each of "
             "super().__iter__(): set data.rebatch=false to run it"
         ]
+    if source.own_iter is OwnIter.PER_MICROBATCH:
+        return [f"{method} reads in a thread, so it is called anew for each microbatch"]
     if source.is_stream:
         return [f"{method} is called anew for each step, on that step's microbatches"]
     if steps.batch.world > 1:

@@ -140,7 +140,7 @@ class MicrobatchFeeder:
     def _generators_of_module(self) -> HeldGenerators:
         if not self._is_repeatable:
             return HeldGenerators([])
-        return HeldGenerators.of(self._trainer.lightning_module)
+        return HeldGenerators.of_model(self._trainer.lightning_module)
 
     def _to_device(self, microbatch: Microbatch) -> Microbatch:
         if microbatch.batch is None:

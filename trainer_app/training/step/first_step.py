@@ -1,10 +1,10 @@
 """Watches a process's first step for what the plan could not know before it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from trainer_app.data.generators import HeldGenerators, all_states
 from trainer_app.data.loading import Microbatch
@@ -13,6 +13,7 @@ from trainer_app.training.layout_limits import LayoutLimits
 from trainer_app.training.step.forward import ForwardResult
 
 _IGNORE_INDEX = -100  # the label that torch's cross entropy leaves out of its mean
+_TOKEN_MODELS = ("LM", "LMHeadModel", "ForConditionalGeneration", "ForTokenClassification")
 
 
 class FirstStepWatcher:
@@ -36,7 +37,7 @@ class FirstStepWatcher:
         if not self._is_watching:
             return
         if self._states_before is None:
-            self._held = HeldGenerators.of(self._module)
+            self._held = HeldGenerators.of_model(self._module)
         self._states_before = self._random_states()
 
     def after_forward(self, on_host: Microbatch, result: ForwardResult | None) -> None:
@@ -46,6 +47,7 @@ class FirstStepWatcher:
         self._has_drawn |= self._random_states() != self._states_before
         if result and result.weight > 0 and not result.is_count:
             self._lacks_token_weight |= _has_ignored_labels(on_host.batch)
+            self._lacks_token_weight |= any(map(_scores_tokens, self._module.modules()))
 
     def end_step(self) -> None:
         """Tells the user what any rank has seen."""
@@ -63,14 +65,15 @@ class FirstStepWatcher:
 
 def _has_ignored_labels(batch: Any) -> bool:
     """Returns whether a batch has labels that the loss skips, as padded text has."""
-    tensors: list[torch.Tensor] = []
+    if isinstance(batch, torch.Tensor):
+        is_labels = batch.dtype == torch.int64 and batch.layout == torch.strided
+        return is_labels and not batch.is_nested and bool((batch == _IGNORE_INDEX).any())
+    if isinstance(batch, Mapping):
+        return any(map(_has_ignored_labels, batch.values()))
+    return isinstance(batch, list | tuple) and any(map(_has_ignored_labels, batch))
 
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        tensors.append(tensor)
-        return tensor
 
-    apply_to_collection(batch, torch.Tensor, collect, allow_frozen=True)
-    labels = [
-        each for each in tensors if each.dtype == torch.int64 and each.layout == torch.strided
-    ]
-    return any(bool((each == _IGNORE_INDEX).any()) for each in labels)
+def _scores_tokens(layer: torch.nn.Module) -> bool:
+    """Returns whether it is a Hugging Face model whose `.loss` is a mean over tokens."""
+    cls = type(layer)
+    return cls.__module__.startswith("transformers.") and cls.__name__.endswith(_TOKEN_MODELS)
