@@ -201,7 +201,7 @@ class StreamPass(SamplePass):
         self.stream = stream
         self.is_sharded = stream.sharded
         self._max_samples = most
-        bounds = [bound for bound in (known_length(self.source), most) if bound is not None]
+        bounds = [bound for bound in (known_length(self.source.dataset), most) if bound is not None]
         limits.check_evaluation_batch(self.source, batch_size, min(bounds, default=None))
 
     def _collated(self) -> Iterator[Microbatch]:

@@ -43,7 +43,7 @@ class StreamStepSource(SampleStepSource):
         if not stream.source.is_legacy:
             self._held = HeldGenerators.of(stream.source.collate)
         self.stream = stream
-        length = known_length(self.source)
+        length = known_length(self.source.dataset)
         limits.check_step(self.source, batch, length)
         if length is not None and not stream.sharded:
             self._set_length(length, limit)

@@ -58,7 +58,6 @@ class Plan:
             "global_batch_size": None,
             "per_device_batch_size": None,
             "accumulate_grad_batches": None,
-            "microbatches_per_step": None,
             "num_workers": self.workers,
             "launcher": self.launcher,
         }
@@ -67,6 +66,7 @@ class Plan:
         if self.batch and not self.undecided_split:
             content["per_device_batch_size"] = self.batch.micro
             content["accumulate_grad_batches"] = self.batch.accumulation
+        if self.batch and (self.batch.fixed or self.batch.size is None):
             content["microbatches_per_step"] = self.batch.microbatches
         return content
 
