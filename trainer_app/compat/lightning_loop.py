@@ -19,6 +19,9 @@ from pytorch_lightning.trainer.call import _call_callback_hooks, _call_lightning
 from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from pytorch_lightning.utilities.data import sized_len
 
+# Lightning's loop follows these attributes of the Trainer, while ours follows the config.
+_FIXED_SETTINGS = ("max_steps", "max_epochs", "val_check_interval", "limit_train_batches")
+
 
 class _EpochLoop(_TrainingEpochLoop):
     """Holds Lightning's counters of batches and steps. It is never run."""
@@ -48,6 +51,7 @@ class _Loop(_FitLoop):
         super().__init__(trainer, trainer.min_epochs, trainer.max_epochs)
         self._train = train
         self._train_loader = train_loader
+        self.fixed_settings = {name: getattr(trainer, name) for name in _FIXED_SETTINGS}
 
     def run(self) -> None:
         self.setup_data()
@@ -59,6 +63,16 @@ class _Loop(_FitLoop):
         self._combined_loader = CombinedLoader(loader.as_trainer_attribute())
         self._last_train_dl_reload_epoch = self.trainer.current_epoch
         self.max_batches = sized_len(loader) or math.inf
+        self.trainer.val_check_batch = self._steps_between_validations()
+        self.fixed_settings["val_check_batch"] = self.trainer.val_check_batch
+
+    def _steps_between_validations(self) -> float:
+        interval = self.trainer.val_check_interval
+        if isinstance(interval, int):
+            return interval
+        if self.max_batches == math.inf:
+            return math.inf
+        return max(1, int(self.max_batches * interval))
 
 
 def replace_fit_loop(
@@ -141,6 +155,15 @@ class FitHooks:
             trainer.validating = True
             epoch_loop.val_loop.setup_data()
             trainer.training = True
+
+    def changed_setting(self) -> str | None:
+        """Returns the name of a Trainer attribute that a hook has changed, and that must not."""
+        loop = self._trainer.fit_loop
+        assert isinstance(loop, _Loop)
+        for name, value in loop.fixed_settings.items():
+            if getattr(self._trainer, name) != value:
+                return name
+        return None
 
     def training_is_done(self) -> bool:
         """Returns whether no further epoch may begin."""
@@ -249,11 +272,15 @@ class FitHooks:
     # An epoch's end
 
     def on_train_epoch_end(self) -> None:
-        """Calls the hook on the callbacks, the module and early stopping, in that order."""
+        """Calls the hook on the module, and before that on the callbacks that monitor nothing."""
         trainer = self._trainer
         trainer.fit_loop.epoch_progress.increment_processed()
         _call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
         _call_lightning_module_hook(trainer, "on_train_epoch_end")
+
+    def check_early_stopping(self) -> None:
+        """Calls `on_train_epoch_end` on the callbacks for early stopping."""
+        trainer = self._trainer
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, EarlyStopping) and not isinstance(callback, Checkpoint):
                 callback.on_train_epoch_end(trainer, trainer.lightning_module)

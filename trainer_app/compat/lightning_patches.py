@@ -6,6 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import SpikeDetection
 from pytorch_lightning.trainer.call import _call_lightning_module_hook
 
 from trainer_app.compat.patching import replaced
@@ -30,6 +31,18 @@ def log_replaced(log: Callable[..., None]) -> AbstractContextManager[None]:
 def signals_left_alone(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Keeps Lightning from installing its SIGTERM handler, which runs a collective."""
     return replaced(trainer._signal_connector, "register_signal_handlers", lambda: None)
+
+
+def spike_detection_loadable() -> AbstractContextManager[None]:
+    """Lets a run with SpikeDetection resume. Its load hook misnames its running mean."""
+    load_state_dict = SpikeDetection.load_state_dict
+
+    def load(callback: Any, state: dict[str, Any]) -> None:
+        callback.running = callback.running_mean
+        load_state_dict(callback, state)
+        del callback.running
+
+    return replaced(SpikeDetection, "load_state_dict", load)
 
 
 def load_checkpoint_again(

@@ -17,6 +17,7 @@ from trainer_app.training.checkpoint.saved_run import SavedRun
 from trainer_app.training.loop.schedule import Schedule
 from trainer_app.training.metrics.loggers import Loggers
 from trainer_app.training.session import Session, open_session
+from trainer_app.training.trainer import prefer_users_checkpoint_callback
 
 MakeObserver = Callable[[Training], pl.Callback]
 
@@ -45,6 +46,7 @@ def train(
     has_failed = True
     try:
         training = Training(session, task, folder, saved, loggers, may_save)
+        loggers.csv.follow(training.position)
         outcome = _fit(training, [make(training) for make in observers])
         has_failed = False
     finally:
@@ -97,6 +99,8 @@ def _start_and_loop(training: Training) -> None:
     hooks = training.hooks
     saved = training.saved
     must_repeat_end = saved is not None and saved.must_repeat_end
+    prefer_users_checkpoint_callback(training.trainer)
+    training.loop.check_settings()
     if hooks.training_is_done() and not must_repeat_end:  # a setup hook has set should_stop
         return
     hooks.prepare_training()

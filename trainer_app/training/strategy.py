@@ -6,6 +6,7 @@ users know them. But the ranks are already running, and `parallel/` wraps the mo
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -19,12 +20,14 @@ from trainer_app import transfer
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
 from trainer_app.protocol.rank import Rank
+from trainer_app.training import stock_differences
 from trainer_app.training.checkpoint.live.weights import of_another_model
 from trainer_app.training.cluster import KnownCluster
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.parallel.base import Parallelism
 from trainer_app.training.project import forward_method
 from trainer_app.training.step.manual import ManualOptimization
+from trainer_app.training.user_hooks import UserHooks
 
 _TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -70,8 +73,14 @@ class RankStrategy(DDPStrategy):
         self._manual = manual
         self._prepare_weights = prepare_weights
         self._has_transfer_hooks = True
+        self._user_hooks = UserHooks(parallelism.module)
 
     # Setting up
+
+    def setup_environment(self) -> None:
+        """Refuses what cannot run here. All callbacks are known now, and no other hook has run."""
+        stock_differences.check_before_setup(self._user_hooks.callbacks(), self.lightning_module)
+        super().setup_environment()
 
     def setup_distributed(self) -> None:
         """Only sets Lightning's ranks, since `Group` has joined the process group."""
@@ -173,9 +182,19 @@ class RankStrategy(DDPStrategy):
         self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Runs the closure, clips and updates. A manual `optimizer.step()` arrives here too."""
-        if self._manual and not self.lightning_module.automatic_optimization:
+        if self.lightning_module.automatic_optimization:
+            closure = partial(self._run_microbatches, closure)
+        elif self._manual:
             closure = self._manual.before_optimizer_step(optimizer, closure)
         return super().optimizer_step(optimizer, closure, *args, **kwargs)
+
+    def _run_microbatches(self, closure: Callable[[], Any]) -> Any:
+        """Runs the closure, and makes what it has logged known to the hooks of the update."""
+        loss = closure()
+        self._metrics.end_microbatches()
+        if self._user_hooks.reads_metrics_in_update:
+            self._metrics.reduce_step()
+        return loss
 
     def all_gather(
         self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False

@@ -6,19 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import MixedPrecision, Precision
+from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision
 from pytorch_lightning.profilers import PassThroughProfiler
 
-from trainer_app.compat.lightning_patches import log_replaced, signals_left_alone
+from trainer_app.compat.lightning_patches import (
+    log_replaced,
+    signals_left_alone,
+    spike_detection_loadable,
+)
 from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.distributed.device import Device
+from trainer_app.errors import Refused
+from trainer_app.training.checkpoint.save import CheckpointCallback
 from trainer_app.training.instantiate import instantiate
+from trainer_app.training.metrics.loggers import NoLogger
 from trainer_app.training.session import Session
 from trainer_app.training.strategy import RankStrategy
 
-# Keys that we apply ourselves, as we do every limit_*_batches, and do not pass on as they are.
+# Keys that we apply ourselves, as we do the limits of evaluation, and do not pass on as they are.
 _APPLIED_BY_US = ("fast_dev_run", "overfit_batches", "enable_checkpointing", "plugins", "profiler")
 _NO_CONTEXT = nullcontext()
 
@@ -56,7 +63,7 @@ def build_trainer(
         num_nodes=rank.place.nodes,
         strategy=strategy,
         profiler=_profiler(config),
-        logger=list(loggers),
+        logger=list(loggers) or NoLogger(folder, rank.warn),
         callbacks=list(callbacks),
         max_steps=max_steps or -1,
         max_epochs=max_epochs or -1,
@@ -72,8 +79,12 @@ def build_trainer(
         **_precision_and_plugins(config, device),
         **_other_arguments(rank.config),
     )
+    # For hooks to read. As an argument, it would also replace the loggers and limit each rank.
+    trainer.fast_dev_run = config.extra.get("fast_dev_run", False)  # type: ignore[attr-defined]
+    session.metrics.send_warnings_to(rank.warn)
     session.patches.enter_context(signals_left_alone(trainer))
     session.patches.enter_context(log_replaced(session.metrics.log))
+    session.patches.enter_context(spike_detection_loadable())
     return trainer
 
 
@@ -82,6 +93,16 @@ def add_callbacks(trainer: pl.Trainer, ours: Sequence[pl.Callback]) -> None:
     callbacks = [*ours, *trainer.callbacks]  # type: ignore[attr-defined]
     callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def prefer_users_checkpoint_callback(trainer: pl.Trainer) -> None:
+    """Makes `trainer.checkpoint_callback` the user's ModelCheckpoint, if there is one.
+
+    Call it after the `setup` hooks, in which ours must come first.
+    """
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if any(isinstance(each, ModelCheckpoint) for each in callbacks):
+        callbacks.sort(key=lambda each: isinstance(each, CheckpointCallback))
 
 
 def _profiler(config: TrainerConfig) -> Any:
@@ -93,6 +114,12 @@ def _profiler(config: TrainerConfig) -> Any:
 
 def _precision_and_plugins(config: TrainerConfig, device: Device) -> dict[str, Any]:
     plugins = [instantiate(node, "trainer.plugins") for node in config.extra.get("plugins", [])]
+    for plugin in plugins:
+        if isinstance(plugin, CheckpointIO | ClusterEnvironment):
+            raise Refused(
+                f"trainer.plugins has a {type(plugin).__name__}, "
+                "but saving and starting the ranks are done for you.\nRemove that plugin."
+            )
     if config.precision == "16-mixed" and not device.is_accelerator:
         plugins.append(MixedPrecision("16-mixed", "cpu"))  # Lightning would use bf16 instead
     if any(isinstance(plugin, Precision) for plugin in plugins):
@@ -119,4 +146,7 @@ def _other_arguments(config: Config) -> dict[str, Any]:
         arguments["val_check_interval"] = interval
     if extra.get("limit_val_batches") == 0 and config.command != "evaluate":
         arguments["limit_val_batches"] = 0
+    arguments["limit_train_batches"] = extra.get("limit_train_batches")  # for hooks to read
+    if extra.get("fast_dev_run"):
+        arguments.update(num_sanity_val_steps=0, val_check_interval=1.0, check_val_every_n_epoch=1)
     return arguments

@@ -63,7 +63,7 @@ class Saving:
         self.checkpointer.hold_state(self.validation.validated_step)
 
     def save_final_weights(self, has_ended: bool) -> None:
-        """Saves once more, after `on_train_end` has changed the weights.
+        """Saves once more, after an end hook has changed the weights.
 
         The replicas are not compared: such a hook often acts on rank 0 alone, whose weights count.
         """

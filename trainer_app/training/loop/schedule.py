@@ -36,13 +36,15 @@ class Schedule:
         """Returns whether to validate after `step`, of an epoch that has `steps_per_epoch` steps.
 
         trainer.val_check_interval is a number of steps, a fraction of an epoch, or None for each
-        epoch's end.
+        epoch's end. It applies in every epoch, or else in the last of `every_n_epochs`.
         """
+        if self._config.trainer.extra.get("fast_dev_run"):
+            return step.ends_epoch
+        if every_n_epochs and (epoch + 1) % every_n_epochs != 0:
+            return False
         interval = self._config.trainer.val_check_interval
         if isinstance(interval, int):
             return self._position.step % interval == 0
-        if not every_n_epochs or (epoch + 1) % every_n_epochs != 0:
-            return False
         if not interval or not steps_per_epoch:
             return step.ends_epoch
         every_n_steps = max(1, int(steps_per_epoch * interval))

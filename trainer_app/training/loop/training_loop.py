@@ -20,6 +20,7 @@ import pytorch_lightning as pl
 
 from trainer_app.compat.lightning_loop import FitHooks
 from trainer_app.data.steps import Position
+from trainer_app.errors import Refused
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.training.checkpoint.live.state import LiveState
@@ -52,7 +53,7 @@ class TrainingLoop:
     reporting: Reporting  # writes rows, and shows progress
     validation: Validation
     saving: Saving
-    train_end: TrainEndWatcher  # notices an on_train_end that changes the weights
+    train_end: TrainEndWatcher  # notices a hook that changes the weights after the last save
     metrics: MetricCollector  # receives self.log
     monitor: StepMonitor  # times the step
     live_state: LiveState  # follows what hooks change, for checkpoints
@@ -68,6 +69,15 @@ class TrainingLoop:
             with self.hooks.profile("run_training_epoch"):
                 self._run_epoch()
         self._call_on_train_end()
+
+    def check_settings(self) -> None:
+        """Ends the run if a hook has changed its length or intervals, which a resume would undo."""
+        name = self.hooks.changed_setting()
+        if name:
+            raise Refused(
+                f"a hook changed trainer.{name}, which only the config can set.\n"
+                "Set it there. To end the run from a hook, set trainer.should_stop."
+            )
 
     def _run_epoch(self) -> None:
         steps = self.loaders.steps().epoch(self.position)
@@ -99,7 +109,7 @@ class TrainingLoop:
         stops_early = self.hooks.stops_early()
         if is_logged or stops_early:
             self.reporting.add_step_to_row()
-        elif validation_is_due or step.ends_epoch:
+        elif validation_is_due or step.ends_epoch or self.executor.user_hooks.steers_by_metrics:
             self.metrics.reduce_step()  # the hooks that follow may read the values
 
         if not validation_is_due and (stops_early or self.schedule.is_at_limit()):
@@ -112,6 +122,7 @@ class TrainingLoop:
 
     def _write_save_and_stop(self, reasons: Reasons, is_epoch_end: bool = False) -> None:
         """Does points 6 to 9 of the list above."""
+        self.check_settings()
         self._has_ended = self.schedule.is_at_limit() or self.hooks.stops_early()
         if self._has_ended:
             self._validate_final_weights()
@@ -154,14 +165,17 @@ class TrainingLoop:
         """
         if not self._has_ended:  # on_train_epoch_start has set should_stop
             self._write_save_and_stop(self.stopping.vote())
-        self._call_on_train_epoch_end()
+        with self.train_end.watching("on_train_epoch_end"):
+            self._call_on_train_epoch_end()
         self.reporting.write_row(self._epoch)
 
     def _call_on_train_epoch_end(self) -> None:
         self.rank.mark(Phase.GATHERING, slow=True)
         self.metrics.reduce_epoch()
         self.hooks.on_train_epoch_end()
-        self.metrics.finish_epoch()  # reduces what those hooks have logged
+        self.metrics.reduce_hook_values()
+        self.hooks.check_early_stopping()
+        self.metrics.finish_epoch()
         self.hooks.complete_epoch()
 
     # The end of the run
@@ -169,20 +183,23 @@ class TrainingLoop:
     def _validate_final_weights(self) -> None:
         """Scores the last step's weights, unless they have just been scored.
 
-        This validation and `on_train_end` may change the state, as of early stopping. A lengthened
+        This validation and the end hooks may change the state, as of early stopping. A lengthened
         run must go on without those changes, so the last checkpoint keeps the state before them.
         """
-        if self.validation.is_outdated() or self.train_end.may_change_weights:
+        end_hooks = ["on_train_end"]
+        if self.position.index > 0:
+            end_hooks.append("on_train_epoch_end")
+        if self.validation.is_outdated() or any(map(self.train_end.may_change_weights, end_hooks)):
             self.saving.hold_state_before_the_end()
         self.validation.run_once()
 
     def _call_on_train_end(self) -> None:
-        """Runs `on_train_end`. If that puts other weights in place, they are the run's result."""
+        """Runs `on_train_end`. Weights that an end hook has put in place are the run's result."""
         self.rank.mark(Phase.ENDING, slow=True)
         self.seeder.seed("end", self.position.step)
-        self.train_end.note_weights()
-        self.hooks.call("on_train_end")
-        if self.train_end.weights_have_changed():
+        with self.train_end.watching("on_train_end"):
+            self.hooks.call("on_train_end")
+        if self.train_end.weights_have_changed:
             self.validation.run_again()
             self.reporting.write_row(self._epoch)
             self.saving.save_final_weights(self._has_ended)

@@ -1,5 +1,7 @@
 """Reduces what the ranks have logged, publishes it, and gathers it into the logs' next row."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
@@ -21,11 +23,22 @@ class MetricCollector:
     def __init__(self, group: Group, module: pl.LightningModule) -> None:
         self._group = group
         self._module = module
-        self._router = LogRouter(module)
+        self._warn: Callable[[str], None] = warnings.warn
+        self._warnings: set[str] = set()
+        self._router = LogRouter(module, self._warn_once)
         self.log = self._router.log  # takes the place of LightningModule.log
         self.published = PublishedMetrics(module)
         self._step_row: dict[str, float] = {}  # only some steps' values go into a row
         self._row: dict[str, float] = {}
+
+    def send_warnings_to(self, warn: Callable[[str], None]) -> None:
+        """Has `warn` tell the user of calls of `self.log` that work differently here."""
+        self._warn = warn
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self._warn(text)
 
     # Which batch is running
 
@@ -57,6 +70,7 @@ class MetricCollector:
     def begin_step(self) -> None:
         """Forgets the last step's values."""
         self._router.step.values = {}
+        self._router.microbatches_are_done = False
         self._step_row = {}
 
     def step_values(self) -> dict[str, RunningValue]:
@@ -66,9 +80,15 @@ class MetricCollector:
     def rewind_step(self, values: dict[str, RunningValue]) -> None:
         """Forgets the names that this step has logged since `step_values` was called."""
         self._router.step.values = dict(values)
+        self._router.microbatches_are_done = False
+
+    def end_microbatches(self) -> None:
+        """Attributes what is logged from now on to the step as a whole."""
+        self._router.microbatches_are_done = True
 
     def reduce_step(self, also_gather: Any = None) -> list[Any]:
         """Reduces and publishes the step's values. Returns every rank's `also_gather`."""
+        self.end_microbatches()
         return self._reduce(self._router.step, self._step_row, also_gather)
 
     def add_step_to_row(self, more: dict[str, float]) -> None:
@@ -81,6 +101,10 @@ class MetricCollector:
         """Reduces what was logged with `on_epoch`. Call it before `on_train_epoch_end`."""
         self._reduce(self._router.epoch, self._row)
 
+    def reduce_hook_values(self) -> None:
+        """Reduces what hooks have logged since the last batch."""
+        self._reduce(self._router.between_batches, self._row)
+
     def finish_epoch(self) -> None:
         """Reduces what hooks have logged, and resets the epoch's torchmetrics."""
         self._finish(self._router.epoch)
@@ -89,7 +113,7 @@ class MetricCollector:
 
     def end_loader(self) -> None:
         """Computes the torchmetrics of one evaluation loader, before the next updates them."""
-        self._router.evaluation.compute_metrics(only_of_one_loader=True)
+        self._router.evaluation.compute_metrics()
 
     def reduce_evaluation(self, own_samples: int) -> int:
         """Reduces the scores. Returns the number of samples that all ranks have scored."""
@@ -106,7 +130,7 @@ class MetricCollector:
         return row
 
     def _finish(self, scope: MetricScope) -> None:
-        self._reduce(self._router.between_batches, self._row)
+        self.reduce_hook_values()
         scope.reset_metrics()
         self._router.between_batches.reset_metrics()
 
@@ -115,8 +139,10 @@ class MetricCollector:
     ) -> list[Any]:
         """Empties the scope, publishes its values, and adds those for the loggers to `row`."""
         by_rank = self._group.all_gather((scope.take_totals(), also_gather))
-        if not self._module.trainer.sanity_checking:
-            totals = merge([rank_totals for rank_totals, _ in by_rank])
+        totals = merge([rank_totals for rank_totals, _ in by_rank])
+        if self._module.trainer.sanity_checking:
+            self.published.show_to_hooks(totals)  # Lightning forgets them after the check
+        else:
             row.update(self.published.publish(totals))
         return [gathered for _, gathered in by_rank]
 

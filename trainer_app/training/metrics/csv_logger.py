@@ -7,6 +7,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
+from trainer_app.data.steps import Position
 from trainer_app.runs.files import display_path
 from trainer_app.runs.folder import RunFolder
 from trainer_app.runs.metrics import MetricsFile
@@ -55,6 +56,7 @@ class CsvLogger(Logger):
         self._folder = folder
         self._warn = warn
         self._file: MetricsFile | None = None
+        self._position = Position()
         self._newest_step = 0
         self._newest_row: dict[str, float] = {}
 
@@ -64,6 +66,10 @@ class CsvLogger(Logger):
         return str(self._folder.path)
 
     log_dir = save_dir
+
+    def follow(self, position: Position) -> None:
+        """Takes the run's step from this position from now on."""
+        self._position = position
 
     @rank_zero_only
     def begin(self, step: int, unwritten: Rows | None) -> None:
@@ -80,20 +86,31 @@ class CsvLogger(Logger):
         self._newest_row = {}
         for row_step, row in rows.items():
             if row:
-                self.log_metrics(row, row_step)
+                self._add(row, row_step)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Adds values to the row of the run's present step.
+
+        Lightning's callbacks log under the step before, which is kept. Any other `step` is not the
+        run's, such as a count of epochs or of validation batches, and would displace other rows.
+        """
+        present = self._position.step
+        if step != present - 1:
+            step = present
+        self._add(metrics, step)
+
+    def _add(self, metrics: Mapping[str, float], step: int) -> None:
         """Adds values to the step's row. A failure is kept in `problem`, and not raised."""
         values = {name: _as_number(value) for name, value in metrics.items()}
-        if self._file and step and step > self._newest_step:
+        if self._file and step > self._newest_step:
             self._newest_step = step
             self._newest_row = {}
         self._newest_row.update(values)
 
         if self._file and not self.problem:
             try:
-                self._file.add(step or 0, values)
+                self._file.add(step, values)
             except OSError as error:
                 self.problem = self._explain(error)
         if self.problem:

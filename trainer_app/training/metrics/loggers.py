@@ -1,7 +1,8 @@
 """A run's loggers: metrics.csv always, and W&B or TensorBoard where the config asks for one."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import Logger, TensorBoardLogger
@@ -56,6 +57,45 @@ class Loggers:
         """Ends the logs."""
         if isinstance(self._other, Wandb):
             self._other.close(failed)
+
+
+class NoLogger(Logger):
+    """The module's `self.logger` in `command=evaluate` and `command=predict`, which keep no log.
+
+    It takes the calls that are meant for any logger or its `experiment`, and warns at the first.
+    """
+
+    name = ""
+    version = ""
+
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self._folder = folder
+        self.experiment = self
+        self._warn = warn
+        self._has_warned = False
+
+    @property
+    def save_dir(self) -> str:
+        """The run folder."""
+        return str(self._folder)
+
+    log_dir = save_dir
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._drop
+
+    def _drop(self, *args: Any, **kwargs: Any) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(
+                "what is sent to self.logger is kept only in training.\n"
+                "Use self.log for a score, and write anything else to a file."
+            )
+
+    log_metrics = log_hyperparams = _drop
 
 
 def _tensorboard(folder: RunFolder, step: int) -> TensorBoardLogger:

@@ -18,20 +18,27 @@ class PublishedMetrics:
 
     def publish(self, totals: dict[str, Total]) -> dict[str, float]:
         """Makes the values known to callbacks and schedulers. Returns those for the loggers."""
-        trainer = self._module.trainer
+        self.show_to_hooks(totals)
         for_loggers = {}
         for name, total in totals.items():
-            tensor = torch.tensor(total.value, dtype=torch.float64, device="cpu")
             self.latest[name] = total.value
+            if total.options["bar"]:
+                self.progress_bar[name] = total.value
+            if total.options["logger"]:
+                for_loggers[name] = total.value
+        return for_loggers
+
+    def show_to_hooks(self, totals: dict[str, Total]) -> None:
+        """Puts the values in the Trainer's dicts alone."""
+        trainer = self._module.trainer
+        for name, total in totals.items():
+            tensor = torch.tensor(total.value, dtype=torch.float64, device="cpu")
             for alias in [name, *total.options["also"]]:
                 trainer.callback_metrics[alias] = tensor
             if total.options["bar"]:
-                self.progress_bar[name] = total.value
                 trainer.progress_bar_metrics[name] = total.value
             if total.options["logger"]:
                 trainer.logged_metrics[name] = tensor
-                for_loggers[name] = total.value
-        return for_loggers
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the values as plain data."""

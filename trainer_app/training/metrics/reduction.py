@@ -18,7 +18,6 @@ class Options(TypedDict, total=False):
     logger: bool  # it goes to the loggers
     also: list[str]  # further names that it has in trainer.callback_metrics
     unshared: bool  # it is not reduced over the ranks: the first rank's value stands for all
-    of_one_loader: bool  # its name ends in that of one of several evaluation loaders
 
 
 class Total(NamedTuple):
@@ -41,10 +40,15 @@ class RunningValue:
 
     def add(self, value: Any, weight: Any) -> None:
         """Adds a batch's value. Its weight is the number of samples that it is a mean over."""
-        self.values.append(value)
-        self.weights.append(weight)
         if len(self.values) >= _MOST_UNREDUCED:
             self._reduce()
+        self.values.append(value)
+        self.weights.append(weight)
+
+    def remove_last(self) -> None:
+        """Takes back the value that has just been added."""
+        self.values.pop()
+        self.weights.pop()
 
     def total(self) -> Total:
         """Returns the reduction of all values so far. This waits for the device."""

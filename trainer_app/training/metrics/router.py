@@ -5,6 +5,7 @@ in size, and it hangs on a name that only one rank logs. Here each rank adds up 
 `collector.py` reduces once, so that each sample counts once on any layout.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -16,6 +17,15 @@ from trainer_app.compat.torchmetrics import batch_value
 from trainer_app.errors import Failed
 from trainer_app.training.metrics.reduction import Options, Reduction, RunningValue
 from trainer_app.training.metrics.scope import MetricScope, as_scalar
+
+_ON_STEP_IN_EVALUATION = (
+    "self.log(on_step=True) gives one value for each pass of an evaluation, not for each batch.\n"
+    "Leave out on_step there."
+)
+_STEP_IS_LOGGED = (
+    "self.log('step', ...) does not change the step that values are logged under.\n"
+    "Give that value another name, and plot against it."
+)
 
 
 @dataclass(frozen=True)
@@ -30,8 +40,11 @@ class CurrentBatch:
 class LogRouter:
     """Holds the four scopes. Its `log` has the signature of `LightningModule.log`."""
 
-    def __init__(self, module: pl.LightningModule) -> None:
+    def __init__(self, module: pl.LightningModule, warn_once: Callable[[str], None]) -> None:
         self._module = module
+        self._warn_once = warn_once
+        self._last_logged_in: dict[str, CurrentBatch] = {}  # for each name in `step`
+        self.microbatches_are_done = False  # those of the step that is running
         self.batch: CurrentBatch | None = None  # None between batches
         self.step = MetricScope()  # logged in training, with on_step
         self.epoch = MetricScope()  # logged in training, with on_epoch
@@ -58,6 +71,8 @@ class LogRouter:
         """Records a value. Inside a batch it is always reduced over the ranks."""
         reduction = _reduction(name, reduce_fx)
         options: Options = {"bar": prog_bar, "logger": logger is not False, "also": []}
+        if name == "step":
+            self._warn_once(_STEP_IS_LOGGED)
         weight = None
         if batch_size is not None:
             weight = as_scalar(name, batch_size)
@@ -83,8 +98,9 @@ class LogRouter:
             epoch_names = [f"{name}_epoch", name]
 
         if not is_training:
+            if on_step:
+                self._warn_once(_ON_STEP_IN_EVALUATION)
             if batch.loader_names and add_dataloader_idx:
-                options["of_one_loader"] = True
                 epoch_names = [
                     f"{n}/{loader}" for loader in batch.loader_names for n in epoch_names
                 ]
@@ -94,10 +110,32 @@ class LogRouter:
             step_value = value
             if isinstance(value, Metric):
                 step_value = batch_value(value)  # None if it was only updated, and not called
-            if step_value is not None:
-                self._add(self.step, step_names, step_value, reduction, options, weight)
+                self.epoch.reset_later(value)
+            if step_value is not None and batch.size > 0:
+                self._add_to_step(step_names, step_value, reduction, options, weight)
         if on_epoch:
             self._add(self.epoch, epoch_names, value, reduction, options, weight)
+
+    def _add_to_step(
+        self, names: list[str], value: Any, reduction: Reduction, options: Options, weight: Any
+    ) -> None:
+        """Adds a value of the step. As in Lightning, it replaces an earlier one of its batch.
+
+        What a hook logs after the last microbatch replaces the values of all of them, and the
+        callbacks that follow see it at once.
+        """
+        assert self.batch is not None
+        name = names[0]
+        if self.microbatches_are_done:
+            self.step.values.pop(name, None)
+        elif name in self.step.values and self._last_logged_in[name] is self.batch:
+            self.step.values[name].remove_last()
+        self._last_logged_in[name] = self.batch
+        self._add(self.step, names, value, reduction, options, weight)
+
+        if self.microbatches_are_done:
+            shown = torch.as_tensor(self.step.values[name].values[-1]).reshape(())
+            self._module.trainer.callback_metrics.update(dict.fromkeys(names, shown))
 
     def _add(
         self,

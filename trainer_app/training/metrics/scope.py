@@ -39,20 +39,18 @@ class MetricScope:
         self._to_compute[name] = (metric, options)
 
     def reset_later(self, metric: Metric) -> None:
-        """Notes a torchmetric that has been computed, for `reset_metrics`."""
-        self._to_reset.append(metric)
+        """Notes a torchmetric whose state ends with this span, for `reset_metrics`."""
+        if not any(metric is noted for noted in self._to_reset):  # a Metric's == builds a Metric
+            self._to_reset.append(metric)
 
-    def compute_metrics(self, only_of_one_loader: bool = False) -> None:
+    def compute_metrics(self) -> None:
         """Turns the torchmetrics into values.
 
         Each gathers its state from all ranks by itself, so they are computed in the order of
         their names, which is the same on every rank.
         """
         for name in sorted(self._to_compute):
-            metric, options = self._to_compute[name]
-            if only_of_one_loader and not options.get("of_one_loader"):
-                continue
-            del self._to_compute[name]
+            metric, options = self._to_compute.pop(name)
             value = as_scalar(name, metric.compute())
             self.values[name] = RunningValue("mean", options | {"unshared": True}, [value], [1])
             self.reset_later(metric)
