@@ -239,7 +239,7 @@ def test_arguments_that_are_taken_over_are_refused(app, row):
 @difference("Other values of arguments")
 @pytest.mark.parametrize("setting", ["val_check_interval={minutes:5}", "max_epochs=0", "accelerator=mps"])
 def test_other_values_are_refused(app, row, setting):
-    row.check(app.refused(f"trainer.{setting}"))
+    assert f"trainer.{setting.partition('=')[0]}" in app.refused(f"trainer.{setting}")
 
 
 @difference("Plugins")
