@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conformance.cases import arguments, base, callbacks, hooks, logs, optimizers
+from tests.conformance.cases import arguments, base, callbacks, hooks, loaders, logs, optimizers
 from tests.conformance.compare import agreeing_cases, assert_agree, assert_same_weights, close_to, ours, stock
 
 # What Lightning's own code does for the product, or other tests come close to. A run costs a second.
@@ -13,6 +13,7 @@ SLOW = {
     *(callbacks.EarlyStoppingInsideAnEpoch, callbacks.RichBystanders, callbacks.TimerThatHasRunOut),
     *(callbacks.BackboneFinetuning, callbacks.Pruning),
     *(hooks.BatchThatMovesItself, hooks.LayersMadeLate, hooks.SkipsTheRestOfAnEpoch, hooks.StepsWithoutBatchIdx),
+    *(loaders.Shortest, loaders.Longest, loaders.Stream, loaders.NoBatchSize),
     *(optimizers.Lbfgs, optimizers.NoOptimizer, optimizers.SchedulerOfAnotherLibrary),
 }
 

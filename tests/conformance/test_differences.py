@@ -152,6 +152,7 @@ def test_none_has_a_backward_pass(app, row):
     stocks, our = both(app, row, differing.ReturnsNone)
     assert firsts(our, "loss")[1::4] == [0, 0]
     assert [loss for loss in firsts(our, "loss") if loss] == close_to(firsts(stocks, "loss"))
+    assert our.noted("outputs") == close_to(stocks.noted("outputs"))
     assert_same_weights(our, stocks)
 
 
@@ -203,13 +204,38 @@ def test_half_precision_is_float16(app, row):
 
 
 @difference("Settings that a hook changes")
-@pytest.mark.parametrize(
-    ("case", "status"),
-    [(differing.ShortensItself, 2), (differing.LengthensItself, 1), (differing.ValidatesMoreOften, 1)],
-)
-def test_a_hook_may_not_change_the_schedule(app, row, case, status):
-    stocks, _ = both(app, row, case, expect=status)
-    assert stocks.logged != stock(app.cwd, differing.Plain).logged
+@pytest.mark.parametrize("case", [differing.LengthensItself, differing.ValidatesMoreOften])
+def test_a_hook_does_not_change_the_schedule(app, row, case):
+    stocks, our = both(app, row, case)
+    assert our.logged == close_to(stock(app.cwd, differing.Plain).logged)
+    assert our.logged != close_to(stocks.logged)
+
+
+def test_a_hook_may_shorten_the_run(app):
+    our = ours(app, differing.ShortensItself)
+    assert our.checkpoint is not None
+    assert_same_weights(our, stock(app.cwd, differing.ShortensItself))
+
+
+@difference("Dropping samples in evaluation")
+def test_evaluation_drops_no_sample(app, row):
+    stocks, our = both(app, row, differing.DropsValidationSamples)
+    assert (firsts(stocks, "samples"), firsts(our, "samples")) == ([4] * 2, [4, 3] * 2)
+
+
+@difference("An iterator as the loader")
+def test_a_run_ends_with_its_iterator(app, row):
+    stocks, our = both(app, row, differing.TrainsOnAGenerator)
+    assert (firsts(stocks, "epoch"), firsts(our, "epoch")) == ([0, 1, 2, 3], [0, 1])
+    assert_same_weights(our, stocks)
+
+
+@difference("What hooks read of the loaders")
+def test_hooks_get_a_stand_in_for_the_loader(app, row):
+    stocks, our = both(app, row, differing.LooksAtItsLoaders)
+    assert stocks.noted("loader") == [[True, 14, [1]]]
+    assert our.noted("loader") == [[False, 14, [1]]]
+    assert (type(firsts(stocks, "limit")[0]), type(firsts(our, "limit")[0])) == (int, float)
 
 
 @difference("Steps that load their own batches")

@@ -75,6 +75,12 @@ class _Loop(_FitLoop):
         return max(1, int(self.max_batches * interval))
 
 
+def _as_length(limit: int | None) -> float:
+    if limit is None or limit < 0:
+        return math.inf
+    return limit
+
+
 def replace_fit_loop(
     trainer: pl.Trainer,
     train: Callable[[], None],
@@ -156,14 +162,33 @@ class FitHooks:
             epoch_loop.val_loop.setup_data()
             trainer.training = True
 
-    def changed_setting(self) -> str | None:
-        """Returns the name of a Trainer attribute that a hook has changed, and that must not."""
+    def take_ignored_change(self) -> str | None:
+        """Returns the name of a Trainer attribute that a hook has changed to no effect, once.
+
+        A hook may shorten the run. A length that it has raised is put back.
+        """
         loop = self._trainer.fit_loop
         assert isinstance(loop, _Loop)
-        for name, value in loop.fixed_settings.items():
-            if getattr(self._trainer, name) != value:
+        for name, before in loop.fixed_settings.items():
+            now = getattr(self._trainer, name)
+            if now == before:
+                continue
+            if name not in ("max_steps", "max_epochs"):
+                loop.fixed_settings[name] = now
                 return name
+            if _as_length(now) < _as_length(before):
+                continue
+            if name == "max_steps":
+                loop.epoch_loop.max_steps = before
+            else:
+                loop.max_epochs = before
+            return name
         return None
+
+    def is_at_length(self, step: int, epoch: int) -> bool:
+        """Returns whether the Trainer's own length is reached, which a hook may have lowered."""
+        trainer = self._trainer
+        return step >= _as_length(trainer.max_steps) or epoch >= _as_length(trainer.max_epochs)
 
     def training_is_done(self) -> bool:
         """Returns whether no further epoch may begin."""

@@ -19,6 +19,7 @@ from trainer_app.training import summary
 from trainer_app.training.checkpoint.read import read_checkpoint
 from trainer_app.training.checkpoint.state import RunState
 from trainer_app.training.evaluation_tracker import EvaluationTracker
+from trainer_app.training.loaders import notes as loader_notes
 from trainer_app.training.loaders.evaluation import EvaluationLoaders, SavedBatch
 from trainer_app.training.loaders.factory import LoaderFactory
 from trainer_app.training.loaders.observer import BuildObserver
@@ -137,6 +138,7 @@ class _Progress(pl.Callback):
             at_once = f"{passes[0].batch_size} per device at once"
         data = f"{self._loaders.split}: {' + '.join(sizes)} · {at_once}"
         rows = [("layout", self._layout), ("data", data), ("weights", self._weights)]
+        rows += [("limit", limit) for limit in loader_notes.evaluation_limits(passes)]
         self._rank.show(table(rows))
 
         if all(each.total is not None for each in passes):

@@ -21,6 +21,7 @@ from pytorch_lightning.callbacks import (
 from pytorch_lightning.trainer.states import TrainerFn
 
 from trainer_app.config.schema import Config
+from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.data.steps import Position, StepSource
 from trainer_app.errors import Refused
 from trainer_app.training import layers
@@ -130,9 +131,10 @@ def _describe_accumulation(config: Config, steps: StepSource) -> list[str]:
     if config.trainer.accumulate_grad_batches == "auto" or steps.batch.accumulation == 1:
         return []
     lines = ["batch_idx, intervals and logged values are by optimizer step, not by microbatch"]
-    size = steps.batch.size
-    all_steps_are_full = bool(size and steps.length and steps.length % size == 0)
-    if not all_steps_are_full and not (size and steps.source.drop_last):
+    if not isinstance(steps, SampleStepSource):  # Whole batches weigh what they do in Lightning.
+        return lines
+    all_steps_are_full = bool(steps.length and steps.length % steps.batch.size == 0)
+    if not all_steps_are_full and not steps.source.drop_last:
         lines.append("a short last step takes its true mean, and is not scaled down")
     return lines
 

@@ -41,6 +41,8 @@ def plan(training: Training, notes: list[Row]) -> Plan:
     module = training.session.project.module
     limits = training.layout_limits.before_first_step()
     limits += loader_notes.limits(steps)
+    if training.trainer.enable_validation:
+        limits += loader_notes.evaluation_limits(training.loaders.validation.passes())
     limits += stock_differences.describe(rank.config, module, training.user_hooks, steps)
     rows += [("limit", limit) for limit in limits]
 

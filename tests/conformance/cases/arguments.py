@@ -52,7 +52,7 @@ class Overfitting(Case):
 
 
 class FastDevRun(Case):
-    arguments = {"fast_dev_run": 4, "num_sanity_val_steps": 2, "val_check_interval": 2}
+    arguments = {"fast_dev_run": 2, "num_sanity_val_steps": 2, "val_check_interval": 1}
 
     def training_step(self, batch, batch_idx):
         note("fast_dev_run", self.trainer.fast_dev_run)

@@ -140,6 +140,9 @@ class ReturnsNone(Plain):
     def on_before_backward(self, loss):
         note("loss", loss)
 
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        note("outputs", outputs)
+
 
 class ReturnsNoWeight(Plain):
     def training_step(self, batch, batch_idx):
@@ -274,3 +277,31 @@ class AveragesWithBatchNorm(Plain):
 
     def callbacks(self):
         return [shipped.StochasticWeightAveraging(0.05, swa_epoch_start=1)]
+
+
+class DropsValidationSamples(Plain):
+    def val_dataloader(self):
+        return DataLoader(points(7, start=20), batch_size=4, drop_last=True)
+
+    def validation_step(self, batch, batch_idx):
+        note("samples", len(batch[0]))
+
+
+class TrainsOnAGenerator(Plain):
+    arguments = {"max_epochs": 4}
+
+    def train_dataloader(self):
+        yield from super().train_dataloader()
+
+    def on_train_epoch_start(self):
+        note("epoch", self.current_epoch)
+
+
+class LooksAtItsLoaders(Plain):
+    arguments = {"limit_val_batches": 1}
+
+    def on_train_end(self):
+        trainer = self.trainer
+        loader = trainer.train_dataloader
+        note("loader", isinstance(loader, DataLoader), len(loader.sampler), trainer.num_val_batches)
+        note("limit", trainer.limit_val_batches)

@@ -180,7 +180,11 @@ class FitLoaders:
     def _limit(self) -> float | None:
         """Returns Lightning's limit on an epoch: a number of steps, or a fraction."""
         extra = self._config.trainer.extra
-        return extra.get("overfit_batches") or extra.get("limit_train_batches")
+        return (
+            extra.get("overfit_batches")
+            or int(extra.get("fast_dev_run", 0))
+            or extra.get("limit_train_batches")
+        )
 
 
 def _by_path(name: str, items: list[Any]) -> dict[str, Any]:

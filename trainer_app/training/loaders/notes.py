@@ -1,9 +1,11 @@
 """Says in the plan what was kept of the user's training loader, and what was replaced."""
 
 from trainer_app.data.own_iter import has_own_iter
+from trainer_app.data.passes import EvaluationPass
 from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.data.source import OwnIter
 from trainer_app.data.steps import StepSource
+from trainer_app.data.whole.passes import IteratedWholePass
 from trainer_app.data.whole.steps import IndexedWholeSteps, IteratedWholeSteps
 
 
@@ -44,6 +46,14 @@ def limits(steps: StepSource) -> list[str]:
             f"{method} sees only its rank's microbatches: "
             "if it carries anything from one to the next, set data.rebatch=false"
         ]
+    return []
+
+
+def evaluation_limits(passes: list[EvaluationPass]) -> list[str]:
+    """Returns the same for the loaders of an evaluation."""
+    indexed = [each for each in passes if not isinstance(each, IteratedWholePass)]
+    if any(getattr(each.users_loader, "drop_last", False) for each in indexed):
+        return ["an evaluation loader has drop_last, but its last samples are scored too"]
     return []
 
 

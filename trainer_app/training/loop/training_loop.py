@@ -20,7 +20,6 @@ import pytorch_lightning as pl
 
 from trainer_app.compat.lightning_loop import FitHooks
 from trainer_app.data.steps import Position
-from trainer_app.errors import Refused
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.training.checkpoint.live.state import LiveState
@@ -71,12 +70,11 @@ class TrainingLoop:
         self._call_on_train_end()
 
     def check_settings(self) -> None:
-        """Ends the run if a hook has changed its length or intervals, which a resume would undo."""
-        name = self.hooks.changed_setting()
+        """Warns of a hook that has lengthened the run, or changed one of its intervals."""
+        name = self.hooks.take_ignored_change()
         if name:
-            raise Refused(
-                f"a hook changed trainer.{name}, which only the config can set.\n"
-                "Set it there. To end the run from a hook, set trainer.should_stop."
+            self.rank.warn(
+                f"a hook changed trainer.{name}, which has no effect here.\nSet it in the config."
             )
 
     def _run_epoch(self) -> None:
@@ -123,7 +121,8 @@ class TrainingLoop:
     def _write_save_and_stop(self, reasons: Reasons, is_epoch_end: bool = False) -> None:
         """Does points 6 to 9 of the list above."""
         self.check_settings()
-        self._has_ended = self.schedule.is_at_limit() or self.hooks.stops_early()
+        is_at_length = self.hooks.is_at_length(self.position.step, self.position.epoch)
+        self._has_ended = is_at_length or self.hooks.stops_early()
         if self._has_ended:
             self._validate_final_weights()
         self.reporting.write_row(self._epoch)

@@ -31,6 +31,8 @@ from trainer_app.training.step.nonfinite import NonFiniteLosses
 from trainer_app.training.step.padding import PaddingGuard
 from trainer_app.training.user_hooks import UserHooks
 
+_ANY_LOSS = torch.zeros(())
+
 
 @dataclass(frozen=True)
 class FinishedStep:
@@ -126,7 +128,8 @@ class StepExecutor:
                 return None  # makes the gradient scaler of 16-mixed precision skip the update
             if needs_step_loss:
                 return closure_loss.mean(self.weighted_losses, total_weight, self.group)
-            return output["loss"]  # nothing reads it, so it need not cost an all-reduce
+            # Nothing reads the loss, so any will do, and it need not cost an all-reduce.
+            return output.get("loss", _ANY_LOSS)
 
         self.hooks.optimizer_step(batch_idx, closure)
         if output is None:

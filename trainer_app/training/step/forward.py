@@ -25,6 +25,7 @@ class ForwardResult:
     output: Mapping[str, Any]  # what training_step returned, as a dict
     weight: float  # 0 for padding, and for a microbatch that is left out
     is_count: bool  # the weight is one that training_step returned, not the number of samples
+    has_loss: bool  # False if training_step returned None
 
     @property
     def loss(self) -> torch.Tensor:
@@ -34,6 +35,8 @@ class ForwardResult:
 
     def detached_output(self) -> dict[str, Any]:
         """Returns the output as Lightning hands it to `on_train_batch_end`."""
+        if not self.has_loss:
+            return {}
         return {**self.output, "loss": self.loss.detach().clone()}
 
 
@@ -51,11 +54,13 @@ class ForwardPass:
         """Runs the forward pass. With `sync_gradients`, its backward pass is an all-reduce."""
         stated_weight = 0.0
         is_count = False
+        has_loss = False
 
         def forward() -> Mapping[str, Any]:
-            nonlocal stated_weight, is_count
+            nonlocal stated_weight, is_count, has_loss
             output = self._training_step(microbatch.batch, batch_idx)
             is_count = output.get("weight") is not None
+            has_loss = output["loss"] is not None
             stated_weight = _stated_weight(output)
             # DDP looks at what this function returns, so the loss is replaced in here.
             loss = self._parallelism.loss_for_backward(
@@ -70,7 +75,7 @@ class ForwardPass:
             weight = stated_weight
         else:
             weight = stated_weight * microbatch.weight
-        return ForwardResult(output, weight, is_count)
+        return ForwardResult(output, weight, is_count, has_loss)
 
     def as_forward_pass(self, function: Callable[[], T], sync_gradients: bool) -> T:
         """Runs a function that calls the module, in its precision and under its parallelism."""
