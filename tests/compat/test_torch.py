@@ -74,3 +74,11 @@ def test_counting_collectives_and_broadcasting_many_tensors():
         assert torch_compat.collective_count(torch.distributed.group.WORLD) == before + 1
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_which_buffers_are_not_persistent():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    assert not torch_compat.has_non_persistent_buffers(module)
+    module[0].register_buffer("cache", None, persistent=False)
+    assert torch_compat.has_non_persistent_buffers(module)
+    assert [torch_compat.is_persistent(module[0], name) for name in ("running_mean", "cache")] == [True, False]

@@ -42,7 +42,7 @@ def test_without_k_the_layouts_differ(app):
 
 @pytest.mark.parametrize(
     ("name", "batch"),
-    [("Streamed", SIX), ("Restless", SIX), ("Stochastic", ["data.rebatch=false", f"{K}=4"])],
+    [("Streamed", SIX), ("Restless", SIX), ("Rotary", [f"{K}=4"]), ("Stochastic", ["data.rebatch=false", f"{K}=4"])],
 )
 def test_streams_hooks_and_whole_batches_are_the_same_run_too(app, name, batch):
     [alone] = ours(app, f"stochastic.{name}", *batch, into="alone").ends

@@ -42,6 +42,7 @@ def whole_batch(name, parts=1):
     [
         *[("Contrastive", layout(ranks)) for ranks in ("1", "1a4", "3", "2x2a3")],
         ("Contrastive", [*layout("2a2"), "trainer.find_unused_parameters=true"]),
+        ("EncodesInPlace", layout("1a3")),
         ("ContrastiveStream", layout("2a2")),
         ("ContrastiveInLittleMemory", layout("2")),
     ],
@@ -61,6 +62,13 @@ def test_with_k_dropout_and_batchnorm_are_the_same_too(app, ranks):
     assert max(gap(whole_batch(name, parts=6), end) for end in run.ends) < 1e-9
 
 
+def test_what_loss_step_does_to_buffers_and_metrics_happens_once_and_last(app):
+    [alone] = ours(app, "stochastic.Centered", G, into="alone").ends
+    run = ours(app, "stochastic.Centered", G, *layout("2a3"))
+    assert max(gap(alone, end) for end in run.ends) < 1e-9
+    assert [end["scores"] for end in run.ends] == [[56], [56]]
+
+
 def test_batchnorm_counts_each_microbatch_once(app):
     run = ours(app, "stochastic.ContrastiveWithDropout", G, *layout("1a3"))
     assert run.checkpoint()["state_dict"]["first.2.num_batches_tracked"] == 2 * (3 + 3 + 1)
@@ -76,7 +84,7 @@ def test_it_learns_in_other_precisions(app, precision):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("EncodesInPlace", "other features for the same microbatch"),
+        ("EncodesForgetfully", "other features for the same microbatch"),
         ("EncodesRaggedly", "Pool or pad them to one shape"),
         ("EncodesToAScalar", "each with one row for each sample"),
     ],

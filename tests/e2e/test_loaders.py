@@ -14,6 +14,10 @@ WHOLE = [
     *["SizedIterable", "UnsizedIterable", "Generator", "TwoTasks", "ListOfTasks", "Shortest", "Longest"],
     *["IteratedShortest", "IteratedLongest", "IteratedCycling"],
 ]
+ODD = [
+    *["AsksForTasks", "FiniteGenerator", "OwnIterator", "WithACycle", "SamplerWithAnEnding", "EndlessIndices"],
+    *["LimitedGenerator", "SetsItsCollateFunction", "Peeks"],
+]
 
 
 def assert_all_ranks_end_as(expected, run, what="values", close=CLOSE):
@@ -21,7 +25,7 @@ def assert_all_ranks_end_as(expected, run, what="values", close=CLOSE):
     assert max(gap(expected, end, what) for end in run.ends) <= close
 
 
-@pytest.mark.parametrize("name", [*REBATCHED, *WHOLE, "AsksForLoader", "AsksForTasks", "FiniteGenerator"])
+@pytest.mark.parametrize("name", [*REBATCHED, *WHOLE, "AsksForLoader", *ODD])
 def test_one_process_gives_stocks_weights(app, name):
     assert_all_ranks_end_as(stock(app.cwd, f"loaders.{name}"), ours(app, f"loaders.{name}"))
 
@@ -41,7 +45,21 @@ def test_k_whole_batches_on_a_changing_layout_are_stock_with_that_accumulation(a
     assert_all_ranks_end_as(expected, ours(app, name, f"{K}=4", "data.num_workers=1"))
 
 
-@pytest.mark.parametrize("name", ["StatefulSubclass", "SizedIterable", "Buckets", "ShrinkingBatch", "Lazy"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "StatefulSubclass",
+        "SizedIterable",
+        "Buckets",
+        "ShrinkingBatch",
+        "Lazy",
+        "Regrouped",
+        "Wrapped",
+        "LimitedGenerator",
+        "WithACycle",
+        "OwnIterator",
+    ],
+)
 def test_a_loader_with_a_state_resumes_bit_for_bit(app, name):
     name = f"loaders.{name}"
     [alone] = ours(app, name, into="alone").ends
@@ -61,9 +79,20 @@ def test_whole_batches_keep_their_number_per_step_across_a_resize(app):
     assert_all_ranks_end_as(expected, ours(app, "loaders.SizedIterable"))
 
 
-def test_an_iterable_that_shards_itself_gives_each_batch_once(app):
-    run = ours(app, "loaders.ShardedIterable", *layout("4"))
-    assert "gives each rank other batches" in run.said
+def test_an_epoch_that_ends_without_warning_is_still_validated_and_scheduled(app):
+    run = ours(app, "loaders.Scheduled", f"{K}=4", "data.drop_last=true")
+    assert list(run.curve("val/loss")) == [1, 2]
+    assert_all_ranks_end_as(stock(app.cwd, "loaders.ScheduledOnFour", accumulate_grad_batches=4), run)
+
+
+def test_an_iterated_loader_has_each_epochs_own_length(app):
+    assert ours(app, "loaders.Regrouped").result["global_step"] == 6 + 8 + 4
+
+
+@pytest.mark.parametrize("name", ["ShardedIterable", "ShardedSampler"])
+def test_data_that_shards_itself_gives_each_batch_once(app, name):
+    run = ours(app, f"loaders.{name}", *layout("4"))
+    assert "shards itself" in run.said
     assert run.result["samples_seen"] == 48
     assert_all_ranks_end_as(stock(app.cwd, "loaders.UnsizedIterable", accumulate_grad_batches=4), run)
 
@@ -148,6 +177,7 @@ def test_a_lazy_layer_on_several_ranks_is_told_what_to_do(app):
         ("PrebatchedQueries", ["data.eval_batch_size=4"], ["eval_batch_size=4", "batch_size=None"]),
         ("UnseededIterable", ["trainer.devices=2"], ["other batches each time", "data.sharded=true"]),
         ("TokenBudget", [f"{K}=7", "data.drop_last=true"], ["has 6 batches", "no step of 7"]),
+        ("EndlessIndices", ["data.global_batch_size=8"], ["does not end", K]),
         ("NoLoader", [], ["returns 7, which has no batches"]),
     ],
 )
@@ -189,7 +219,12 @@ def test_validation_batches_stay_whole_and_give_stocks_score(app, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "like"), [("GeneratedQueries", "RegeneratedQueries"), ("ScaledAndSharded", "ScaledUnevenly")]
+    ("name", "like"),
+    [
+        ("GeneratedQueries", "RegeneratedQueries"),
+        ("ScaledAndSharded", "ScaledUnevenly"),
+        ("PaddedShares", "SevenAlone"),
+    ],
 )
 def test_each_sample_is_scored_once_where_stock_would_miss_some(app, name, like):
     run = ours(app, f"loaders.{name}", "data.global_batch_size=8", *layout("3"))

@@ -200,6 +200,93 @@ def loss_of_tasks(self, batch):
     return sum(Plain.loss(self, task) / (1 + number) for number, task in enumerate(batch) if task is not None)
 
 
+class Restarting:
+    """Is its own iterator."""
+
+    def __iter__(self):
+        self.number = 0
+        return self
+
+    def __next__(self):
+        if self.number == len(BATCHES):
+            raise StopIteration
+        self.number += 1
+        return BATCHES[self.number - 1]
+
+
+class Regrouping:
+    """A batch sampler whose number of batches follows `set_epoch`."""
+
+    size = 4
+
+    def set_epoch(self, epoch):
+        self.size = [4, 3, 6][epoch]
+
+    def __len__(self):
+        return 24 // self.size
+
+    def __iter__(self):
+        return iter(torch.arange(24).view(-1, self.size).tolist())
+
+
+class CountsAfterwards:
+    """A batch sampler that moves on when it has yielded its last batch."""
+
+    epochs = 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        yield from UNEVEN[self.epochs :] + UNEVEN[: self.epochs]
+        self.epochs += 1
+
+
+class CountsBeforehand:
+    epochs = 0
+
+    def __iter__(self):
+        self.epochs += 1
+        yield from UNEVEN[self.epochs :] + UNEVEN[: self.epochs]
+
+
+class Wrapper:
+    def __init__(self):
+        self.loader = DataLoader(Rows(), batch_sampler=CountsBeforehand())
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+class ByRank:
+    """A batch sampler that shards itself, and has no attribute that says so."""
+
+    def __iter__(self):
+        return iter(UNEVEN[torch.distributed.get_rank() :: torch.distributed.get_world_size()])
+
+
+class EndlessIndexSampler:
+    def __iter__(self):
+        return itertools.cycle(range(20))
+
+
+class OneByOne(data.BatchSampler):
+    pass
+
+
+THREE_EPOCHS = {"max_epochs": 3}
+OwnIterator = trains_on(Restarting)
+WithACycle = trains_on(
+    lambda: CombinedLoader([Unsized(), itertools.cycle(BATCHES[:4])], "min_size"), loss=loss_of_tasks
+)
+Regrouped = trains_on(lambda: Scaling(Rows(), batch_sampler=Regrouping()), trainer_arguments=THREE_EPOCHS)
+SamplerWithAnEnding = trains_on(lambda: DataLoader(Rows(), batch_sampler=CountsAfterwards(), num_workers=1))
+Wrapped = trains_on(Wrapper, trainer_arguments=THREE_EPOCHS)
+ShardedSampler = trains_on(lambda: DataLoader(Rows(), batch_sampler=ByRank()))
+EndlessIndices = trains_on(
+    lambda: DataLoader(Rows(), 4, sampler=EndlessIndexSampler()), trainer_arguments={"max_steps": 6}
+)
+LimitedGenerator = trains_on(endless_batches, trainer_arguments={"max_epochs": 4, "limit_train_batches": 2})
 TokenBudget = trains_on(lambda: DataLoader(Rows(), batch_sampler=UNEVEN))
 Buckets = trains_on(lambda: DataLoader(Rows(), batch_sampler=RandomBuckets()), trainer_arguments={"max_epochs": 3})
 Prebatched = trains_on(lambda: DataLoader(BATCHES, batch_size=None))
@@ -288,6 +375,33 @@ class AsksForTasks(TwoTasks):
     def on_train_start(self):
         assert len(self.trainer.train_dataloader["short"].dataset) == 9
         assert self.trainer.num_training_batches == 4
+
+
+class SetsItsCollateFunction(Plain):
+    def on_train_epoch_end(self):
+        self.trainer.train_dataloader.collate_fn = lambda samples: [2 * part for part in data.default_collate(samples)]
+
+
+class Peeks(Generator):
+    def on_train_start(self):
+        next(iter(self.train_dataloader()))
+
+
+class Scheduled(UnsizedIterable):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.1)]
+
+    def val_dataloader(self):
+        return DataLoader(Rows(4), batch_size=4)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.loss(batch))
+
+
+class ScheduledOnFour(Scheduled):
+    def train_dataloader(self):
+        return DataLoader(BATCHES[:4], batch_size=None)
 
 
 class Lazy(Plain):
@@ -398,6 +512,10 @@ GeneratedQueries = validates_on(lambda: iter(BATCHES), trainer_arguments={"max_e
 RegeneratedQueries = validates_on(Unsized, trainer_arguments={"max_epochs": 2})
 ScaledUnevenly = validates_on(lambda: Scaling(Rows(22), batch_size=4))
 ScaledAndSharded = validates_on(lambda: Scaling(Rows(22), 4, sampler=data.DistributedSampler(Rows(22)), drop_last=True))
+PaddedShares = validates_on(
+    lambda: DataLoader(Rows(7), batch_sampler=OneByOne(data.DistributedSampler(Rows(7)), 1, False))
+)
+SevenAlone = validates_on(lambda: DataLoader(Rows(7)))
 EchoedCrops = validates_on(lambda: Echoing(Rows(20), batch_size=4))
 CycledValidation = validates_on(lambda: CombinedLoader(tasks(), "max_size_cycle"), validation_step=score_tasks)
 ShortestValidation = validates_on(lambda: CombinedLoader(iterated_tasks(), "min_size"), validation_step=score_tasks)

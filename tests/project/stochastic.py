@@ -6,6 +6,7 @@ from habits import Plain, Rows, X, Y
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torchmetrics import SumMetric
 
 
 def mixup(samples):
@@ -61,6 +62,24 @@ class Restless(Stochastic):
         x = (batch[0] - self.center) * self.factor + 0.1 * self.generator.normal()
         self.center = 0.5 * self.center + 0.5 * batch[0].mean(0)
         return super().loss((x, batch[1]))
+
+
+class Rotary(Plain):
+    """Has a table that it makes anew whenever a batch is longer than any before."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(1, 1), persistent=False)
+        self.length = 1
+
+    def loss(self, batch):
+        if len(batch[0]) > self.length:
+            self.length = len(batch[0])
+            self.table = torch.arange(self.length)[:, None] / 10
+        return super().loss((batch[0] + self.table[: len(batch[0])].expand(len(batch[0]), 4), batch[1]))
+
+    def train_dataloader(self):
+        return DataLoader(Rows(), batch_sampler=[range(2), range(5), range(3), range(4), range(4), range(9)])
 
 
 class Noisy(Plain):
@@ -146,8 +165,37 @@ class ContrastiveWithDropout(Contrastive):
 
 
 class EncodesInPlace(Contrastive):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0].mul_(2), batch[1]
+
     def encode_step(self, batch, batch_idx):
-        return self.encode((batch[0].add_(1), batch[1]))
+        return self.encode((batch[0].mul_(0.5), batch[1]))
+
+
+class EncodesForgetfully(Contrastive):
+    calls = iter(range(100))
+
+    def encode_step(self, batch, batch_idx):
+        return self.encode((batch[0] + next(self.calls), batch[1]))
+
+
+class Centered(Contrastive):
+    """Its loss_step updates a buffer that its encode_step reads, and a torchmetric."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(5, dtype=torch.float64))
+        self.rows = SumMetric()
+
+    def encode_step(self, batch, batch_idx):
+        left, right, labels = self.encode(batch)
+        return left - self.center, right, labels
+
+    def loss_step(self, left, right, labels):
+        self.center.lerp_(left.detach().mean(0), 0.5)
+        self.rows.update(len(left))
+        self.log("val/rows", self.rows, on_step=False, on_epoch=True)
+        return self.contrast(left, right, labels)
 
 
 class EncodesRaggedly(Contrastive):

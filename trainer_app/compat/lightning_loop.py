@@ -272,6 +272,12 @@ class FitHooks:
         if epoch_loop.batch_progress.is_last_batch:
             epoch_loop._update_learning_rates("epoch", update_plateau_schedulers=False)
 
+    def step_epoch_schedulers(self) -> None:
+        """Does that for an epoch whose last step has already been taken."""
+        epoch_loop = self._trainer.fit_loop.epoch_loop
+        epoch_loop.batch_progress.is_last_batch = True
+        epoch_loop._update_learning_rates("epoch", update_plateau_schedulers=False)
+
     def on_train_batch_end(self, output: Any, batch: Any, batch_idx: int) -> None:
         """Ends a step."""
         self.call("on_train_batch_end", output, batch, batch_idx)

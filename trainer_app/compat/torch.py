@@ -63,6 +63,16 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    """Returns whether one of the module's own buffers goes into its state dict."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def has_non_persistent_buffers(module: torch.nn.Module) -> bool:
+    """Returns whether any buffer in the module does not, though it may still be None."""
+    return any(layer._non_persistent_buffers_set for layer in module.modules())
+
+
 def hook_count(module: torch.nn.Module) -> int:
     """Counts the forward and backward hooks that are registered on the module itself."""
     hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]

@@ -44,6 +44,29 @@ class DrawnOrder(Sequence[Any]):
         for start, stop in itertools.pairwise([0, *self.batch_ends]):
             yield self[start:stop]
 
+    def overlaps(self, other: "DrawnOrder") -> bool:
+        """Returns whether the other order has at least half of this one's indices too."""
+        if isinstance(self.indices, list) or isinstance(other.indices, list):
+            own = set(map(repr, self))
+            return 2 * len(own & set(map(repr, other))) >= len(own)
+        if np.array_equal(self.indices, other.indices):
+            return True
+        return len(self) > 0 and bool(np.isin(self.indices, other.indices).mean() >= 0.5)
+
+    def without_repeats(self) -> "DrawnOrder":
+        """Returns the order with only the first of each index."""
+        seen = set()
+
+        def new_ones(indices: Iterable[Any]) -> Iterator[Any]:
+            for index in indices:
+                if repr(index) not in seen:
+                    seen.add(repr(index))
+                    yield index
+
+        if self.batch_ends is None:
+            return of_sampler(new_ones(self))
+        return of_batch_sampler(map(new_ones, self.items()))
+
 
 def of_sampler(sampler: Iterable[Any]) -> DrawnOrder:
     """Runs through a sampler."""

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from trainer_app.data import seeds, trial
 from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.loading import Microbatch
-from trainer_app.data.source import OwnIter, Source, known_length
+from trainer_app.data.samplers import known_length
+from trainer_app.data.source import OwnIter, Source
 from trainer_app.errors import Failed
 
 _TRIAL_BATCHES = 3

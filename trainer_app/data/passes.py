@@ -14,8 +14,8 @@ from trainer_app.compat.lightning_loaders import batch_sampler_that_saw
 from trainer_app.data import limits, own_iter
 from trainer_app.data.fetch import Fetch, Request
 from trainer_app.data.loading import PADDING_SAMPLES, LoaderSettings, Microbatch, MicrobatchLoader
-from trainer_app.data.source import Source, empty, known_length
-from trainer_app.data.stand_in import LoaderStandIn
+from trainer_app.data.samplers import known_length
+from trainer_app.data.source import Source, empty
 from trainer_app.data.stream import Stream
 from trainer_app.distributed.group import Group
 from trainer_app.plan.batch import ceil_div, part
@@ -23,7 +23,7 @@ from trainer_app.plan.batch import ceil_div, part
 EPOCH = 0  # Every pass has the same order and the same seeds.
 
 
-class EvaluationPass(LoaderStandIn, ABC):
+class EvaluationPass(ABC):
     """Yields this rank's batches of a pass. It takes the place of an evaluation loader.
 
     A rank with no samples yields one padding batch, so that its module and its metrics see the
@@ -46,6 +46,7 @@ class EvaluationPass(LoaderStandIn, ABC):
 
     def __init__(self, users_loader: Any, name: str, seed: int, group: Group) -> None:
         self.users_loader = users_loader
+        self.shown_attributes: dict[str, Any] = {}  # see `LoaderStandIn`
         self.name = name
         self.group = group
         self.settings = LoaderSettings(seed)
@@ -66,15 +67,12 @@ class EvaluationPass(LoaderStandIn, ABC):
                 self._seen_indices.append(self.dataset_indices(microbatch.indices))
             yield microbatch.batch
 
-    def __bool__(self) -> bool:
-        """Returns True, where Python would otherwise ask for a length that there may not be."""
-        return True
-
     def record_batch_indices(self) -> None:
         """Lets Lightning tell a `BasePredictionWriter` the indices of each batch's samples."""
         self._seen_indices = []
         users_sampler = getattr(self.users_loader, "batch_sampler", None)
-        self.batch_sampler = batch_sampler_that_saw(self._seen_indices, users_sampler)
+        sampler = batch_sampler_that_saw(self._seen_indices, users_sampler)
+        self.shown_attributes["batch_sampler"] = sampler
 
     def dataset_indices(self, positions: Sequence[int]) -> list[Any]:
         """Returns the indices in the data set of the samples at those positions."""
@@ -92,6 +90,7 @@ class SamplePass(EvaluationPass):
         super().__init__(source.loader, name, seed, group)
         self.source = source
         self.batch_size = batch_size
+        self.shown_attributes["batch_size"] = batch_size
 
     def _microbatches(self) -> Iterator[Microbatch]:
         seed_names = (self.settings.seed, self.source.split)

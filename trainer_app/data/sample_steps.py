@@ -34,7 +34,7 @@ class SampleStepSource(StepSource):
     def __init__(self, source: Source, batch: Batch, seed: int, group: Group) -> None:
         super().__init__(source.key, source.loader, batch, seed, group)
         self.source = source
-        self.batch_size = batch.size
+        self.shown_attributes["batch_size"] = batch.size
 
     def samples_in(self, steps: int) -> int:
         return steps * self.batch.size
@@ -212,6 +212,10 @@ class IndexedStepSource(SampleStepSource):
     @property
     def length_may_vary(self) -> bool:
         return self.source.batched
+
+    @property
+    def order_depends_on_layout(self) -> bool:
+        return self.source.is_distributed
 
     def _upcoming_indices(self, position: Position) -> Iterator[Any]:
         order = self._order

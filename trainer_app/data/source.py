@@ -1,32 +1,23 @@
 """Takes a user's DataLoader apart: its data set, its collate function and its sampler's order."""
 
 import enum
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-import torch
 from torch.utils import data
 
 from trainer_app.compat.torch import show_dataset_to_worker
-from trainer_app.data import drawn, seeds
+from trainer_app.data import seeds
 from trainer_app.data.generators import HeldGenerators, all_states
 from trainer_app.data.order import Shuffled
+from trainer_app.data.samplers import SamplerRunner, with_inner
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 
 EpochName = int | tuple[int, ...]
 """What an epoch's seeds are derived from: its number, and more where it has several orders."""
-
-# A batch sampler without a length counts as endless after so many passes over its data set.
-_MOST_PASSES = 10
-_MOST_BATCHES_OF_SMALL_DATA = 10_000
-
-
-class EndlessSamplerError(Exception):
-    """A sampler does not end, so its order cannot be drawn ahead."""
 
 
 class OwnIter(enum.IntEnum):
@@ -51,6 +42,7 @@ class Source:
         batched: Whether that sampler is a batch sampler, which yields lists of indices.
         worker_init: The loader's `worker_init_fn`.
         loader: The user's DataLoader itself.
+        first_collate: The `collate_fn` that this loader had when it was taken apart.
         is_prebatched: Whether each item of the data set is a batch, as with `batch_size=None`.
         keeps_batches: Whether the loader's batches are loaded as they are, and not cut anew.
         own_iter: How microbatches go through the `__iter__` of the loader's class.
@@ -73,6 +65,7 @@ class Source:
     batched: bool = False
     worker_init: Callable[[int], None] | None = None
     loader: Any = None
+    first_collate: Any = None
     is_prebatched: bool = False
     keeps_batches: bool = False
     own_iter: OwnIter = OwnIter.NOT_RUN
@@ -97,14 +90,16 @@ class Source:
 
     @property
     def is_distributed(self) -> bool:
-        """Whether the sampler gives each rank only its own share of the indices."""
-        replicas = [getattr(sampler, "num_replicas", 1) for sampler in self._samplers()]
-        return any(count not in (1, None) for count in replicas)
+        """Whether the sampler has given each rank only its own share of the indices."""
+        return bool(self._sampler_runner.shards_itself)
 
     def collate_samples(self, samples: Any) -> Any:
         """Calls the collate function. If that fails on a batch that we have cut, it says so."""
+        collate = self.collate
+        if self.loader is not None and self.loader.collate_fn is not self.first_collate:
+            collate = self.loader.collate_fn  # A hook has replaced it.
         try:
-            return self.collate(samples)
+            return collate(samples)
         except Exception as error:
             if not self.keeps_batches:
                 error.__notes__ = [self._note_on_cutting()]
@@ -125,7 +120,7 @@ class Source:
 
     def set_epoch(self, epoch: int) -> None:
         """Calls `set_epoch` on the data set and on the samplers, where they have that method."""
-        for holder in (self.dataset, *self._samplers()):
+        for holder in (self.dataset, *with_inner(self.sampler)):
             if callable(getattr(holder, "set_epoch", None)):
                 holder.set_epoch(epoch)
 
@@ -138,14 +133,11 @@ class Source:
             if self.shuffle:
                 return Shuffled(len(self.dataset), seed, epoch)
             return range(len(self.dataset))
-        draw = partial(self._order_of_sampler, seed, epoch, group)
+        sampler_seed = seeds.derive(seed, "sampler", self.split, epoch)
+        draw = partial(self._sampler_runner.order, sampler_seed, group)
         if self.wrap_draw:
             return self.wrap_draw(draw)
         return draw()
-
-    def _samplers(self) -> tuple[Any, Any]:
-        """Returns the sampler and the one that it wraps, as a batch sampler does, or Nones."""
-        return self.sampler, getattr(self.sampler, "sampler", None)
 
     def _note_on_cutting(self) -> str:
         note = f"while collating a batch of {self.key}"
@@ -156,59 +148,16 @@ class Source:
             return note + "set data.rebatch=false."
         return note + "leave data.eval_batch_size at auto."
 
-    def _order_of_sampler(self, seed: int, epoch: EpochName, group: Group) -> drawn.DrawnOrder:
-        """Returns rank 0's order or, from a distributed sampler, the ranks' orders interleaved."""
-        order = None
-        if self.is_distributed:
-            orders = [
-                each for each in group.all_gather(self._draw(seed, epoch)) if each is not None
-            ]
-            if len(orders) == group.world_size:
-                order = drawn.interleave(orders, by_batch=self.batched and self.keeps_batches)
-        else:
-            if group.rank == 0:
-                order = self._draw(seed, epoch)
-            order = drawn.broadcast(order, group)
-        if order is None:
-            raise EndlessSamplerError
-        return order
-
-    def _draw(self, seed: int, epoch: EpochName) -> drawn.DrawnOrder | None:
-        """Runs through the sampler on this rank, with its randomness seeded for the epoch.
-
-        Returns None if the sampler does not end.
-        """
-        sampler_seed = seeds.derive(seed, "sampler", self.split, epoch)
-        with seeds.preserved():
-            seeds.seed_host(sampler_seed)
-            for sampler in self._samplers():
-                generator = getattr(sampler, "generator", None)
-                if isinstance(generator, torch.Generator):
-                    generator.manual_seed(sampler_seed)
-            try:
-                if self.batched:
-                    return drawn.of_batch_sampler(self._bounded_sampler())
-                return drawn.of_sampler(self._bounded_sampler())
-            except EndlessSamplerError:
-                return None
-
-    def _bounded_sampler(self) -> Iterable[Any]:
-        """Returns the sampler. For whole batches it ends at its length, as under Lightning."""
-        if not self.keeps_batches or type(self.sampler) is data.WeightedRandomSampler:
-            return self.sampler
-        items = iter(self.sampler)
-        length = known_length(self.sampler)
-        if length is not None:
-            return itertools.islice(items, length)
-        most = _MOST_BATCHES_OF_SMALL_DATA + _MOST_PASSES * (known_length(self.dataset) or 0)
-        return _unless_endless(items, most)
-
-
-def _unless_endless(items: Iterator[Any], most: int) -> Iterator[Any]:
-    for number, item in enumerate(items):
-        if number == most:
-            raise EndlessSamplerError
-        yield item
+    @cached_property
+    def _sampler_runner(self) -> SamplerRunner:
+        return SamplerRunner(
+            self.sampler,
+            self.dataset,
+            yields_batches=self.batched,
+            keeps_batches=self.keeps_batches,
+            is_for_training=self.split == "train",
+            is_legacy=self.is_legacy,
+        )
 
 
 def inspect(loader: data.DataLoader[Any], key: str, split: str, keeps_batches: bool) -> Source:
@@ -222,6 +171,7 @@ def inspect(loader: data.DataLoader[Any], key: str, split: str, keeps_batches: b
         batch_size=1,
         worker_init=loader.worker_init_fn,
         loader=loader,
+        first_collate=loader.collate_fn,
         is_prebatched=batch_sampler is None,
         keeps_batches=keeps_batches,
     )
@@ -252,14 +202,6 @@ def is_stream(dataset: Any) -> bool:
     """Returns whether a data set is iterated over, rather than indexed."""
     can_be_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
     return isinstance(dataset, data.IterableDataset) or not can_be_indexed
-
-
-def known_length(iterable: Any) -> int | None:
-    """Returns the length of a data set, a sampler or a loader, or None if it states none."""
-    try:
-        return len(iterable)
-    except (TypeError, NotImplementedError, ValueError):
-        return None
 
 
 def check_dataset(dataset: Any, key: str) -> None:

@@ -86,7 +86,7 @@ def limited(total: int, limit: float | None, unit: int = 1) -> int:
     return min(total, limit * unit)
 
 
-class StepSource(LoaderStandIn, ABC):
+class StepSource(ABC):
     """Gives the steps of an epoch, from a position. It takes the place of the training loader.
 
     The training loop calls `epoch` with its `Position`, and advances that position past each step
@@ -94,8 +94,7 @@ class StepSource(LoaderStandIn, ABC):
     checkpoint: a new one gives the same steps from the same position. Only a step source knows
     which samples a step holds, so ask `samples_in` rather than multiply by the batch size.
 
-    The user's code gets this object as `trainer.train_dataloader`, and from `train_dataloader()`.
-    It has the attributes of the user's loader, but its length is in steps.
+    The user's code gets a `LoaderStandIn` for this object, whose length is in steps.
 
     Attributes:
         key: How messages name the loader.
@@ -114,6 +113,7 @@ class StepSource(LoaderStandIn, ABC):
     ) -> None:
         self.key = key
         self.users_loader = users_loader
+        self.shown_attributes: dict[str, Any] = {}
         self.batch = batch
         self.seed = seed
         self.group = group
@@ -133,8 +133,9 @@ class StepSource(LoaderStandIn, ABC):
         before taking the next step.
 
         The position is read when the first step is taken, and may be advanced from then on.
-        `length` and `steps_per_epoch` are brought up to date at that time too. The last step has
-        `is_last` set. If the position is at or past the epoch's end, there is no step.
+        `length` and `steps_per_epoch` are brought up to date at that time too. The last step
+        has `is_last` set, unless an iterable ends without warning.
+        If the position is at or past the epoch's end, there is no step.
         """
 
     @abstractmethod
@@ -149,13 +150,13 @@ class StepSource(LoaderStandIn, ABC):
     def samples_in(self, steps: int) -> int:
         """Returns how many samples so many full steps take."""
 
-    def open(self, position: Position) -> None:
+    def open(self, position: Position) -> None:  # noqa: B027 (most need no catching up)
         """Runs the user's own iterator up to a position, ahead of `epoch`.
 
         A resume calls it while the loader has the attributes that it had when the epoch began.
         """
 
-    def redraw(self, epoch: int) -> None:
+    def redraw(self, epoch: int) -> None:  # noqa: B027 (without a sampler, there is nothing to do)
         """Has the user's sampler, if there is one, draw that epoch's order again.
 
         Every rank must call it.
@@ -183,7 +184,11 @@ class StepSource(LoaderStandIn, ABC):
 
     def as_trainer_attribute(self) -> Any:
         """Returns what the user's code finds as `trainer.train_dataloader`."""
-        return self
+        return LoaderStandIn(self)
+
+    def as_method_result(self) -> Any:
+        """Returns what the user's code gets from `train_dataloader()`."""
+        return LoaderStandIn(self)
 
     def __len__(self) -> int:
         """Returns the steps in an epoch, or raises TypeError if they are not known."""

@@ -10,7 +10,8 @@ from trainer_app.data.fetch import collate_seed
 from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.loading import PADDING_SAMPLES, Microbatch
 from trainer_app.data.sample_steps import SampleStepSource
-from trainer_app.data.source import empty, known_length
+from trainer_app.data.samplers import known_length
+from trainer_app.data.source import empty
 from trainer_app.data.steps import Position, Step
 from trainer_app.data.stream import Stream
 from trainer_app.distributed.group import Group

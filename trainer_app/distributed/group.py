@@ -5,6 +5,7 @@ same collectives in the same order.
 """
 
 import operator
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
@@ -126,6 +127,12 @@ class Group:
     def any(self, flag: bool, tag: str) -> bool:
         """Returns whether the flag is true on any rank. See `max` for `tag`."""
         return bool(self.max([flag], tag)[0])
+
+    def all_equal(self, text: str, tag: str) -> bool:
+        """Returns whether all ranks have the same text, by a checksum. See `max` for `tag`."""
+        checksum = zlib.crc32(text.encode())
+        largest, negated_smallest = self.max([checksum, -checksum], tag)
+        return largest == -negated_smallest
 
     def barrier(self, tag: str) -> None:
         """Waits until every rank has come here. See `max` for `tag`."""

@@ -32,7 +32,7 @@ def count(number: int, noun: str) -> str:
 
 def plural(noun: str) -> str:
     """Returns the plural of a regular noun."""
-    if noun.endswith(("ch", "ss")):
+    if noun.endswith(("batch", "ss")):
         return f"{noun}es"
     return f"{noun}s"
 

@@ -216,6 +216,7 @@ class Training:
         )
         is_fixed = self._config.data.microbatches_per_step != "auto"
         uses_global_loss = has_global_loss(self._module)
+        is_repeatable = is_fixed or uses_global_loss
         feeder = MicrobatchFeeder(
             self.trainer,
             self._group,
@@ -224,9 +225,9 @@ class Training:
             session.metrics,
             self._monitor,
             self.user_hooks,
-            is_repeatable=is_fixed or uses_global_loss,
+            is_repeatable,
         )
-        buffers = StepBuffers(self._parallelism, is_fixed, are_shared=is_fixed or uses_global_loss)
+        buffers = StepBuffers(self._parallelism, self._group, is_fixed, are_shared=is_repeatable)
         forward_pass = ForwardPass(self.trainer, self.hooks, self._parallelism)
         self.layout_limits = LayoutLimits(self._rank, self._module, self.loaders)
         first_step = FirstStepWatcher(self._module, self._group, self.layout_limits)

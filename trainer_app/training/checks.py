@@ -55,7 +55,8 @@ def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerCo
         raise Refused(
             "the model uses manual optimization, so a rank can run only one microbatch in a step, "
             f"and this one has {batch.microbatches} for {count(batch.world, 'rank')}.\n"
-            f"Use {batch.microbatches} ranks, or set data.microbatches_per_step={batch.world} "
+            f"Use {batch.microbatches} ranks. For a new run, you may instead set "
+            f"data.microbatches_per_step={batch.world} "
             "and leave trainer.accumulate_grad_batches at auto."
         )
     if batch.size is None and config.gradient_clip_val and not module.automatic_optimization:

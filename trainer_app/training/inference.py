@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
 from trainer_app.data.passes import SamplePass
-from trainer_app.data.source import known_length
+from trainer_app.data.samplers import known_length
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import table

@@ -44,7 +44,7 @@ class LayoutLimits:
                 "but no accumulation and no weighting by tokens"
             )
         if steps.order_depends_on_layout:
-            limits.append("the iterable shards itself, so its order depends on the layout")
+            limits.append("the data shards itself, so its order depends on the layout")
         elif isinstance(steps, StreamStepSource):
             limits.append("an iterable is not shuffled")
         return limits

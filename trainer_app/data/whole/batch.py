@@ -1,18 +1,22 @@
 """One of the user's own batches, and how several loaders combine theirs."""
 
 import copy
-import warnings
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from pytorch_lightning.utilities.combined_loader import CombinedLoader
-from pytorch_lightning.utilities.data import extract_batch_size
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from trainer_app.compat.lightning_loaders import combination_mode
 from trainer_app.data.loading import Microbatch
-from trainer_app.data.stand_in import users_own
+from trainer_app.data.stand_in import LoaderStandIn
+
+_MOST_ITEMS_SEARCHED = 16  # of a list in a batch
+_MOST_DEPTH = 5
 
 
 @dataclass
@@ -37,13 +41,36 @@ class WholeBatch(Microbatch):
 
 
 def count_samples(batch: Any) -> int:
-    """Returns the length of a batch's first tensor, which Lightning takes for its size, or 1."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Trying to infer the `batch_size`")
-            return max(1, extract_batch_size(batch))
-    except (MisconfigurationException, RecursionError):
+    """Returns the length of a batch's first tensor, which Lightning takes for its size.
+
+    Without a tensor it is that of its first array, and without that it is 1.
+    """
+    first_array: torch.Tensor | np.ndarray | None = None
+    for array in _arrays_in(batch, depth=0):
+        if isinstance(array, torch.Tensor):
+            first_array = array
+            break
+        if first_array is None:
+            first_array = array
+    if first_array is None or first_array.ndim == 0:
         return 1
+    return max(1, len(first_array))
+
+
+def _arrays_in(value: Any, depth: int) -> Iterator[torch.Tensor | np.ndarray]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield value
+        return
+    parts: Iterable[Any] = ()
+    if isinstance(value, Mapping):
+        parts = value.values()
+    elif dataclasses.is_dataclass(value):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    elif isinstance(value, Iterable) and not isinstance(value, str | bytes | Iterator):
+        parts = itertools.islice(value, _MOST_ITEMS_SEARCHED)
+    if depth < _MOST_DEPTH:
+        for part in parts:
+            yield from _arrays_in(part, depth + 1)
 
 
 class LoaderGroup:
@@ -59,12 +86,12 @@ class LoaderGroup:
 
     def __init__(self, users_loader: Any, key: str) -> None:
         self.key = key
-        self.users_loader = users_own(users_loader)
+        self.users_loader = LoaderStandIn.unwrap(users_loader)
         if isinstance(self.users_loader, CombinedLoader):
             self._combined = self.users_loader
         else:
             self._combined = CombinedLoader(self.users_loader, "max_size_cycle")
-        self.members = [users_own(member) for member in self._combined.flattened]
+        self.members = [LoaderStandIn.unwrap(member) for member in self._combined.flattened]
         self.mode = combination_mode(self._combined)
         self.is_single = len(self.members) == 1 and self.iterables is self._combined.flattened[0]
 

@@ -3,21 +3,22 @@
 Every rank reads every batch and keeps its own, unless the loader gives each rank other batches.
 """
 
+import inspect
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torch.utils.data import DataLoader
 
 from trainer_app.data import seeds, trial
+from trainer_app.data.copying import copy_arrays
 from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.packing import digest, pack
-from trainer_app.data.source import known_length
+from trainer_app.data.samplers import known_length
 from trainer_app.data.whole.batch import LoaderGroup
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
@@ -74,7 +75,8 @@ class IteratedLoaders:
 
     Attributes:
         is_sharded: Whether each rank gets other batches from the loaders.
-        is_one_shot: Whether a loader is an iterator, which goes on where the last epoch ended.
+        is_one_shot: Whether a loader is a generator or the like, which goes on where the last
+            epoch ended.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class IteratedLoaders:
         self.loaders = loaders
         self._seed_names = (seed, split)
         self._report_progress = report_progress
-        self.is_one_shot = any(isinstance(member, Iterator) for member in loaders.members)
+        self.is_one_shot = any(map(_is_one_shot, loaders.members))
         self.can_be_tried = not any(map(trial.is_reading_already, loaders.members))
         for member in loaders.members:
             if isinstance(member, DataLoader) and self.can_be_tried:
@@ -115,13 +117,15 @@ class IteratedLoaders:
         return self.loaders.length(known)
 
     def open(self, epoch: int) -> BatchReader:
-        """Returns a reader of the epoch's batches."""
+        """Begins an epoch, whose length `set_epoch` may change, and returns a reader of it."""
+        with seeds.preserved():
+            seeds.seed_host(seeds.derive(*self._seed_names, epoch, "set_epoch"))
+            for member in self.loaders.members:
+                _set_epoch(member, epoch)
         return BatchReader(self._read(epoch), self.length())
 
     def _read(self, epoch: int) -> Iterator[Any]:
         """Yields the batches. What each draws depends on the seed, the epoch and its number."""
-        for member in self.loaders.members:
-            _set_epoch(member, epoch)
         first_seed = seeds.derive(*self._seed_names, epoch)
         self._generators().seed(seeds.derive(first_seed, *self._rank_name))
         seeds.seed_host(first_seed)
@@ -221,25 +225,12 @@ class _Copying:
     def __iter__(self) -> Iterator[Any]:
         if type(self._loader) is DataLoader and self._loader.batch_size:
             return iter(self._loader)
-        return map(_copy_arrays, self._loader)
+        return map(copy_arrays, self._loader)
 
 
-@runtime_checkable
-class _Movable(Protocol):
-    """A tensor, or a batch that moves itself to a device. Lightning never looks inside those."""
-
-    def to(self, device: torch.device) -> Any: ...
-
-
-def _copy_arrays(batch: Any) -> Any:
-    def copy_one(array: Any) -> Any:
-        if isinstance(array, torch.Tensor):
-            return array.clone()
-        if isinstance(array, np.ndarray):
-            return array.copy()
-        return array
-
-    return apply_to_collection(batch, (_Movable, np.ndarray), copy_one, allow_frozen=True)
+def _is_one_shot(loader: Any) -> bool:
+    """Returns whether it is an iterator without an `__iter__` in Python that could restart it."""
+    return isinstance(loader, Iterator) and not inspect.isfunction(type(loader).__iter__)
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

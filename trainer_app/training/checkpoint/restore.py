@@ -88,8 +88,11 @@ class Restorer:
             new_schedules.replay(self.trainer, saved.is_other_model)
         elif saved.live:
             self.trainer.should_stop = saved.live["should_stop"]
+        if saved.same_run:  # Only the open iterator tells the epoch's length.
+            self._reopen_iterator(moments)
         notes = _describe(not_restored) + self._check_data(state)
-        self._reopen_iterator(moments)
+        if not saved.same_run:  # The check may have moved the position.
+            self._reopen_iterator(moments)
         saved.release()
         self.live_state.moments.replay({})
         return notes

@@ -64,6 +64,17 @@ class Batching:
         self._rebatch = source is not None
         return source
 
+    def give_up_rebatching(self, loaders: LoaderGroup) -> None:
+        """Keeps the batches of a loader whole, because its sampler has turned out to be endless."""
+        if self._is_asked_to_rebatch() or self._saved.rebatch:
+            raise Refused(
+                f"the sampler of {loaders.key} does not end, so no epoch of it can be cut into "
+                "steps.\nLeave data.rebatch and the batch sizes at auto, and give the number of "
+                "batches in a step as data.microbatches_per_step."
+            )
+        self._rebatch = False
+        self._first = None
+
     def whole_batches(self, loaders: LoaderGroup) -> WholeBatches:
         """Returns how many of the loaders' batches make a step."""
         place = self._rank.place
@@ -99,6 +110,10 @@ class Batching:
         batch = self._decide(source.batch_size, size)
         return replace(batch, follows_layout=self._first.follows_layout)
 
+    def _is_asked_to_rebatch(self) -> bool:
+        has_size = whole_batches.stated_size_key(self._config) is not None
+        return has_size or self._config.data.rebatch is True
+
     def _decide(self, loader_size: int, size: int | None) -> Batch:
         place = self._rank.place
         batch = batch_plan.decide(
@@ -123,8 +138,7 @@ class Batching:
             )
         if obstacle or setting is False:
             return None
-        is_asked_for = setting is True or whole_batches.stated_size_key(self._config) is not None
-        if is_asked_for or self._rebatch:
+        if self._is_asked_to_rebatch() or self._rebatch:
             return factory.source_to_rebatch(loaders, "train")
 
         [loader] = loaders.members

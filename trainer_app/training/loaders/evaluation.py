@@ -10,7 +10,9 @@ from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from trainer_app.data.limits import MOST_SAMPLES
 from trainer_app.data.own_iter import has_own_iter
 from trainer_app.data.passes import EvaluationPass, IndexedPass, StreamPass
-from trainer_app.data.source import EndlessSamplerError, Source, is_stream
+from trainer_app.data.samplers import EndlessSamplerError
+from trainer_app.data.source import Source, is_stream
+from trainer_app.data.stand_in import LoaderStandIn
 from trainer_app.data.steps import limited
 from trainer_app.data.whole.batch import LoaderGroup
 from trainer_app.data.whole.iterated import IteratedLoaders
@@ -69,8 +71,8 @@ class EvaluationLoaders:
         if self._as_the_user_arranged is not None:
             return self._as_the_user_arranged
         if len(passes) == 1:
-            return passes[0]
-        return passes
+            return LoaderStandIn(passes[0])
+        return [LoaderStandIn(each) for each in passes]
 
     def forget(self) -> None:
         """Has the passes built anew when they are next asked for."""
@@ -84,7 +86,7 @@ class EvaluationLoaders:
         passes = [self._build_pass(loaders, number) for number in range(len(loaders))]
         returned = LoaderGroup(users_loader, key="")
         if self._factory.project.has_own_loaders and not self._is_one_pass(returned):
-            self._as_the_user_arranged = returned.arrange(passes)
+            self._as_the_user_arranged = returned.arrange([LoaderStandIn(each) for each in passes])
         return passes
 
     def _is_one_pass(self, returned: LoaderGroup) -> bool:
@@ -109,7 +111,13 @@ class EvaluationLoaders:
         if self._must_cut_anew(loaders):
             source = self._factory.source_to_rebatch(loaders, self.split)
             self._refuse_dropping_own_iter(source)
-            built = self._sample_pass(source, name)
+            try:
+                built = self._sample_pass(source, name)
+            except EndlessSamplerError:
+                raise Refused(
+                    f"the sampler of {source.key} does not end.\n"
+                    "Give it a length, or leave data.eval_batch_size at auto."
+                ) from None
         else:
             built = self._whole_pass(loaders, name, number)
 

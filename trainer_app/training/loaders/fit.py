@@ -10,11 +10,13 @@ from torch.utils.data import DataLoader
 
 from trainer_app.compat.lightning_loop import forget_loaders
 from trainer_app.data.sample_steps import IndexedStepSource
-from trainer_app.data.source import EndlessSamplerError, Source
+from trainer_app.data.samplers import EndlessSamplerError
+from trainer_app.data.source import Source
 from trainer_app.data.steps import Position, StepSource
 from trainer_app.data.stream_steps import StreamStepSource
 from trainer_app.data.whole.batch import LoaderGroup
-from trainer_app.data.whole.steps import IndexedWholeSteps, IteratedWholeSteps
+from trainer_app.data.whole.indexed_steps import IndexedWholeSteps
+from trainer_app.data.whole.iterated_steps import IteratedWholeSteps
 from trainer_app.errors import Failed
 from trainer_app.plan.whole_batches import WholeBatches
 from trainer_app.training.loaders.batching import Batching
@@ -58,7 +60,7 @@ class FitLoaders:
 
     def for_users_code(self) -> Any:
         """Returns what `train_dataloader()` gives the user's code."""
-        return self.steps().as_trainer_attribute()
+        return self.steps().as_method_result()
 
     def add_listener(self, listener: Callable[[StepSource], None]) -> None:
         """Has `listener` called with each step source that is built."""
@@ -76,7 +78,10 @@ class FitLoaders:
         loaders = self._factory.loaders(users_loader, "train")
         source = self.batching.source_to_rebatch(loaders, self._factory)
         if source:
-            return self._rebatched_steps(source)
+            try:
+                return self._rebatched_steps(source)
+            except EndlessSamplerError:
+                self.batching.give_up_rebatching(loaders)
         batch = self.batching.whole_batches(loaders)
         with suppress(EndlessSamplerError):
             if sources := self._factory.indexed_sources(loaders, "train"):
@@ -145,9 +150,11 @@ class FitLoaders:
             factory.group,
             self._limit(),
             self._config.data.drop_last,
-            built_at_step=self._observer.step_of_training_loader(),
+            make_again=self._users_method,
             on_used_up=partial(self._end_with_the_data, loaders.key),
         )
+        epochs_read = range(self._observer.epoch_of_training_loader(), self._position.epoch)
+        steps.repeat_epochs(epochs_read, most_steps=self._position.step)
         self._follow_state_of(loaders.members, steps)
         return steps
 
@@ -166,8 +173,7 @@ class FitLoaders:
 
     def _follow_state_of(self, iterables: list[Any], steps: StepSource) -> None:
         """Has a resume restore the attributes of loaders whose own `__iter__` runs."""
-        # A plain DataLoader keeps nothing between epochs, but its batch sampler may.
-        holders = [each.batch_sampler if type(each) is DataLoader else each for each in iterables]
+        holders = [holder for iterable in iterables for holder in _holders_of_state(iterable)]
         by_path = _by_path("train_loader", holders)
         steps.wrap_open = partial(self._observer.open_iterator, by_path)
         for path, holder in by_path.items():
@@ -185,6 +191,18 @@ class FitLoaders:
             or int(extra.get("fast_dev_run", 0))
             or extra.get("limit_train_batches")
         )
+
+
+def _holders_of_state(iterable: Any) -> list[Any]:
+    """Returns a loader, and the samplers of each plain DataLoader that it is or wraps.
+
+    The search for state does not look inside such a DataLoader by itself.
+    """
+    holders = [iterable]
+    for each in [iterable, *getattr(iterable, "__dict__", {}).values()]:
+        if type(each) is DataLoader:
+            holders += [each.batch_sampler, each.sampler]
+    return holders
 
 
 def _by_path(name: str, items: list[Any]) -> dict[str, Any]:

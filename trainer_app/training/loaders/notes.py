@@ -5,8 +5,9 @@ from trainer_app.data.passes import EvaluationPass
 from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.data.source import OwnIter
 from trainer_app.data.steps import StepSource
+from trainer_app.data.whole.indexed_steps import IndexedWholeSteps
+from trainer_app.data.whole.iterated_steps import IteratedWholeSteps
 from trainer_app.data.whole.passes import IteratedWholePass
-from trainer_app.data.whole.steps import IndexedWholeSteps, IteratedWholeSteps
 
 
 def describe(steps: StepSource) -> str:

@@ -16,8 +16,8 @@ class BuildObserver:
         """Calls `make`, which is the user's `train_dataloader` or its like."""
         return make()
 
-    def step_of_training_loader(self) -> int:
-        """Returns the step at which the run made the training loader that was built last."""
+    def epoch_of_training_loader(self) -> int:
+        """Returns the epoch in which the run made the training loader that was built last."""
         return 0
 
     def draw_order(self, samplers: dict[str, Any], draw: Callable[[], Any]) -> Any:

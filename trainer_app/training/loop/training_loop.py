@@ -81,9 +81,8 @@ class TrainingLoop:
         steps = self.loaders.steps().epoch(self.position)
         while self.hooks.may_take_a_step():
             step = self.executor.run_next(steps)
-            if step is None:  # the data has run out, or the module has skipped the rest
-                self.position.next_epoch()
-                self._end_epoch()
+            if step is None:
+                self._end_epoch_without_last_step()
                 return
             reasons = self._agree_and_validate(step)
             if step.ends_epoch:
@@ -156,6 +155,19 @@ class TrainingLoop:
         """Does points 4 to 9 of the list above, after an epoch's last step."""
         self._call_on_train_epoch_end()
         self._write_save_and_stop(self.stopping.vote(), is_epoch_end=True)
+
+    def _end_epoch_without_last_step(self) -> None:
+        """Ends an epoch whose data ran out without warning, or whose rest the module skipped."""
+        steps_done = self.position.index
+        has_run_out = steps_done > 0 and not self.trainer.is_last_batch
+        self.position.next_epoch()
+        if has_run_out:  # Its last step could not know that it was the last.
+            self.hooks.step_epoch_schedulers()
+            last_step = FinishedStep(samples=0, batch_idx=steps_done - 1, ends_epoch=True)
+            every_n_epochs = self.trainer.check_val_every_n_epoch
+            if self.schedule.validation_is_due(last_step, self._epoch, every_n_epochs, None):
+                self.validation.run_once()
+        self._end_epoch()
 
     def _end_inside_epoch(self) -> None:
         """Calls `on_train_epoch_end` for an epoch in which the run has ended, as Lightning does.

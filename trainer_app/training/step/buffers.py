@@ -9,8 +9,16 @@ from collections.abc import Iterable
 import torch
 from torch.nn.parameter import is_lazy
 
-from trainer_app.compat.torch import copy_all, ignored_by_ddp
+from trainer_app.compat.torch import (
+    copy_all,
+    has_non_persistent_buffers,
+    ignored_by_ddp,
+    is_persistent,
+)
+from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.base import Parallelism
+
+Slot = tuple[torch.nn.Module, str, torch.Tensor]  # a buffer's owner, its name and its tensor
 
 
 class StepBuffers:
@@ -20,7 +28,10 @@ class StepBuffers:
     under Lightning. With `are_shared`, every rank has rank 0's buffers after each step.
     """
 
-    def __init__(self, parallelism: Parallelism, is_fixed: bool, are_shared: bool) -> None:
+    def __init__(
+        self, parallelism: Parallelism, group: Group, is_fixed: bool, are_shared: bool
+    ) -> None:
+        self._group = group
         self._parallelism = parallelism
         self._are_shared = are_shared
         self._at_start: BufferCopy | None = None
@@ -49,29 +60,70 @@ class StepBuffers:
         self._at_start = None
         self._to_keep = None
         if self._are_shared and self._parallelism.wrapper is not None:
-            slots = _buffer_slots(self._parallelism.module)
-            self._parallelism.broadcast_buffers([buffer for _, _, buffer in slots])
+            self._parallelism.broadcast_buffers(self._buffers_to_share())
+
+    def _buffers_to_share(self) -> list[torch.Tensor]:
+        """Returns all buffers, but for the caches if those have grown differently on some rank."""
+        module = self._parallelism.module
+        slots = _buffer_slots(module)
+        if not has_non_persistent_buffers(module):
+            return [buffer for _, _, buffer in slots]
+        shapes = [buffer.shape for _, _, buffer in slots]
+        if self._group.all_equal(str(shapes), "the shapes of the buffers"):
+            return [buffer for _, _, buffer in slots]
+        return [buffer for owner, name, buffer in slots if is_persistent(owner, name)]
 
 
 class BufferCopy:
     """A copy of a module's buffers. It also undoes an assignment of another tensor."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._slots = _buffer_slots(module)
-        self._buffers = [buffer for _, _, buffer in self._slots]
-        self._contents = [buffer.detach().clone() for buffer in self._buffers]
+        self.slots = _buffer_slots(module)
+        self.contents = [buffer.detach().clone() for _, _, buffer in self.slots]
 
     def __bool__(self) -> bool:
-        return bool(self._slots)
+        return bool(self.slots)
 
     def restore(self) -> None:
         """Puts the buffers back as they were."""
-        for (owner, name, buffer), content in zip(self._slots, self._contents, strict=True):
+        targets = []
+        sources = []
+        for (owner, name, buffer), content in zip(self.slots, self.contents, strict=True):
+            if _is_regrown_cache(owner, name, content):
+                continue
             if getattr(owner, name) is not buffer:
                 setattr(owner, name, buffer)
             if buffer.shape != content.shape:  # as a quantization observer resizes its own
                 buffer.resize_(content.shape)
-        copy_all(self._buffers, self._contents)
+            targets.append(buffer)
+            sources.append(content)
+        copy_all(targets, sources)
+
+    def apply_changes_since(self, earlier: "BufferCopy") -> None:
+        """Writes the elements in which this copy differs from an earlier one into the buffers."""
+        before = dict(zip(map(_slot_key, earlier.slots), earlier.contents, strict=True))
+        for slot, content in zip(self.slots, self.contents, strict=True):
+            owner, name, _ = slot
+            old = before.get(_slot_key(slot))
+            buffer = getattr(owner, name)
+            if old is None or not old.shape == content.shape == buffer.shape:
+                setattr(owner, name, content)
+            else:
+                buffer.detach().copy_(torch.where(content != old, content, buffer))
+
+
+def _slot_key(slot: Slot) -> tuple[int, str]:
+    owner, name, _ = slot
+    return id(owner), name
+
+
+def _is_regrown_cache(owner: torch.nn.Module, name: str, content: torch.Tensor) -> bool:
+    """Returns whether a buffer is a table that was made anew in another size, as rotary ones are.
+
+    The module keeps that size in an attribute, so the old table must not come back.
+    """
+    buffer = getattr(owner, name)
+    return buffer is not None and buffer.shape != content.shape and not is_persistent(owner, name)
 
 
 def writable(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -87,8 +139,8 @@ def _is_writable(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or 0 not in tensor.stride()
 
 
-def _buffer_slots(module: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
-    """Returns the owner, the name and the tensor of each buffer that DDP would keep alike."""
+def _buffer_slots(module: torch.nn.Module) -> list[Slot]:
+    """Returns each buffer that DDP would keep alike."""
     ignored = ignored_by_ddp(module)
     slots = []
     for path, buffer in module.named_buffers():

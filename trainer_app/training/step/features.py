@@ -1,7 +1,6 @@
 """Gathers what `encode_step` has returned for all microbatches of a step, on every rank."""
 
 import itertools
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,9 +87,7 @@ def _all_gather_rows(rows: torch.Tensor, counts: list[int], group: Group) -> lis
 def _check_same_shapes(own: Sequence[Features], group: Group) -> None:
     """Fails on rows that differ in shape or type, which a collective would abort on or garble."""
     kinds = {str([(tuple(each.shape[1:]), each.dtype) for each in features]) for features in own}
-    mark = zlib.crc32(min(kinds).encode())
-    numbers = group.max([len(kinds), mark, -mark], "the shapes of encode_step")
-    if numbers[0] > 1 or numbers[1] != -numbers[2]:
+    if not group.all_equal(str(sorted(kinds)), "the shapes of encode_step") or len(kinds) > 1:
         all_kinds = sorted(set().union(*group.all_gather(kinds)))
         raise Failed(
             f"encode_step returned rows of {all_kinds[0]} for one microbatch, "

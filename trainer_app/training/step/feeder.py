@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app.compat.lightning_loop import batch_to_device
+from trainer_app.data.copying import copy_arrays
 from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.loading import Microbatch
 from trainer_app.data.steps import Position, Step
@@ -70,18 +71,25 @@ class MicrobatchFeeder:
             return batch_to_device(self._trainer, {})
         return self._first_on_device.batch
 
-    def fetch(self, micro_index: int) -> Microbatch:
-        """Returns a microbatch on the device. Random draws and `self.log` now belong to it."""
+    def fetch(self, micro_index: int, as_copy: bool = False) -> Microbatch:
+        """Returns a microbatch on the device. Random draws and `self.log` now belong to it.
+
+        With `as_copy`, neither the transfer hooks nor the caller can change what a later call gets.
+        """
         if micro_index == 0:
             # Where the optimizer goes through a step again, its microbatches are seeded again.
             # A step's only microbatch is not unless it is repeatable, and draws on from the update.
             if self._current_index != 0:
                 self._select(0)
             microbatch = self._first_on_device
+            if as_copy:
+                microbatch = microbatch.with_batch(copy_arrays(microbatch.batch))
         else:
             self._monitor.begin_loading()
             microbatch = self._select(micro_index)
             self._monitor.end_loading()
+            if as_copy:
+                microbatch = microbatch.with_batch(copy_arrays(microbatch.batch))
             microbatch = self._to_device(microbatch)
         if self._hooks_may_draw:
             self._seed("step", self._number_of(micro_index))

@@ -34,7 +34,7 @@ from trainer_app.training.step.first_step import FirstStepWatcher
 from trainer_app.training.step.forward import ForwardPass
 from trainer_app.training.step.monitor import StepMonitor
 from trainer_app.training.step.nonfinite import NonFiniteLosses
-from trainer_app.training.step.padding import PaddingGuard
+from trainer_app.training.step.padding import MetricsCopy, PaddingGuard
 
 # How far the two encodings of a microbatch may differ, as a share of the largest feature. Kernels
 # may round differently with gradients and without.
@@ -76,13 +76,18 @@ class GlobalLoss:
         encoded = self._encode_without_gradients(step, batch_idx)
         self.buffers.begin_step(step.microbatch_count)
         result: _Differentiated | None = None
+        # Later microbatches must not see what loss_step does to the buffers, as fixed ones don't.
+        holds_buffers_back = step.microbatch_count > 1 and not self.buffers.is_fixed
+        buffer_copies: list[BufferCopy] = []  # from before loss_step, and from after it
 
         def forward(micro_index: int, microbatch: Microbatch) -> torch.Tensor:
             nonlocal result
             features = self._encode(microbatch, batch_idx)
             if result is None:
                 encoded[0] = _rows_that_count(features, microbatch)
-                result = self._differentiate_loss(encoded, step)
+                if holds_buffers_back:
+                    buffer_copies.append(BufferCopy(self.parallelism.module))
+                result = self._differentiate_loss(encoded)
             elif self.monitor.is_first_step:
                 _check_same(encoded[micro_index], _rows_that_count(features, microbatch))
             return self._linear_stand_in(features, result, micro_index)
@@ -104,10 +109,16 @@ class GlobalLoss:
             if is_last_microbatch:
                 self.monitor.own_work_is_done()
             self.trainer.strategy.backward(stand_in, self.trainer.optimizers[0])
+            if micro_index == 0 and holds_buffers_back:
+                buffer_copies.append(BufferCopy(self.parallelism.module))
+                buffer_copies[0].restore()
 
         assert result is not None
         self.monitor.enter(Phase.UPDATING)
         padding.restore_state()
+        if holds_buffers_back:
+            before_loss, after_loss = buffer_copies
+            after_loss.apply_changes_since(before_loss)
         self.buffers.end_step()
         if self.monitor.is_first_step:
             self.parallelism.check_for_unused_parameters()
@@ -129,7 +140,7 @@ class GlobalLoss:
             first_needed = 0  # The later microbatches start from the buffers that it leaves.
 
         for micro_index in range(first_needed, step.microbatch_count):
-            microbatch = self.feeder.fetch(micro_index)
+            microbatch = self.feeder.fetch(micro_index, as_copy=True)
             self.metrics.mute()
             self.monitor.enter(Phase.FORWARD)
             with torch.no_grad(), self.trainer.precision_plugin.train_step_context():
@@ -142,13 +153,18 @@ class GlobalLoss:
         return encoded
 
     def _encode(self, microbatch: Microbatch, batch_idx: int) -> Features:
+        if microbatch.batch is None:
+            raise Failed(
+                "the collate function returned None, so encode_step has nothing to encode.\n"
+                "Have it return a batch, if need be one without samples."
+            )
         module: Any = self.parallelism.module
         self.first_step.before_forward()
         output = module.encode_step(*self.forward_pass.arguments(microbatch.batch, batch_idx))
         self.first_step.after_forward(microbatch, result=None)
         return as_features(output)
 
-    def _differentiate_loss(self, encoded: list[Features], step: Step) -> _Differentiated:
+    def _differentiate_loss(self, encoded: list[Features]) -> _Differentiated:
         """Computes the loss of all ranks' features. Every rank gets the same result."""
         module: Any = self.parallelism.module
         gathered = gather(encoded, self.group)
@@ -160,7 +176,10 @@ class GlobalLoss:
         # Every rank logs the same values, so only rank 0's count.
         logged_samples = len(features[0]) if self.group.rank == 0 else 0
         self.metrics.begin_training_batch(module.global_step + 1, logged_samples)
+        metrics_before = MetricsCopy(module) if self.group.rank > 0 else None
         loss = _as_loss(module.loss_step(*features))
+        if metrics_before:
+            metrics_before.restore()
 
         # Small float16 gradients would vanish without the factor of the gradient scaler.
         scale = torch.ones((), device=loss.device)
@@ -239,6 +258,6 @@ def _check_same(first: Features, second: Features) -> None:
             raise Failed(
                 "encode_step returned other features for the same microbatch the second time, "
                 "so the gradient would be wrong.\n"
-                "It must not change its batch in place or depend on its earlier calls, and must "
-                "draw its randomness from torch, numpy.random or random."
+                "It must not depend on its earlier calls, and must draw "
+                "its randomness from torch, numpy.random or random."
             )

@@ -36,7 +36,6 @@ class PaddingGuard:
 class _ModuleState:
     def __init__(self, module: torch.nn.Module) -> None:
         lists = [value for value in vars(module).values() if isinstance(value, list)]
-        metrics = [child for child in module.modules() if isinstance(child, Metric)]
         self._module = module
         self._totals = {
             name: _copy_of_total(value)
@@ -45,7 +44,7 @@ class _ModuleState:
         }
         self._list_lengths = [(items, len(items)) for items in lists]
         self._buffers = [(buffer, buffer.clone()) for buffer in writable(module.buffers())]
-        self._metric_states = [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
+        self._metrics = MetricsCopy(module)
 
     def restore(self) -> None:
         vars(self._module).update(self._totals)
@@ -54,7 +53,22 @@ class _ModuleState:
             items[length:] = apply_to_collection(items[length:], torch.Tensor, _without_rows)
         for buffer, content in self._buffers:
             buffer.detach().copy_(content)
-        for metric, states in self._metric_states:
+        self._metrics.restore()
+
+
+class MetricsCopy:
+    """A copy of the states of a module's torchmetrics."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._states = [
+            (child, {name: _copy_of_state(state) for name, state in child.metric_state.items()})
+            for child in module.modules()
+            if isinstance(child, Metric)
+        ]
+
+    def restore(self) -> None:
+        """Puts the states back as they were."""
+        for metric, states in self._states:
             for name, state in states.items():
                 _restore_metric_state(metric, name, state)
 
@@ -70,6 +84,12 @@ def _copy_of_total(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     return value
+
+
+def _copy_of_state(state: Any) -> Any:
+    if isinstance(state, list):  # A metric appends to it, and leaves its items alone.
+        return list(state)
+    return copy.deepcopy(state)
 
 
 def _without_rows(tensor: torch.Tensor) -> torch.Tensor:

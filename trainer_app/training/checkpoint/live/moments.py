@@ -92,10 +92,6 @@ class Moments:
             return None
         return self._recorded[name].epoch
 
-    def step_of(self, name: str) -> int:
-        """Returns the step of a recorded moment."""
-        return self._recorded[name].step
-
     def run(self, name: str, function: Callable[[], Any], roots: Roots = None) -> Any:
         """Calls the user's function, and records the moment."""
         trainer = self._module.trainer
@@ -186,8 +182,8 @@ class MomentRecorder(BuildObserver):
         self._moments.keep_first(split)
         return loader
 
-    def step_of_training_loader(self) -> int:
-        return self._moments.step_of("train")
+    def epoch_of_training_loader(self) -> int:
+        return self._moments.epoch_of("train") or 0
 
     def draw_order(self, samplers: dict[str, Any], draw: Callable[[], Any]) -> Any:
         return self._moments.run("train order", draw, samplers)
