@@ -91,7 +91,7 @@ def test_a_collate_function_that_draws_is_found_in_workers_too(app):
 
 
 def test_the_plan_of_a_model_that_does_not_says_nothing(app):
-    assert "limit " not in ours(app, "Plain", *layout("2a2")).said
+    assert "limit " not in ours(app, "Plain", "data.per_device_batch_size=4", *layout("2")).said
 
 
 @pytest.mark.parametrize(

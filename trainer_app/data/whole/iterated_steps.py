@@ -67,7 +67,6 @@ class IteratedWholeSteps(WholeStepSource):
         for epoch in epochs:
             reader = self.iterated.open(epoch)
             reader.skip_to(min(self._max_steps() or most_steps, most_steps) * self._batches_to_read)
-            reader.has_more()
 
     def open(self, position: Position) -> None:
         """Begins the position's epoch, and reads up to its step. See `StepSource.open`."""
@@ -163,7 +162,7 @@ class IteratedWholeSteps(WholeStepSource):
             read.samples,
             microbatch_count=max(read.counts),
             microbatches=iter([*read.own, *padding]),
-            is_last=index + 1 == self._max_steps() or not read.has_more,
+            is_last=not read.has_more,
             weight=self.batch.microbatches,
         )
         if self.iterated.is_sharded:
@@ -184,7 +183,7 @@ class IteratedWholeSteps(WholeStepSource):
                 self._padding_batch = batch
             if slot % world_size == self.group.rank:
                 own.append(microbatch)
-        return _ReadBatches(own, batch_counts, samples, reader.has_more())
+        return _ReadBatches(own, batch_counts, samples, self._has_more(reader, index))
 
     def _read_own_batches(self, reader: BatchReader, index: int) -> _ReadBatches:
         """Reads this rank's batches from loaders that give each rank its own."""
@@ -199,12 +198,16 @@ class IteratedWholeSteps(WholeStepSource):
         counts = [0] * world_size
         counts[rank] = len(own)
         own_samples = sum(microbatch.samples for microbatch in own)
-        numbers = [*counts, own_samples, reader.has_more(), self._padding_batch is None]
+        numbers = [*counts, own_samples, self._has_more(reader, index), self._padding_batch is None]
         totals = [int(total) for total in self.group.sum(numbers, "batches of an iterable")]
         *batch_counts, samples, ranks_with_more, ranks_without_padding = totals
         if ranks_without_padding:
             self._padding_batch = share_batch(self._padding_batch, self.group)
         return _ReadBatches(own, batch_counts, samples, ranks_with_more > 0)
+
+    def _has_more(self, reader: BatchReader, index: int) -> bool:
+        """Returns whether another step follows. At a limit, a generator must not be read ahead."""
+        return index + 1 != self._max_steps() and reader.has_more()
 
     def _named(self, batch: Any, index: int, slot: int) -> WholeBatch:
         number = index * self.batch.microbatches + slot
