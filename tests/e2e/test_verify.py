@@ -142,7 +142,7 @@ def test_it_keeps_the_runs_length_and_leaves_nothing_behind(app, tmp_path):
     more = ["trainer.max_epochs=200", "run_dir=run", "logger=wandb", "ckpt_path=run/checkpoints/last.ckpt", saver]
     said = app.run(*task("Scheduled"), *more, *layout("1a2"), env={"TMPDIR": temporary}).out
     assert "stopped after step 7" in said
-    assert recorded(app.cwd, "length") == [5, 1000, 1000, 1000, 1000]
+    assert recorded(app.cwd, "length") == [5, 1000, 1000, 1000, 1000, 1000, 1000]
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
     assert sorted(path.name for path in app.cwd.iterdir()) == ["length.0.jsonl", "run"]
     assert not list(temporary.glob("trainer_app*"))

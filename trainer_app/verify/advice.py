@@ -74,6 +74,20 @@ _EXPLANATIONS = {
         "manual optimization gets no weighting by tokens, and its loss is not examined.\n"
         "Return a plain mean."
     ),
+    "stock_data": (
+        "the loader gives other batches here than it does by itself.\n"
+        "Look for what the plan says is replaced in it, and for a hook that changes the data or "
+        "the sampler while an epoch runs."
+    ),
+    "stock_counters": (
+        "code that counts batches, since the two agree without accumulation. Here, batch_idx and "
+        "the loader's length count steps, and trainer.accumulate_grad_batches reads as 1.\n"
+        "Use self.global_step and trainer.estimated_stepping_batches, which are the same in both."
+    ),
+    "stock_unknown": (
+        "a hook or a callback that does something else here, on the same batches.\n"
+        "Look for code that reads the Trainer's strategy, its loops or torch.distributed."
+    ),
     "unknown": (
         "none that the experiments know.\n"
         "Look for code that reads the rank, the world size or the size of a microbatch. "

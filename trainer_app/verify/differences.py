@@ -2,13 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
-from trainer_app.verify.trace import StepTrace, Trace
+from trainer_app.verify.trace import StepTrace
 
 # A single step may exceed the tolerance by this factor, since rounding can put one activation on
 # the other side of a ReLU.
 _OUTLIER_FACTOR = 10
 _LARGEST_OUTLIER = 0.25
+
+
+class Recorded(Protocol):
+    """The steps of a run, and the gaps of its initial weights."""
+
+    initial: dict[str, float]
+    steps: list[StepTrace]
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class DifferingStep:
     details: list[str]
 
 
-def pair_steps(first: Trace, later: Trace) -> list[StepPair]:
+def pair_steps(first: Recorded, later: Recorded) -> list[StepPair]:
     """Returns the steps that both runs took."""
     first_steps = {step.step: step for step in first.steps}
     return [
@@ -64,7 +72,9 @@ def pair_steps(first: Trace, later: Trace) -> list[StepPair]:
     ]
 
 
-def first_differing_step(first: Trace, later: Trace, tolerance: float) -> DifferingStep | None:
+def first_differing_step(
+    first: Recorded, later: Recorded, tolerance: float
+) -> DifferingStep | None:
     """Returns the first step that differs by more than `tolerance`. 0 asks for the same bits."""
     pairs = pair_steps(first, later)
     outlier_tolerance = min(tolerance * _OUTLIER_FACTOR, _LARGEST_OUTLIER)
@@ -77,6 +87,7 @@ def first_differing_step(first: Trace, later: Trace, tolerance: float) -> Differ
         details = []
         if not pair.has_same_samples:
             details.append(_describe_samples(pair))
+        details += _describe_batches(pair)
         if pair.later is later.steps[0]:
             details += _describe_gaps("the initial", later.initial, tolerance)
         if pair.loss_gap > tolerance:
@@ -89,6 +100,7 @@ def first_differing_step(first: Trace, later: Trace, tolerance: float) -> Differ
         if not details and optimizers_are_in_step:
             details += _describe_gaps("the update of", pair.later.weights, outlier_tolerance)
             details += _describe_gaps("the buffer", pair.later.buffers, outlier_tolerance)
+            details += _describe_gaps("the frozen", pair.later.frozen, tolerance)
         if not details and tolerance == 0 and pair.later.unequal:
             details.append(f"{pair.later.unequal[0]} differs in its last bits")
         if details:
@@ -123,6 +135,31 @@ def _describe_samples(pair: StepPair) -> str:
     samples = list(zip(pair.first.samples, pair.later.samples, strict=True))
     changed = [first[0] for first, later in samples if first != later]
     return f"{len(changed)} of {len(samples)} samples have other content, as {changed[0]}"
+
+
+def _describe_batches(pair: StepPair) -> list[str]:
+    """Returns a line on the first part of the first batch that differs, or no line if none does."""
+    first_batches = pair.first.batches
+    later_batches = pair.later.batches
+    for number, (first, later) in enumerate(zip(first_batches, later_batches, strict=False), 1):
+        for name in first | later:
+            if first.get(name) != later.get(name):
+                how = _describe_part(first.get(name), later.get(name))
+                return [f"{name} of the step's batch {number} {how}"]
+    if len(first_batches) != len(later_batches):
+        return [f"the number of batches is {len(first_batches)} against {len(later_batches)}"]
+    return []
+
+
+def _describe_part(first: str | None, later: str | None) -> str:
+    """Says how two digests from `digests_by_part` differ."""
+    if first is None or later is None:
+        return "is there in only one run"
+    first_shape = first.rpartition(" ")[0]
+    later_shape = later.rpartition(" ")[0]
+    if first_shape and later_shape and first_shape != later_shape:
+        return f"has the shape {first_shape} against {later_shape}"
+    return "has other content"
 
 
 def _indices(step: StepTrace) -> list[str]:

@@ -14,6 +14,7 @@ from trainer_app.data.stream import pack
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_DEEPEST_PART = 4
 
 
 def digest(value: Any) -> str:
@@ -22,6 +23,33 @@ def digest(value: Any) -> str:
     for piece in _serialize(value):
         hasher.update(piece)
     return hasher.hexdigest()
+
+
+def digests_by_part(value: Any, name: str, depth: int = _DEEPEST_PART) -> dict[str, str]:
+    """Returns the digest of each tensor or other part of a batch, by names such as `batch[0]`.
+
+    A tensor's digest comes after its shape and a space.
+    """
+    if isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_nested", False):
+        return {name: f"{list(value.shape)} {digest(value)}"}
+    parts = _parts(value)
+    if not parts or depth == 0:
+        return {name: digest(value)}
+    digests: dict[str, str] = {}
+    for suffix, part in parts.items():
+        digests |= digests_by_part(part, name + suffix, depth - 1)
+    return digests
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    """Returns the items or the attributes of a value, by what follows its name in Python."""
+    if isinstance(value, Mapping):
+        return {f"[{key!r}]": item for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return {f"[{index}]": item for index, item in enumerate(value)}
+    if callable(value):
+        return {}
+    return {f".{name}": item for name, item in getattr(value, "__dict__", {}).items()}
 
 
 def _serialize(value: Any) -> Iterator[bytes]:

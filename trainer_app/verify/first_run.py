@@ -21,8 +21,10 @@ class FirstRunTensors:
     The first run calls the `save` methods. The later runs call the others.
     """
 
-    def __init__(self, scratch: Path, module: nn.Module) -> None:
+    def __init__(self, scratch: Path, module: nn.Module, with_frozen: bool = False) -> None:
+        """With `with_frozen`, the parameters that are not trained are compared in every step."""
         self._scratch = scratch
+        self._with_frozen = with_frozen
         self._module = module
 
     def save_initial_weights(self) -> None:
@@ -36,6 +38,7 @@ class FirstRunTensors:
             gradients=gaps.sketches(gradients),
             weights=trained_parameters(self._module),
             buffers=_persistent_buffers(self._module),
+            frozen=self._frozen_sketches(),
         )
 
     def initial_gaps(self) -> dict[str, float]:
@@ -58,6 +61,7 @@ class FirstRunTensors:
         step.buffers = gaps.between(
             gaps.sketches(buffers), gaps.sketches(stored["buffers"]), model_norm_share=0
         )
+        step.frozen = gaps.between(self._frozen_sketches(), stored["frozen"], model_norm_share=0)
 
         stored_state = stored["weights"] | stored["buffers"]
         for name, tensor in (weights | buffers).items():
@@ -74,6 +78,12 @@ class FirstRunTensors:
 
     def _parameter_sketches(self) -> Tensors:
         return gaps.sketches(dict(self._module.named_parameters()))
+
+    def _frozen_sketches(self) -> Tensors:
+        if not self._with_frozen:
+            return {}
+        parameters = self._module.named_parameters()
+        return gaps.sketches({name: each for name, each in parameters if not each.requires_grad})
 
     def _save(self, name: str, **content: Tensors) -> None:
         path = self._scratch / f"{name}.pt"

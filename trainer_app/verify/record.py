@@ -14,10 +14,9 @@ from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import fit, summary
 from trainer_app.training.assembly import Training
-from trainer_app.training.checkpoint.save import CheckpointCallback
 from trainer_app.training.session import open_session
 from trainer_app.training.step.closure_loss import WeightedLoss
-from trainer_app.verify import attributes, experiments, gaps
+from trainer_app.verify import attributes, experiments, probes
 from trainer_app.verify.first_run import FirstRunTensors, trained_parameters
 from trainer_app.verify.gaps import Tensors
 from trainer_app.verify.samples import SampleRecorder
@@ -64,10 +63,7 @@ class Recorder(pl.Callback):
         training.loaders.add_listener(self._sample_recorder.attach)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        """Drops a ModelCheckpoint of the user's or the module's: it may point into a real run."""
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        kept = [callback for callback in callbacks if not _is_users_checkpoint(callback)]
-        trainer.callbacks = kept  # type: ignore[attr-defined]
+        probes.drop_users_checkpoints(trainer)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Stores or compares the initial weights, which a resumed run does not have."""
@@ -89,12 +85,9 @@ class Recorder(pl.Callback):
             return
         state = attributes.find(pl_module, self._project.callbacks.values())
         self._current.attribute_digests = attributes.digests(state)
-        for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                self._current.learning_rates.append(float(group.get("lr") or 0))
+        self._current.learning_rates = probes.learning_rates(trainer)
         if not self._is_first_run:
-            for name, parameter in trained_parameters(pl_module).items():
-                self._current.weights_before[name] = parameter.to("cpu", copy=True)
+            self._current.weights_before = probes.copy_of_weights(pl_module)
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
@@ -106,22 +99,9 @@ class Recorder(pl.Callback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
     ) -> None:
-        """Notes the gradients, before clipping.
-
-        An optimizer that runs the step several times is judged by the first.
-        """
-        if self._group.rank != 0:
-            return
-        scale = _remaining_gradient_scale(trainer, optimizer)
-        optimized_ids: set[int] = set()
-        for group in optimizer.param_groups:
-            optimized_ids.update(id(parameter) for parameter in group["params"])
-        gradients = self._current.gradients
-        for name, parameter in pl_module.named_parameters():
-            if id(parameter) not in optimized_ids or parameter.grad is None:
-                continue
-            if name not in gradients:
-                gradients[name] = gaps.flatten(parameter.grad) / scale
+        """Notes the gradients, before clipping."""
+        if self._group.rank == 0:
+            probes.add_gradients(self._current.gradients, trainer, optimizer)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -186,27 +166,10 @@ class Recorder(pl.Callback):
             loss_size=sum(abs(loss) * weight for loss, weight in losses) / total_weight,
             rates=self._current.learning_rates,
             attributes=self._current.attribute_digests,
-            overflowed=not all(gradient.sum().isfinite() for gradient in gradients.values()),
+            overflowed=probes.have_overflowed(gradients),
         )
         if self._is_first_run:
             self._first_run.save_step(step.step, gradients)
         else:
             self._first_run.compare_and_align(step, gradients, self._current.weights_before)
         self._trace.steps.append(step)
-
-
-def _is_users_checkpoint(callback: pl.Callback) -> bool:
-    if isinstance(callback, CheckpointCallback):
-        return False
-    return isinstance(callback, pl.callbacks.Checkpoint)
-
-
-def _remaining_gradient_scale(trainer: pl.Trainer, optimizer: Any) -> float:
-    """Returns the gradient scaler's factor if it is still in the gradients, and otherwise 1.
-
-    Lightning leaves the unscaling to a fused optimizer.
-    """
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler and optimizer.defaults.get("fused"):
-        return float(scaler.get_scale())
-    return 1.0

@@ -56,7 +56,7 @@ class Runs:
         self._agent = agent
         self._scratch = scratch
         self._start = start
-        self.config = _with_changes(
+        self.config = with_changes(
             agent.config,
             logger={"kind": "csv"},
             checkpoint={"monitor": None},
@@ -75,7 +75,7 @@ class Runs:
     def layout(self) -> LayoutRun:
         """Runs on the user's layout."""
         outcome, max_microbatch = self._run_until_it_fits("layout", STEPS, self.config)
-        _require_finished("layout", outcome)
+        require_finished("layout", outcome)
 
         def summarize() -> LayoutRun:
             trace = self.read("layout")
@@ -85,7 +85,7 @@ class Runs:
 
     def reference(self, layout: LayoutRun) -> bool:
         """Runs on one process. Returns False if one device cannot hold a step, however cut."""
-        config = _with_changes(
+        config = with_changes(
             self.config,
             data={"global_batch_size": layout.global_batch_size, "per_device_batch_size": "auto"},
             trainer={"accumulate_grad_batches": "auto"},
@@ -93,7 +93,7 @@ class Runs:
         outcome, _ = self._run_until_it_fits("reference", layout.steps, config)
         if _ran_out_of_memory(outcome):
             return False
-        _require_finished("reference", outcome)
+        require_finished("reference", outcome)
         return True
 
     def stop_and_resume(self, layout: LayoutRun) -> bool:
@@ -108,7 +108,7 @@ class Runs:
         task = replace(self._start, max_microbatch=layout.max_microbatch)
         outcome = self._run("stopped", stop_after, self.config, task)
         if outcome.status != "stopped" or self._was_stopped_by_user(stop_after):
-            _require_finished("stopped", outcome)
+            require_finished("stopped", outcome)
             return False
 
         checkpoint = self._folder("stopped") / "checkpoints" / "last.ckpt"
@@ -116,7 +116,7 @@ class Runs:
         # The checkpoint is the one that this command has just written, in a folder of its own.
         config = parse(self.config.raw | {"trust_checkpoint": True})
         outcome = self._run("resumed", layout.steps - stop_after, config, task)
-        _require_finished("resumed", outcome)
+        require_finished("resumed", outcome)
         return True
 
     def _run_until_it_fits(
@@ -180,7 +180,7 @@ class Runs:
         return self._scratch / f"{role}.json"
 
 
-def _with_changes(config: Config, **sections: dict[str, Any]) -> Config:
+def with_changes(config: Config, **sections: dict[str, Any]) -> Config:
     """Returns the config with other values for some keys of the named sections."""
     changed = {name: config.raw[name] | changes for name, changes in sections.items()}
     return parse(config.raw | changed)
@@ -193,7 +193,7 @@ def _ran_out_of_memory(outcome: Outcome) -> bool:
     return outcome.cause == "crash" and "SIGKILL" in (outcome.error or "")
 
 
-def _require_finished(role: str, outcome: Outcome) -> None:
+def require_finished(role: str, outcome: Outcome) -> None:
     """Ends the command, with no verdict, unless the run has finished."""
     if outcome.status == "finished":
         return

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 from trainer_app.launch.agent import Agent
@@ -12,6 +13,8 @@ from trainer_app.protocol.messages import TrainTask
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import advice, verdict
 from trainer_app.verify.runs import Runs
+from trainer_app.verify.stock.comparison import StockComparison
+from trainer_app.verify.stock.report import StockReport
 from trainer_app.verify.trace import Trace
 from trainer_app.verify.verdict import Difference
 
@@ -31,10 +34,16 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
             agent.console.line(table([("layout", trace.layout), ("batch", trace.split)]))
         has_reference = runs.reference(layout)
         has_resume = runs.stop_and_resume(layout)
+
+        @cache
+        def judge() -> _Judge:
+            return _Judge(runs, has_reference, has_resume)
+
+        stock = None
+        if agent.rounds.share("whether a start repeats", lambda: judge().is_repeatable):
+            stock = StockComparison(agent, runs, scratch, start).run()
         return agent.rounds.share(
-            "the verdict",
-            lambda: _Judge(runs, has_reference, has_resume).conclude(agent.console),
-            as_type=Outcome,
+            "the verdict", lambda: judge().conclude(stock, agent.console), as_type=Outcome
         )
 
 
@@ -48,19 +57,30 @@ class _Judge:
         self._trainer = runs.config.trainer
         self._layout = runs.read("layout")
         self._tolerance = verdict.tolerance(self._layout, self._trainer)
-        # Whether two runs on the same layout must agree in every bit.
-        self._is_exact = not self._layout.on_gpu or self._trainer.deterministic is True
+        self._is_exact = verdict.is_exact(self._layout, self._trainer)
         self._same_layout_tolerance = 0 if self._is_exact else self._tolerance
         self._rows: list[tuple[str, str]] = []
         self._faults: list[tuple[str, Difference]] = []
 
-    def conclude(self, console: Console) -> Outcome:
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether two starts on the layout agree. Nothing can be told from runs that do not."""
+        return self._difference_of_repeat() is None
+
+    def conclude(self, stock: StockReport | None, console: Console) -> Outcome:
         """Shows what was compared, and returns the verdict."""
         compared_layouts = False
-        self._compare_repeat()
-        if not self._faults:  # nothing else can be told from runs that differ anyway
+        if difference := self._difference_of_repeat():
+            self._faults.append(("two starts on this layout are not the same run", difference))
+        else:
             compared_layouts = self._compare_layouts()
             self._compare_resume()
+        if stock:
+            self._rows.append(("stock", stock.text))
+        if stock and stock.fault:
+            self._faults.append(
+                ("this trainer and stock Lightning are not the same run", stock.fault)
+            )
         if self._rows:
             console.line(table(self._rows))
         if self._faults:
@@ -68,15 +88,16 @@ class _Judge:
         result = "no fault found, but no other layout was compared"
         if compared_layouts:
             result = "the same run"
+        if stock and stock.reservation:
+            result += f"; {stock.reservation}"
         return Outcome("finished", text=table([("result", result)]))
 
-    def _compare_repeat(self) -> None:
+    def _difference_of_repeat(self) -> Difference | None:
         """Compares the first run with the steps before the stop, which repeat it."""
         if len(self._layout.steps) <= 1:
-            return
+            return None
         repeat = self._runs.read("stopped")
-        if difference := verdict.of_repeat(self._layout, repeat, self._same_layout_tolerance):
-            self._faults.append(("two starts on this layout are not the same run", difference))
+        return verdict.of_repeat(self._layout, repeat, self._same_layout_tolerance)
 
     def _compare_layouts(self) -> bool:
         """Compares the layout with one process, and returns whether those are two layouts."""

@@ -50,6 +50,9 @@ class StepTrace:
     weights: dict[str, float] = field(default_factory=dict)  # the gaps of the weights' updates
     buffers: dict[str, float] = field(default_factory=dict)  # the gaps of the buffers
     unequal: list[str] = field(default_factory=list)  # weights and buffers that differ in any bit
+    # The next two are filled in only for the comparison with stock Lightning.
+    batches: list[dict[str, str]] = field(default_factory=list)  # the digests of each one's parts
+    frozen: dict[str, float] = field(default_factory=dict)  # the gaps of the frozen parameters
 
 
 @dataclass
@@ -68,6 +71,7 @@ class Trace:
     own_order: bool  # the training set is an iterable that shards itself
     initial: dict[str, float] = field(default_factory=dict)  # the gaps of the initial weights
     steps: list[StepTrace] = field(default_factory=list)
+    stock_obstacle: str = ""  # why stock Lightning cannot train this module, if it cannot
     causes: list[Cause] = field(default_factory=list)  # what the experiments on the module found
 
     def write(self, path: Path) -> None:

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from trainer_app.config.schema import TrainerConfig
-from trainer_app.verify.differences import DifferingStep, first_differing_step, pair_steps
+from trainer_app.verify.differences import DifferingStep, Recorded, first_differing_step, pair_steps
 from trainer_app.verify.trace import Cause, Trace, generator_names
 
 _TOLERANCES = {"64": 1e-6, "32": 1e-3, "16": 1e-2, "bf16": 4e-2}
@@ -35,7 +35,12 @@ def tolerance(layout: Trace, trainer: TrainerConfig) -> float:
     return max(tolerances)
 
 
-def largest_gaps(layout: Trace, other: Trace) -> dict[str, float]:
+def is_exact(layout: Trace, trainer: TrainerConfig) -> bool:
+    """Returns whether two runs that do the same arithmetic must agree in every bit."""
+    return not layout.on_gpu or trainer.deterministic is True
+
+
+def largest_gaps(layout: Recorded, other: Recorded) -> dict[str, float]:
     """Returns the largest gap of each kind, over the steps that no gradient scaler skipped."""
     gaps: dict[str, list[float]] = {"losses": [], "gradients": [], "updates": []}
     for pair in pair_steps(layout, other):
