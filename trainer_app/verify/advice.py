@@ -1,6 +1,6 @@
 """Explains to the user each cause of a difference between two runs, and how to fix it."""
 
-from trainer_app.verify.trace import Cause
+from trainer_app.verify.trace import Cause, Trace
 
 _SEEDING_FIX = (
     "Draw from torch, numpy.random or random, which are seeded, and keep no generator of your own."
@@ -74,6 +74,15 @@ _EXPLANATIONS = {
         "manual optimization gets no weighting by tokens, and its loss is not examined.\n"
         "Return a plain mean."
     ),
+    "own_iter": (
+        "the loader's own __iter__{} sees only its rank's microbatches, whose number and size "
+        "depend on the layout.\n"
+        "Have it treat each sample by itself, or keep its batches with data.rebatch=false."
+    ),
+    "whole_batches": (
+        "a step takes one of the loader's batches for each rank and each accumulation, "
+        "so more of those make it larger."
+    ),
     "stock_data": (
         "the loader gives other batches here than it does by itself.\n"
         "Look for what the plan says is replaced in it, and for a hook that changes the data or "
@@ -94,6 +103,30 @@ _EXPLANATIONS = {
         "If it may be rounding, try trainer.precision=64-true."
     ),
 }
+# The causes that are gone once every layout has the same microbatches.
+_CURED_BY_FIXED_MICROBATCHES = (
+    "batch_norm",
+    "dropout",
+    "random_step",
+    "random_collate",
+    "mixing",
+    "moving_buffer",
+    "whole_batches",
+    "unknown",
+)
+
+
+def on_fixed_microbatches(causes: list[Cause], layout: Trace) -> str:
+    """Returns the advice to set data.microbatches_per_step, or an empty text if it is no help."""
+    if layout.is_fixed or layout.is_manual:
+        return ""
+    if not any(cause.kind in _CURED_BY_FIXED_MICROBATCHES for cause in causes):
+        return ""
+    return (
+        f"Set data.microbatches_per_step={layout.microbatches}, as this layout has, or to the most "
+        "ranks that you will use: every layout then has the same microbatches, with the same "
+        "random numbers and buffers."
+    )
 
 
 def explain(cause: Cause) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from trainer_app.verify.trace import StepTrace
+from trainer_app.verify.trace import NO_DIGEST, StepTrace
 
 # A single step may exceed the tolerance by this factor, since rounding can put one activation on
 # the other side of a ReLU.
@@ -42,7 +42,16 @@ class StepPair:
     @property
     def has_same_samples(self) -> bool:
         """Whether both runs took the same samples, by index and by content."""
-        return self.first.samples == self.later.samples
+        return self.has_same_indices and not self.changed_samples
+
+    @property
+    def changed_samples(self) -> list[str]:
+        """The indices of the samples whose content differs, given that the indices agree."""
+        changed = []
+        for (index, first), (_, later) in zip(self.first.samples, self.later.samples, strict=True):
+            if first != later and NO_DIGEST not in (first, later):
+                changed.append(index)
+        return changed
 
     @property
     def has_same_indices(self) -> bool:
@@ -130,11 +139,11 @@ def _describe_samples(pair: StepPair) -> str:
     if not pair.has_same_indices:
         in_one_run = set(_indices(pair.first)) ^ set(_indices(pair.later))
         if in_one_run:
-            return f"the samples are others: only one run takes sample {min(in_one_run)}"
+            return f"the samples are others: only one run takes sample {min(in_one_run):.60}"
         return "the samples are others"
-    samples = list(zip(pair.first.samples, pair.later.samples, strict=True))
-    changed = [first[0] for first, later in samples if first != later]
-    return f"{len(changed)} of {len(samples)} samples have other content, as {changed[0]}"
+    changed = pair.changed_samples
+    total = len(pair.first.samples)
+    return f"{len(changed)} of {total} samples have other content, as {changed[0]:.60}"
 
 
 def _describe_batches(pair: StepPair) -> list[str]:

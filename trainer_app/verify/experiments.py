@@ -5,6 +5,7 @@ the experiments last.
 """
 
 import itertools
+import operator
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,9 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer_app.data.steps import Position, StepSource
+from trainer_app.data.sample_steps import SampleStepSource
+from trainer_app.data.steps import Position
 from trainer_app.training import layers
 from trainer_app.training.assembly import Training
+from trainer_app.training.project import has_global_loss
 from trainer_app.verify import reductions
 from trainer_app.verify.digests import digest
 from trainer_app.verify.step_runner import StepRunner
@@ -29,18 +32,50 @@ _DIFFERENT_SEEDS = (0, 1, 2)
 
 def find_causes(training: Training) -> list[Cause]:
     """Returns the traits of the module that can make its training depend on the layout."""
-    module = training.session.project.module
-    if not module.automatic_optimization:  # its step cannot be called without training
-        return _causes_from_layers(module)
     training.session.metrics.mute()
-    runner = StepRunner(training)
     causes = []
     # An experiment that the module does not survive shows nothing. The causes that were found
     # before it stand, and so does the comparison of the runs.
     with torch.compiler.set_stance("force_eager"), suppress(Exception):
-        for cause in _Experiments(runner, module, training.loaders.steps()).run():
+        for cause in _causes(training):
             causes.append(cause)
     return causes
+
+
+def _causes(training: Training) -> Iterator[Cause]:
+    """Runs the experiments that the module and its data allow."""
+    module = training.session.project.module
+    steps = training.loaders.steps()
+    # Other steps cannot be called without training, or have no loss of their own.
+    can_call_step = module.automatic_optimization and not has_global_loss(module)
+
+    if not isinstance(steps, SampleStepSource) or steps.batch.fixed:
+        # Every layout has the same microbatches, so only what one leaves to the next can matter.
+        if can_call_step:
+            runner = StepRunner(training, collate=operator.itemgetter(0))
+            last_batch = training.executor.feeder.on_host(0).batch
+            yield from _Experiments(runner, module, [last_batch], 1).on_state()
+        return
+
+    samples = _first_samples(steps)
+    if can_call_step and samples:
+        runner = StepRunner(training, steps.source.collate)
+        yield from _Experiments(runner, module, samples, steps.batch.micro).on_everything()
+        return
+    causes = _causes_from_layers(module)
+    if not causes and not module.automatic_optimization:
+        causes = [Cause("manual")]
+    yield from causes
+
+
+def _first_samples(steps: SampleStepSource) -> list[Any]:
+    """Returns the first samples, or none if `__getitems__` gives no single ones."""
+    samples = list(itertools.islice(steps.upcoming(Position()), _SAMPLE_COUNT))
+    if steps.source.is_stream or not steps.source.fetches_in_bulk:
+        return samples
+    if all(isinstance(each, list) and len(each) == 1 for each in samples):
+        return [sample for [sample] in samples]
+    return []
 
 
 def _causes_from_layers(module: nn.Module) -> list[Cause]:
@@ -50,20 +85,31 @@ def _causes_from_layers(module: nn.Module) -> list[Cause]:
         causes.append(Cause("batch_norm", batch_norms[0]))
     if dropouts := layers.dropouts(module):
         causes.append(Cause("dropout", dropouts[0]))
-    return causes or [Cause("manual")]
+    return causes
 
 
 class _Experiments:
-    """The experiments on one module, with the first samples of its training data."""
+    """The experiments on one module, with some samples of its training data."""
 
-    def __init__(self, runner: StepRunner, module: nn.Module, steps: StepSource) -> None:
+    def __init__(
+        self, runner: StepRunner, module: nn.Module, samples: list[Any], microbatch_size: int
+    ) -> None:
         self._runner = runner
         self._module = module
-        self._microbatch_size = steps.batch.micro
-        self._samples = list(itertools.islice(steps.upcoming(Position()), _SAMPLE_COUNT))
-        self._microbatch = self._samples[: min(_LARGEST_MICROBATCH, self._microbatch_size)]
+        self._microbatch_size = microbatch_size
+        self._samples = samples
+        self._microbatch = samples[: min(_LARGEST_MICROBATCH, microbatch_size)]
 
-    def run(self) -> Iterator[Cause]:
+    def on_state(self) -> Iterator[Cause]:
+        """Yields the cause, if the same microbatch does not always give the same loss."""
+        self._runner.use_autocast_if_needed(self._microbatch)
+        changed_state = self._runner.pin_state(self._microbatch)
+        if self._loss_varies(_SAME_SEEDS):
+            yield Cause("unseeded_step", ", ".join(generator_names(changed_state)))
+        elif self._runner.has_pinned_state and self._loss_varies(_SAME_SEEDS, restore_state=False):
+            yield Cause("moving_state", ", ".join(changed_state))
+
+    def on_everything(self) -> Iterator[Cause]:
         """Yields each cause as it is found. It ends at one that cannot be switched off."""
         self._runner.use_autocast_if_needed(self._microbatch)
         changed_state = self._runner.pin_state(self._microbatch)

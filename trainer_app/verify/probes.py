@@ -71,6 +71,8 @@ def watch_method(owner: object, name: str, watch: Callable[..., None]) -> None:
         watch(*args, **kwargs)
         return method(*args, **kwargs)
 
+    # Lightning looks for the signature under one wrapper only, which may be the user's decorator.
+    watched.__wrapped__ = getattr(method, "__wrapped__", method)
     setattr(owner, name, watched)
 
 

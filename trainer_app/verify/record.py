@@ -9,11 +9,13 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import fit, summary
 from trainer_app.training.assembly import Training
+from trainer_app.training.project import has_global_loss
 from trainer_app.training.session import open_session
 from trainer_app.training.step.closure_loss import WeightedLoss
 from trainer_app.verify import attributes, experiments, probes
@@ -108,7 +110,7 @@ class Recorder(pl.Callback):
     ) -> None:
         """Adds the step to the trace, and goes on from the first run's weights."""
         self._rank.mark(Phase.GATHERING, slow=True)
-        samples, losses = self._gather_samples_and_losses()
+        samples, losses = self._gather_samples_and_losses(outputs)
         if self._group.rank == 0:
             self._record_step(samples, losses)
         if not self._is_first_run and self._group.world_size > 1:
@@ -138,14 +140,23 @@ class Recorder(pl.Callback):
             micro=steps.batch.micro,
             precision=str(self._training.trainer.precision),
             on_gpu=self._group.device.is_accelerator,
-            data=steps.source.key,
+            data=steps.key,
             own_order=steps.order_depends_on_layout,
+            microbatches=steps.batch.microbatches,
+            is_fixed=steps.batch.fixed is not None,
+            runs_own_iter=isinstance(steps, SampleStepSource) and steps.source.runs_own_iter,
+            is_manual=not self._project.module.automatic_optimization,
+            has_global_loss=has_global_loss(self._project.module),
         )
 
-    def _gather_samples_and_losses(self) -> tuple[list[list[str]], list[tuple[float, float]]]:
+    def _gather_samples_and_losses(
+        self, outputs: Any
+    ) -> tuple[list[list[str]], list[tuple[float, float]]]:
         """Returns, on rank 0, all ranks' samples of the step, and their losses with weights."""
         weighted_losses = self._current.manual_losses
-        if self._project.module.automatic_optimization:
+        if has_global_loss(self._project.module):
+            weighted_losses = [(outputs["loss"], 1.0)]  # the same on every rank
+        elif self._project.module.automatic_optimization:
             weighted_losses = self._training.executor.weighted_losses
         local_losses = [(float(loss), weight) for loss, weight in weighted_losses]
         gathered = self._group.gather((self._sample_recorder.samples, local_losses))
@@ -173,3 +184,4 @@ class Recorder(pl.Callback):
         else:
             self._first_run.compare_and_align(step, gradients, self._current.weights_before)
         self._trace.steps.append(step)
+        self._trace.size_changes |= self._training.loaders.steps().batch.size != self._trace.size

@@ -40,7 +40,9 @@ def load_entry() -> EntryFunction:
 class LayoutRun:
     """What the later runs must know of the first one."""
 
-    global_batch_size: int
+    global_batch_size: int | None  # None where the config and the loader must go on deciding it
+    microbatches: int  # in a step, over all ranks
+    obstacle: str  # why one process cannot take the same steps, if it cannot
     steps: int  # fewer than `STEPS` if the whole run is shorter
     max_microbatch: int | None  # set if the microbatch had to shrink to fit in memory
 
@@ -79,22 +81,31 @@ class Runs:
 
         def summarize() -> LayoutRun:
             trace = self.read("layout")
-            return LayoutRun(trace.size, len(trace.steps), max_microbatch)
+            size = trace.size
+            if trace.keeps_microbatches:
+                size = None
+            obstacle = _obstacle_to_one_process(trace, self.config)
+            return LayoutRun(size, trace.microbatches, obstacle, len(trace.steps), max_microbatch)
 
         return self._agent.rounds.share("the first run", summarize, as_type=LayoutRun)
 
-    def reference(self, layout: LayoutRun) -> bool:
-        """Runs on one process. Returns False if one device cannot hold a step, however cut."""
-        config = with_changes(
-            self.config,
-            data={"global_batch_size": layout.global_batch_size, "per_device_batch_size": "auto"},
-            trainer={"accumulate_grad_batches": "auto"},
-        )
+    def reference(self, layout: LayoutRun) -> str:
+        """Runs on one process. Returns why that cannot be done, or an empty text."""
+        if layout.obstacle:
+            return layout.obstacle
+        data: dict[str, Any] = {}
+        accumulation: int | str = "auto"
+        if layout.global_batch_size:
+            data = {"global_batch_size": layout.global_batch_size, "per_device_batch_size": "auto"}
+        else:  # it takes the layout's microbatches, one after another
+            accumulation = layout.microbatches
+        trainer = {"accumulate_grad_batches": accumulation}
+        config = with_changes(self.config, data=data, trainer=trainer)
         outcome, _ = self._run_until_it_fits("reference", layout.steps, config)
         if _ran_out_of_memory(outcome):
-            return False
+            return "one device cannot hold a step of this model"
         require_finished("reference", outcome)
-        return True
+        return ""
 
     def stop_and_resume(self, layout: LayoutRun) -> bool:
         """Runs on the layout again, with a stop halfway and a resume.
@@ -133,7 +144,9 @@ class Runs:
             if not (_ran_out_of_memory(outcome) and microbatch_is_auto(config)):
                 return outcome, task.max_microbatch
             fit = self._share_fit(facts)
-            if fit is None or fit.microbatch_size == 1 or not fit.can_accumulate:
+            if fit is None or not fit.can_accumulate:
+                return outcome, task.max_microbatch
+            if fit.microbatch_size is None or fit.microbatch_size == 1:
                 return outcome, task.max_microbatch
             task = replace(task, max_microbatch=ceil_div(fit.microbatch_size, 2))
 
@@ -178,6 +191,20 @@ class Runs:
 
     def _trace_path(self, role: str) -> Path:
         return self._scratch / f"{role}.json"
+
+
+def _obstacle_to_one_process(layout: Trace, config: Config) -> str:
+    """Returns why one process cannot run the microbatches that a step must keep, if it cannot."""
+    if layout.microbatches == 1 or not layout.keeps_microbatches:
+        return ""
+    if layout.is_manual:
+        return (
+            "with manual optimization, one process cannot run "
+            f"the {layout.microbatches} microbatches of a step"
+        )
+    if layout.is_fixed and config.trainer.sync_batchnorm:
+        return f"with trainer.sync_batchnorm, this run needs exactly {layout.microbatches} ranks"
+    return ""
 
 
 def with_changes(config: Config, **sections: dict[str, Any]) -> Config:

@@ -15,7 +15,7 @@ from trainer_app.verify import advice, verdict
 from trainer_app.verify.runs import Runs
 from trainer_app.verify.stock.comparison import StockComparison
 from trainer_app.verify.stock.report import StockReport
-from trainer_app.verify.trace import Trace
+from trainer_app.verify.trace import NO_DIGEST, Cause, Trace
 from trainer_app.verify.verdict import Difference
 
 
@@ -32,12 +32,12 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
         if agent.first:
             trace = runs.read("layout")
             agent.console.line(table([("layout", trace.layout), ("batch", trace.split)]))
-        has_reference = runs.reference(layout)
+        reference_obstacle = runs.reference(layout)
         has_resume = runs.stop_and_resume(layout)
 
         @cache
         def judge() -> _Judge:
-            return _Judge(runs, has_reference, has_resume)
+            return _Judge(runs, reference_obstacle, has_resume)
 
         stock = None
         if agent.rounds.share("whether a start repeats", lambda: judge().is_repeatable):
@@ -50,9 +50,9 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
 class _Judge:
     """Compares the traces of the runs, and collects the rows and the faults to show."""
 
-    def __init__(self, runs: Runs, has_reference: bool, has_resume: bool) -> None:
+    def __init__(self, runs: Runs, reference_obstacle: str, has_resume: bool) -> None:
         self._runs = runs
-        self._has_reference = has_reference
+        self._reference_obstacle = reference_obstacle
         self._has_resume = has_resume
         self._trainer = runs.config.trainer
         self._layout = runs.read("layout")
@@ -101,9 +101,8 @@ class _Judge:
 
     def _compare_layouts(self) -> bool:
         """Compares the layout with one process, and returns whether those are two layouts."""
-        if not self._has_reference:
-            text = "not compared: one device cannot hold a step of this model"
-            self._rows.append(("against", text))
+        if self._reference_obstacle:
+            self._rows.append(("against", f"not compared: {self._reference_obstacle}"))
             return False
         layout = self._layout
         reference = self._runs.read("reference")
@@ -123,9 +122,7 @@ class _Judge:
     def _add_agreement(self, reference: Trace) -> None:
         """Adds the rows that say how closely the layout and one process agree."""
         steps = self._layout.steps
-        samples = sum(len(step.samples) for step in steps)
-        text = f"the same {samples:,} in {count(len(steps), 'step')}, by index and content"
-        self._rows.append(("samples", text))
+        self._rows.append(("samples", _describe_samples(self._layout)))
 
         largest_gaps = verdict.largest_gaps(self._layout, reference)
         gaps = " · ".join(f"{name} {gap:.1e}" for name, gap in largest_gaps.items())
@@ -139,10 +136,17 @@ class _Judge:
 
     def _add_limits(self, reference: Trace, syncs_batch_norm: bool) -> None:
         """Adds a row for each trait of the module that could make yet another layout differ."""
+        causes = []
         for cause in reference.causes:
             if cause.kind == "manual" or (cause.kind == "batch_norm" and syncs_batch_norm):
                 continue
+            causes.append(cause)
+        if self._layout.keeps_batches and not self._layout.is_fixed:
+            causes.append(Cause("whole_batches"))
+        for cause in causes:
             self._rows.append(("limit", f"another layout may differ: {advice.explain(cause)}"))
+        if recommendation := advice.on_fixed_microbatches(causes, self._layout):
+            self._rows.append(("advice", recommendation))
 
     def _compare_resume(self) -> None:
         if not self._has_resume:
@@ -171,16 +175,31 @@ class _Judge:
                 if cause.kind not in explained:
                     explained.add(cause.kind)
                     lines.append(f"Likely cause: {advice.explain(cause)}")
+            if recommendation := advice.on_fixed_microbatches(difference.causes, self._layout):
+                lines.append(recommendation)
         return "\n".join(lines)
+
+
+def _describe_samples(layout: Trace) -> str:
+    digests = [digest for step in layout.steps for _, digest in step.samples]
+    amount = f"{len(digests):,}"
+    if layout.keeps_batches:
+        amount = count(len(digests), "batch")
+    compared_by = "index" if NO_DIGEST in digests else "index and content"
+    return f"the same {amount} in {count(len(layout.steps), 'step')}, by {compared_by}"
 
 
 def _describe_reference(reference: Trace, is_another_layout: bool) -> str:
     if not is_another_layout:
+        keys = "trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches"
+        if reference.keeps_microbatches:
+            keys = "trainer.devices or trainer.num_nodes"
         return (
             "itself: this is one process, so no other layout is compared.\n"
-            "Give trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches "
-            "to compare one."
+            f"Give {keys} to compare one."
         )
+    if reference.keeps_microbatches:
+        return f"one process · the same {count(reference.microbatches, 'microbatch')} per step"
     text = f"one process · {reference.split}"
     if reference.accumulation > 1:
         text += ", since the whole step does not fit in memory"

@@ -1,17 +1,19 @@
 """Calls a module's `training_step` on chosen samples, outside the training loop."""
 
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from trainer_app.compat.lightning_loop import batch_to_device
 from trainer_app.data import seeds
+from trainer_app.data.generators import HeldGenerators
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.training.assembly import Training
 from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.step.buffers import BufferCopy
 from trainer_app.verify import attributes
 from trainer_app.verify.reductions import MicrobatchLoss
 from trainer_app.verify.trace import GENERATOR_SUFFIX
@@ -25,10 +27,11 @@ _HALF_PRECISION_NOISE = 2e-2
 class StepRunner:
     """Computes the loss of any samples as one microbatch, with a given seed and no update."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, collate: Callable[[list[Any]], Any]) -> None:
         self._trainer = training.trainer
         self._forward_pass = training.executor.forward_pass
-        self._source = training.loaders.steps().source
+        self._collate = collate
+        self._has_fixed_microbatches = training.loaders.steps().batch.fixed is not None
         self._module = training.session.project.module
         self._rank = training.session.rank
         self._seeder = training.session.seeder
@@ -73,7 +76,7 @@ class StepRunner:
                 setattr(attribute.owner, attribute.name, _deep_copy(value))
         batch = batch_to_device(self._trainer, self.collate(samples, seed=0))
         self._seeder.seed_with(seed)
-        with self._precision_context():
+        with self._precision_context(), self._as_fixed_microbatch(seed):
             output: Any = self._module.training_step(*self._forward_pass.arguments(batch, 0))
         if not isinstance(output, Mapping):
             output = {"loss": output}
@@ -88,7 +91,20 @@ class StepRunner:
     def collate(self, samples: list[Any], seed: int) -> Any:
         """Returns a batch of copies of the samples, since a collate function may alter them."""
         seeds.seed_host(seed)
-        return self._source.collate([_deep_copy(sample) for sample in samples])
+        return self._collate([_deep_copy(sample) for sample in samples])
+
+    @contextmanager
+    def _as_fixed_microbatch(self, seed: int) -> Iterator[None]:
+        """Seeds the module's own generators and undoes its buffers, where training does so."""
+        if not self._has_fixed_microbatches:
+            yield
+            return
+        buffers = BufferCopy(self._module)
+        generators = HeldGenerators.of(self._module)
+        with generators.preserved():
+            generators.seed(seed)
+            yield
+        buffers.restore()
 
     def _precision_context(self) -> AbstractContextManager[Any]:
         if self._uses_autocast:

@@ -11,6 +11,7 @@ from pathlib import Path
 from trainer_app.protocol.messages import TrainTask
 
 GENERATOR_SUFFIX = " (a random generator)"  # ends the name of an attribute that is one
+NO_DIGEST = ""  # of a sample whose content cannot be told apart from its batch's
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,33 @@ class Trace:
 
     layout: str  # the nodes and devices, in words
     split: str  # how a step is cut into microbatches, in words
-    size: int  # the global batch size
+    size: int | None  # the global batch size; None where the loader's batches stay whole
     world: int  # the number of ranks
     accumulation: int  # the microbatches of each rank in a step
-    micro: int  # the size of a microbatch
+    micro: int | None  # the size of a microbatch
     precision: str
     on_gpu: bool
     data: str  # the training set's config key
     own_order: bool  # the training set is an iterable that shards itself
+    microbatches: int  # in a step, over all ranks
+    is_fixed: bool  # data.microbatches_per_step has set them
+    is_manual: bool  # the module uses manual optimization
+    has_global_loss: bool  # the module has encode_step and loss_step
+    runs_own_iter: bool  # microbatches go through the `__iter__` of a DataLoader subclass
+    size_changes: bool = False  # a later loader has brought another global batch size
     initial: dict[str, float] = field(default_factory=dict)  # the gaps of the initial weights
     steps: list[StepTrace] = field(default_factory=list)
-    stock_obstacle: str = ""  # why stock Lightning cannot train this module, if it cannot
     causes: list[Cause] = field(default_factory=list)  # what the experiments on the module found
+
+    @property
+    def keeps_batches(self) -> bool:
+        """Whether a step is made of the loader's own batches."""
+        return self.size is None
+
+    @property
+    def keeps_microbatches(self) -> bool:
+        """Whether one process must take the layout's microbatches, and not the step at once."""
+        return self.is_fixed or self.keeps_batches or self.size_changes
 
     def write(self, path: Path) -> None:
         """Writes the trace as JSON."""

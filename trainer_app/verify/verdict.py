@@ -93,9 +93,13 @@ def of_layouts(
         return _difference_within_rounding(layout, reference, limit, module_causes)
 
     if differing.pair.has_same_samples:
+        if layout.runs_own_iter and not module_causes:  # the experiments do not go through it
+            module_causes = [Cause("own_iter", layout.data)]
         causes = _causes_in_training(differing, module_causes)
     elif layout.own_order or reference.own_order:
         causes = [Cause("own_order", layout.data)]
+    elif layout.runs_own_iter and differing.pair.has_same_indices:
+        causes = [Cause("own_iter", layout.data)]
     elif differing.pair.has_same_indices:
         causes = [Cause("unseeded_data", layout.data)]
     else:

@@ -10,6 +10,7 @@ from trainer_app.config.schema import Config
 from trainer_app.launch.agent import Agent
 from trainer_app.launch.ranks.entry import EntryFunction
 from trainer_app.launch.ranks.preload import preloading
+from trainer_app.plan.whole_batches import stated_size_key
 from trainer_app.protocol.console import QuietConsole
 from trainer_app.protocol.messages import TrainTask
 from trainer_app.verify import verdict
@@ -37,9 +38,11 @@ class _Plan:
 
     accumulation: int
     batch_size: int | None  # None where the user's loader decides it
+    keeps_batches: bool
+    is_fixed: bool
     tolerance: float
     is_exact: bool  # the same arithmetic gives the same bits
-    obstacle: str  # why stock Lightning cannot train the module, if it cannot
+    has_global_loss: bool
 
 
 class StockComparison:
@@ -55,8 +58,8 @@ class StockComparison:
 
     def run(self) -> StockReport:
         """Compares the two. If they differ with accumulation, it compares them without it too."""
-        if self._plan.obstacle:
-            return report.not_compared(self._plan.obstacle)
+        if self._plan.has_global_loss:
+            return report.not_compared("stock Lightning cannot train by encode_step and loss_step")
         attempt = self._attempt(self._plan.accumulation)
         differs = self._agent.rounds.share("the stock result", lambda: bool(attempt.difference))
         single = None
@@ -73,16 +76,18 @@ class StockComparison:
     def _make_plan(self) -> _Plan:
         layout = self._runs.read("layout")
         config = self._runs.config
-        batch_size: int | None = layout.micro
-        sizes = config.data.global_batch_size, config.data.per_device_batch_size
-        if sizes == ("auto", "auto") and not config.data.datasets:
+        batch_size = layout.micro
+        is_loaders_own = not config.data.datasets and config.data.rebatch is not True
+        if is_loaders_own and not stated_size_key(config):
             batch_size = None
         return _Plan(
             accumulation=layout.accumulation,
             batch_size=batch_size,
+            keeps_batches=layout.keeps_batches,
+            is_fixed=layout.is_fixed,
             tolerance=verdict.tolerance(replace(layout, world=1), config.trainer),
             is_exact=verdict.is_exact(layout, config.trainer),
-            obstacle=layout.stock_obstacle,
+            has_global_loss=layout.has_global_loss,
         )
 
     def _attempt(self, accumulation: int) -> Attempt:
@@ -110,8 +115,16 @@ class StockComparison:
         folder = self._folder / side
         if self._agent.first:
             folder.mkdir(parents=True)
-        train = replace(self._start, folder=str(folder))
-        task = SideTask(train, str(self._folder), side, STEPS, accumulation, self._plan.batch_size)
+        task = SideTask(
+            train=replace(self._start, folder=str(folder)),
+            folder=str(self._folder),
+            side=side,
+            steps=STEPS,
+            accumulation=accumulation,
+            batch_size=self._plan.batch_size,
+            keeps_batches=self._plan.keeps_batches,
+            is_fixed=self._plan.is_fixed,
+        )
         outcome = self._agent.ranks.run(_load_entry(side), task, config, QuietConsole(), alone=True)
         if outcome.status in ("failed", "refused") and outcome.cause != "lost":
             first_line = (outcome.error or "").partition("\n")[0]
@@ -126,12 +139,17 @@ class StockComparison:
         if self._plan.batch_size:
             data["global_batch_size"] = self._plan.batch_size * accumulation
             data["per_device_batch_size"] = "auto"
+        if self._plan.is_fixed:
+            data["microbatches_per_step"] = accumulation
         data["num_workers"] = {  # several would decide the order of an iterable's samples
             split: number if number == "auto" else min(number, 1)
             for split, number in config.data.num_workers.items()
         }
-        # A compiled step draws other random numbers, and rounds differently.
-        trainer = {"accumulate_grad_batches": accumulation, "compile": False}
+        trainer = {
+            "accumulate_grad_batches": accumulation,
+            "compile": False,  # a compiled step draws other random numbers, and rounds differently
+            "sync_batchnorm": False,
+        }
         raw = with_changes(config, data=data, trainer=trainer).raw
 
         # Each side would round a share of an epoch in its own unit.

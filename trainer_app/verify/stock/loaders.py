@@ -5,33 +5,49 @@ A loader stays the user's own object, with its class, its sampler and its collat
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torch.utils import data
 
 from trainer_app.config.schema import Config
+from trainer_app.plan.batch import unless_auto
 from trainer_app.training.project import Project
+from trainer_app.verify.stock.trace import SideTask
 
 
-def attach(project: Project, config: Config, batch_size: int | None) -> None:
-    """Has the training loader give batches of `batch_size`, if that is set."""
+def attach(project: Project, config: Config, task: SideTask) -> None:
+    """Has the loaders give batches of the size that our side has."""
     owner = project.data_owner
-    _adjust(owner, "train_dataloader", batch_size, config.data.drop_last)
-    if not project.has_own_loaders and project.has_data("val"):  # these have no size of their own
-        size = config.data.eval_batch_size
-        _adjust(owner, "val_dataloader", batch_size if size == "auto" else size, drop_last=False)
+    if not task.keeps_batches:
+        _adjust(owner, "train_dataloader", task.batch_size, config.data.drop_last)
+
+    eval_size = unless_auto(config.data.eval_batch_size)
+    if not project.has_own_loaders:  # these have no size of their own
+        eval_size = eval_size or task.batch_size
+    if project.has_data("val"):
+        _adjust(owner, "val_dataloader", eval_size, drop_last=False)
 
 
 class EpochSetter(pl.Callback):
-    """Calls `set_epoch` on data sets and batch samplers, as we do. Lightning calls a sampler's."""
+    """Calls `set_epoch` wherever we do. Lightning itself calls only a sampler's."""
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for loader in _dataloaders(trainer.train_dataloader):
-            for holder in loader.dataset, loader.batch_sampler:
-                if callable(set_epoch := getattr(holder, "set_epoch", None)):
-                    set_epoch(trainer.current_epoch)
+        for set_epoch in epoch_setters(trainer):
+            set_epoch(trainer.current_epoch)
+
+
+def epoch_setters(trainer: pl.Trainer) -> list[Callable[[int], None]]:
+    """Returns the `set_epoch` of the training loaders, their data sets and their batch samplers."""
+    methods = []
+    for loader in _members(trainer.train_dataloader):
+        dataset = getattr(loader, "dataset", None)
+        for holder in loader, dataset, getattr(loader, "batch_sampler", None):
+            if callable(method := getattr(holder, "set_epoch", None)):
+                methods.append(method)
+    return methods
 
 
 def _adjust(owner: object, method_name: str, batch_size: int | None, drop_last: bool) -> None:
@@ -42,24 +58,20 @@ def _adjust(owner: object, method_name: str, batch_size: int | None, drop_last: 
         loaders = method(*args, **kwargs)
         if args or kwargs:  # the user's own call, for another purpose
             return loaders
-        for loader in _dataloaders(loaders):
-            _limit_workers(loader)
-            _set_batches(loader, batch_size, drop_last)
+        for loader in _members(loaders):
+            if isinstance(loader, data.DataLoader):
+                _limit_workers(loader)
+                _set_batches(loader, batch_size, drop_last)
         return loaders
 
     setattr(owner, method_name, adjusted)
 
 
-def _dataloaders(loaders: Any) -> Iterator[data.DataLoader[Any]]:
-    """Yields each DataLoader in what a `*_dataloader` method has returned."""
-    loaders = getattr(loaders, "flattened", loaders)  # of a CombinedLoader
-    if isinstance(loaders, dict):
-        loaders = list(loaders.values())
-    if isinstance(loaders, data.DataLoader):
-        yield loaders
-    elif isinstance(loaders, list | tuple):
-        for each in loaders:
-            yield from _dataloaders(each)
+def _members(loaders: Any) -> list[Any]:
+    """Returns the single loaders in what a `*_dataloader` method has returned."""
+    if not isinstance(loaders, CombinedLoader):
+        loaders = CombinedLoader(loaders)
+    return list(loaders.flattened)
 
 
 def _limit_workers(loader: data.DataLoader[Any]) -> None:

@@ -13,11 +13,11 @@ from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.training.project import Project
-from trainer_app.training.seeding import Seeder
 from trainer_app.verify import probes
 from trainer_app.verify.digests import digests_by_part
 from trainer_app.verify.first_run import FirstRunTensors
 from trainer_app.verify.gaps import Tensors
+from trainer_app.verify.stock.same_seeds import SameSeeds
 from trainer_app.verify.stock.trace import OURS, SideTask, SideTrace
 from trainer_app.verify.trace import StepTrace
 
@@ -39,16 +39,17 @@ class SideObserver(pl.Callback, ABC):
     A subclass says when a step ends, and what its loss was.
     """
 
-    def __init__(self, rank: Rank, project: Project, seeder: Seeder, task: SideTask) -> None:
+    def __init__(self, rank: Rank, project: Project, seeds: SameSeeds, task: SideTask) -> None:
         self._rank = rank
         self._module = project.module
-        self._seeder = seeder
+        self._seeds = seeds
         self._task = task
         self._is_ours = task.side == OURS
         self._tensors = FirstRunTensors(Path(task.folder), project.module, with_frozen=True)
         self._trace = SideTrace()
         self._current = _CurrentStep()
         self._watch_batches(project)
+        probes.watch_method(self._module, "training_step", lambda *_: self._seed_batch("step"))
 
     @abstractmethod
     def _ends_step(self, trainer: pl.Trainer) -> bool:
@@ -66,6 +67,10 @@ class SideObserver(pl.Callback, ABC):
     def _known_differences(self, trainer: pl.Trainer, step: StepTrace) -> dict[str, int | None]:
         """Returns the documented differences that this step shows, as in `SideTrace.known`."""
 
+    @abstractmethod
+    def _adjustments(self) -> list[str]:
+        """Returns the kinds of thing that this side does otherwise than it would by itself."""
+
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         probes.drop_users_checkpoints(trainer)
 
@@ -80,7 +85,8 @@ class SideObserver(pl.Callback, ABC):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Notes the state that a step starts from."""
+        """Notes the state that a step starts from, and seeds the user's hooks."""
+        self._seed_batch("start")
         if len(self._current.batches) > 1:
             return
         self._current.learning_rates = probes.learning_rates(trainer)
@@ -100,7 +106,7 @@ class SideObserver(pl.Callback, ABC):
         """Notes the gradients, and seeds the update."""
         probes.add_gradients(self._current.gradients, trainer, optimizer)
         if pl_module.automatic_optimization:
-            self._seeder.seed("update", self._step_number)
+            self._seeds.seed("update", self._step_number)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -130,11 +136,12 @@ class SideObserver(pl.Callback, ABC):
         for kind, first_step in self._known_differences(trainer, step).items():
             if self._trace.known.get(kind) is None:
                 self._trace.known[kind] = first_step
+        self._trace.adjustments = self._adjustments()
         self._trace.steps.append(step)
         self._trace.write(Path(self._task.folder), self._task.side)
         if step.step == self._task.steps:
             raise Ended(Outcome("finished"))
-        self._seeder.seed("after", step.step)
+        self._seeds.seed("after", step.step)
         self._current = _CurrentStep()
 
     def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
@@ -156,4 +163,7 @@ class SideObserver(pl.Callback, ABC):
             return
         self._rank.mark(Phase.FORWARD, slow=True)
         self._current.batches.append(digests_by_part(batch, "batch"))
-        self._seeder.seed("batch", self._step_number, len(self._current.batches))
+        self._seed_batch("transfer")
+
+    def _seed_batch(self, purpose: str) -> None:
+        self._seeds.seed(purpose, self._step_number, len(self._current.batches))

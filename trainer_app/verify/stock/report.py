@@ -11,20 +11,23 @@ from trainer_app.verify.verdict import Difference
 
 # The documented differences from stock Lightning, by their kinds in `SideTrace.known`.
 _KNOWN = {
-    "weight": "stock Lightning ignores the returned weight, and weighs all batches of a step alike",
-    "short_step": (
-        "an epoch ends with a short step, whose batches stock Lightning weighs as in a full one, "
-        "and of which drop_last drops only the last"
-    ),
-    "left_out": (
-        "a step has batches of unequal size or without a loss, which stock Lightning weighs alike"
-    ),
+    "weight": "stock Lightning ignores the returned weight, and weighs a step's batches alike",
+    "short_step": "an epoch ends with a short step, which stock Lightning weighs as a full one",
+    "drop_last": "drop_last leaves out a short step here, and only a short batch in stock",
+    "left_out": "a step has an uneven batch or one without a loss, which stock weighs as any other",
     "batch_hooks": (
         "on_train_batch_start and on_train_batch_end run once per step here, "
-        "and once per batch in stock Lightning"
+        "and once per batch in stock"
     ),
     "closure": "the optimizer's closure covers the whole step here, and its last batch in stock",
+    "buffers": "a step keeps the buffers of its first microbatch here, and stock updates with each",
     "manual_steps": "global_step counts a step once here, and once per optimizer in stock",
+}
+# What one side was made to do as the other does, by the kinds in `SideTrace.adjustments`.
+_ADJUSTMENTS = {
+    "recut": "the config has the batch sampler's batches cut anew, and stock was given that cut",
+    "bulk": "__getitems__ draws random numbers, so the real run calls it for one sample at a time",
+    "set_epoch": "set_epoch was called on the data for stock too, which calls only a sampler's",
 }
 
 
@@ -91,7 +94,10 @@ class Attempt:
         closeness = f"within {gap:.1e}"
         if gap == 0 and not any(step.unequal for step in self.stock.steps):
             closeness = "to the last bit"
-        return f"the same batches, losses and weights in {self.describe_steps()}, {closeness}"
+        lines = [f"the same batches, losses and weights in {self.describe_steps()}, {closeness}"]
+        for kind in self.ours.adjustments + self.stock.adjustments:
+            lines.append(f"but {_ADJUSTMENTS[kind]}")
+        return "\n".join(lines)
 
 
 def not_compared(reason: str) -> StockReport:

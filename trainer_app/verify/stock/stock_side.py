@@ -27,8 +27,9 @@ from trainer_app.training.instantiate import instantiate
 from trainer_app.training.project import Project
 from trainer_app.training.seeding import Seeder
 from trainer_app.verify import probes
-from trainer_app.verify.stock import loaders, same_seeds
+from trainer_app.verify.stock import loaders
 from trainer_app.verify.stock.observer import SideObserver
+from trainer_app.verify.stock.same_seeds import SameSeeds
 from trainer_app.verify.stock.trace import SideTask
 from trainer_app.verify.trace import StepTrace
 
@@ -49,15 +50,14 @@ def main(rank: Rank, task: SideTask) -> Outcome:
 
     with one_lightning():  # only a second name, without which the config's classes are refused
         project = Project.build(config)
-        seeder = Seeder(config.seed, device)
-        same_seeds.attach(project, seeder, config.seed, task)
-        loaders.attach(project, config, task.batch_size)
+        seeds = SameSeeds(project, Seeder(config.seed, device), config.seed, task)
+        loaders.attach(project, config, task)
         prepare_weights = functools.partial(_prepare_weights, project.module, config, task)
         probes.watch_method(project.module, "configure_optimizers", prepare_weights)
 
         callbacks = [
-            _Observer(rank, project, seeder, task),
-            same_seeds.HookSeeder(seeder),
+            _Observer(rank, project, seeds, task),
+            seeds,
             loaders.EpochSetter(),
             *(each for each in project.callbacks.values() if not probes.is_users_checkpoint(each)),
         ]
@@ -160,6 +160,11 @@ class _Observer(SideObserver):
         if math.isinf(trainer.num_training_batches):
             return None
         return math.ceil(trainer.num_training_batches / self._task.accumulation)
+
+    def _adjustments(self) -> list[str]:
+        if loaders.epoch_setters(self._module.trainer):
+            return ["set_epoch"]
+        return []
 
     def _known_differences(self, trainer: pl.Trainer, step: StepTrace) -> dict[str, int | None]:
         if not self._module.automatic_optimization and trainer.global_step != step.step:

@@ -21,6 +21,8 @@ class SideTask:
     steps: int
     accumulation: int  # the batches in a step
     batch_size: int | None  # None leaves the batches as the user's loader makes them
+    keeps_batches: bool  # our side does not cut the loader's samples anew
+    is_fixed: bool  # our side has data.microbatches_per_step
 
 
 @dataclass
@@ -33,6 +35,7 @@ class SideTrace:
     # The documented differences that apply, each with the first step that it can show in. That is
     # None for one that lies beyond these steps. `report.py` lists the kinds.
     known: dict[str, int | None] = field(default_factory=dict)
+    adjustments: list[str] = field(default_factory=list)  # `report.py` lists the kinds
 
     def write(self, folder: Path, side: str) -> None:
         """Writes the trace as JSON."""
