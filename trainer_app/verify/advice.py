@@ -80,8 +80,7 @@ _EXPLANATIONS = {
         "Have it treat each sample by itself, or keep its batches with data.rebatch=false."
     ),
     "whole_batches": (
-        "a step takes one of the loader's batches for each rank and each accumulation, "
-        "so more of those make it larger."
+        "a step takes ranks × accumulation of the loader's batches, so its size follows the layout."
     ),
     "stock_data": (
         "the loader gives other batches here than it does by itself.\n"

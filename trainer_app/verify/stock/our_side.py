@@ -52,7 +52,7 @@ class _Observer(SideObserver):
     def _shares_of_loss(self, outputs: Any) -> list[float]:
         executor = self._training.executor
         total_weight = executor.loss_scaler.total_weight
-        return [float(loss) * weight / total_weight for loss, weight in executor.weighted_losses]
+        return [float(loss) * (weight / total_weight) for loss, weight in executor.weighted_losses]
 
     def _steps_per_epoch(self, trainer: pl.Trainer) -> int | None:
         return self._training.loaders.steps().steps_per_epoch
