@@ -79,6 +79,10 @@ _EXPLANATIONS = {
         "depend on the layout.\n"
         "Have it treat each sample by itself, or keep its batches with data.rebatch=false."
     ),
+    "data_by_rank": (
+        "the data{} makes other batches from the same samples on another rank.\n"
+        "Look for code in it that reads the rank, or that keeps state from one batch to the next."
+    ),
     "whole_batches": (
         "a step takes ranks × accumulation of the loader's batches, so its size follows the layout."
     ),

@@ -136,14 +136,16 @@ def _describe_gaps(subject: str, gaps: dict[str, float], tolerance: float) -> li
 
 def _describe_samples(pair: StepPair) -> str:
     """Returns a line on how the samples of the two steps differ."""
+    unit = pair.first.unit
+    units = "batches" if unit == "batch" else "samples"
     if not pair.has_same_indices:
         in_one_run = set(_indices(pair.first)) ^ set(_indices(pair.later))
         if in_one_run:
-            return f"the samples are others: only one run takes sample {min(in_one_run):.60}"
-        return "the samples are others"
+            return f"the {units} are others: only one run takes {unit} {min(in_one_run):.60}"
+        return f"the {units} are others"
     changed = pair.changed_samples
     total = len(pair.first.samples)
-    return f"{len(changed)} of {total} samples have other content, as {changed[0]:.60}"
+    return f"{len(changed)} of {total} {units} have other content, as {changed[0]:.60}"
 
 
 def _describe_batches(pair: StepPair) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from trainer_app.data.stream import pack
 
@@ -58,7 +59,9 @@ def _serialize(value: Any) -> Iterator[bytes]:
     Containers are walked, because a pickle of one also records which of its items are the same
     object.
     """
-    if isinstance(value, torch.Tensor):
+    if is_lazy(value):
+        yield b"lazy"
+    elif isinstance(value, torch.Tensor):
         yield pack(value.detach().cpu().to_dense().as_subclass(torch.Tensor))
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield f"{value.dtype}{value.shape}".encode() + value.tobytes()

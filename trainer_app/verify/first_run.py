@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from trainer_app.errors import Failed
 from trainer_app.verify import gaps
@@ -107,14 +108,15 @@ def trained_parameters(module: nn.Module) -> Tensors:
     return {
         name: parameter.detach()
         for name, parameter in module.named_parameters()
-        if parameter.requires_grad
+        if parameter.requires_grad and not is_lazy(parameter)
     }
 
 
 def _persistent_buffers(module: nn.Module) -> Tensors:
     """Returns the buffers that a checkpoint holds."""
     saved_names = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in saved_names}
+    buffers = module.named_buffers()
+    return {name: buffer for name, buffer in buffers if name in saved_names and not is_lazy(buffer)}
 
 
 def _is_identical(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:

@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 Tensors = dict[str, Tensor]
 
@@ -26,8 +27,11 @@ def flatten(tensor: Tensor) -> Tensor:
 
 
 def sketches(tensors: Tensors) -> Tensors:
-    """Returns a short vector for each tensor, which keeps norms and distances to about 1%."""
-    return {name: _sketch(tensor) for name, tensor in tensors.items()}
+    """Returns a short vector for each tensor, which keeps norms and distances to about 1%.
+
+    A lazy layer's tensor has none until its first forward pass.
+    """
+    return {name: _sketch(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
 
 
 def between(

@@ -173,6 +173,7 @@ class Recorder(pl.Callback):
         step = StepTrace(
             step=self._training.position.step,
             samples=sorted(samples),
+            unit=self._training.loaders.steps().unit,
             loss=sum(loss * weight for loss, weight in losses) / total_weight,
             loss_size=sum(abs(loss) * weight for loss, weight in losses) / total_weight,
             rates=self._current.learning_rates,

@@ -47,7 +47,7 @@ class SampleRecorder:
 
     def _record_whole_batch(self, microbatch: Microbatch) -> Microbatch:
         if not microbatch.is_padding:
-            name = ", ".join(str(index) for index in microbatch.indices)
+            name = str(list(microbatch.indices))
             self.samples.append([name, _digest_of_batch(microbatch)])
         return microbatch
 

@@ -51,6 +51,7 @@ class StepTrace:
     weights: dict[str, float] = field(default_factory=dict)  # the gaps of the weights' updates
     buffers: dict[str, float] = field(default_factory=dict)  # the gaps of the buffers
     unequal: list[str] = field(default_factory=list)  # weights and buffers that differ in any bit
+    unit: str = "sample"  # or "batch", where `samples` lists the loader's whole batches
     # The next two are filled in only for the comparison with stock Lightning.
     batches: list[dict[str, str]] = field(default_factory=list)  # the digests of each one's parts
     frozen: dict[str, float] = field(default_factory=dict)  # the gaps of the frozen parameters

@@ -100,6 +100,8 @@ def of_layouts(
         causes = [Cause("own_order", layout.data)]
     elif layout.runs_own_iter and differing.pair.has_same_indices:
         causes = [Cause("own_iter", layout.data)]
+    elif layout.keeps_microbatches and differing.pair.has_same_indices:
+        causes = [Cause("data_by_rank", layout.data)]
     elif differing.pair.has_same_indices:
         causes = [Cause("unseeded_data", layout.data)]
     else:

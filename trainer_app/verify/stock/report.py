@@ -21,7 +21,7 @@ _KNOWN = {
     ),
     "closure": "the optimizer's closure covers the whole step here, and its last batch in stock",
     "buffers": "a step keeps the buffers of its first microbatch here, and stock updates with each",
-    "manual_steps": "global_step counts a step once here, and once per optimizer in stock",
+    "manual_steps": "global_step counts a step once here, and each optimizer.step() in stock",
 }
 # What one side was made to do as the other does, by the kinds in `SideTrace.adjustments`.
 _ADJUSTMENTS = {
