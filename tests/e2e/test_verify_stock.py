@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.e2e.test_verify import TOKENS, task
+from tests.e2e.test_verify import TOKENS, slow, task
 from tests.oracle import layout
 from tests.project.toy import network, recorded
 
@@ -44,10 +44,10 @@ def test_the_keys_of_the_config_reach_the_stock_side(app):
     [
         (own("OtherBatch"), "2: batch[1] of the step's batch 1 has other content"),
         (own("OtherLoss"), "3: the loss is"),
-        (own("OtherStart"), "1: the initial idle differs"),
+        slow(own("OtherStart"), "1: the initial idle differs"),
         (own("Loaded", "+callbacks.own._target_=verify_stock.StockOnlyDecay"), "1: the update of"),
-        (own("OtherTeacher"), "2: the frozen teacher differs"),
-        (own("OtherLength"), "9: an epoch has 8 steps against 9"),
+        slow(own("OtherTeacher"), "2: the frozen teacher differs"),
+        slow(own("OtherLength"), "9: an epoch has 8 steps against 9"),
     ],
     ids=["batch", "loss", "start", "callback", "frozen", "length"],
 )
@@ -66,8 +66,8 @@ def test_a_difference_that_only_accumulation_brings_is_a_fault_if_nothing_explai
     [
         (task("Sound", TOKENS, "+model.tokens=true", *layout("1a2"), size=48), 1, "stock Lightning ignores the"),
         (task("Sound", *layout("1a2"), size=16), 2, "an epoch ends with a short step"),
-        (task("Ramping", *layout("1a2"), size=48), 1, "on_train_batch_start and on_train_batch_end run once"),
-        (own("TwoOptimizers"), 2, "global_step counts a step once"),
+        slow(task("Ramping", *layout("1a2"), size=48), 1, "on_train_batch_start and on_train_batch_end run once"),
+        slow(own("TwoOptimizers"), 2, "global_step counts a step once"),
     ],
     ids=["weight", "short", "hooks", "manual"],
 )
@@ -79,6 +79,7 @@ def test_a_documented_difference_is_named_and_is_no_fault(app, command, step, re
     assert text.endswith("; stock Lightning differs in a documented way")
 
 
+@pytest.mark.slow
 def test_a_short_step_beyond_the_compared_ones_is_announced(app):
     text = said(app, *task(size=50), *layout("1a2"))
     assert "later steps may differ, as documented: an epoch ends with a short step" in text

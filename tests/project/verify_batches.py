@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from habits import Plain, Rows, X, Y
-from loaders import UNEVEN, Augmented, RowStream, TokenBudget, trains_on
+from loaders import UNEVEN, Augmented, TokenBudget, trains_on
 from torch.utils.data import DataLoader, get_worker_info
 
 
@@ -48,7 +48,6 @@ class RankCollate:
 
 RandomSubclass = trains_on(lambda: Jittering(Augmented(), batch_size=4, shuffle=True))
 NumberedBatches = trains_on(lambda: Numbering(Rows(), batch_size=4))
-NumberedStream = trains_on(lambda: Numbering(RowStream(), batch_size=4))
 SetsEpoch = trains_on(lambda: DataLoader(Epochal(16), batch_size=8))
 NeedsWorkers = trains_on(lambda: DataLoader(ShiftedInWorkers(), batch_size=8, num_workers=1))
 CollatesByRank = trains_on(lambda: DataLoader(Rows(), batch_sampler=UNEVEN, collate_fn=RankCollate()))
