@@ -38,7 +38,7 @@ def test_without_them_it_is_told_the_number(app, model):
         ("CountsItsCalls", K4, "the loss depends on state that changes with every microbatch (calls)"),
         slow("NumberedBatches", K4, "the loader's own __iter__"),
         slow("NumberedBatches", ["trainer.accumulate_grad_batches=2"], "the loader's own __iter__"),
-        ("CollatesByRank", [], "the data (Module.train_dataloader()) makes other batches"),
+        slow("CollatesByRank", [], "the data (Module.train_dataloader()) makes other batches"),
     ],
 )
 def test_the_same_microbatches_can_still_fail(app, model, more, cause):
@@ -58,7 +58,7 @@ def test_whole_batches_are_compared_at_the_layouts_number(app):
     ("model", "more", "words"),
     [
         ("verify_batches.RandomSubclass", K4, "by index and content"),
-        ("loaders.BulkWithNoise", [], "but __getitems__ draws random numbers"),
+        slow("loaders.BulkWithNoise", [], "but __getitems__ draws random numbers"),
         slow("stochastic.Restless", K4 + G16, "by index and content"),
         slow("stochastic.Streamed", K4 + G16, "by index and content"),
         slow("loaders.LoaderSubclass", [], "steps, by index gaps"),
@@ -77,6 +77,7 @@ def test_each_kind_of_loader_passes_and_agrees_with_stock(app, model, more, word
     assert "result the same run" in text
     assert ALIKE in text
     assert words in text
+    assert text.endswith("agrees only as its line says") == words.startswith("but ")
 
 
 @pytest.mark.slow

@@ -33,6 +33,12 @@ def test_dropout_is_as_in_stock_even_where_the_layouts_differ(app):
     assert FAULT not in text
 
 
+def test_a_data_module_that_shuffles_by_the_process_group_agrees(app):
+    model = ["model=custom", "model._target_=other_name.Net"]
+    data = ["data=custom", "+data.module._target_=verify_stock.PicksItsSampler"]
+    assert f"{ALIKE} 1 batch, to the last bit" in said(app, "command=verify", *model, *data)
+
+
 def test_the_keys_of_the_config_reach_the_stock_side(app):
     torch.save(network().state_dict(), app.cwd / "start.pt")
     keys = ["init_from=start.pt", "freeze=[net.4]", "trainer.gradient_clip_val=0.01", "data.drop_last=true"]

@@ -8,7 +8,14 @@ import pytorch_lightning as pl
 import torch
 import toy
 from torch import nn
-from torch.utils.data import DataLoader, Subset, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+    random_split,
+)
 
 
 def is_ours():
@@ -69,6 +76,21 @@ class RandomEverywhere(flawed.Sound):
 
     def on_train_epoch_end(self):
         self.net[1].weight.data *= 1 + draw() / 10
+
+
+class PicksItsSampler(pl.LightningDataModule):
+    def prepare_data(self):
+        draw()
+
+    def setup(self, stage):
+        self.points, _ = random_split(toy.Points(48, noise=0.1), [40, 8])
+
+    def train_dataloader(self):
+        sampler = DistributedSampler(self.points) if is_ours() else None
+        return DataLoader(self.points, batch_size=6, sampler=sampler, shuffle=sampler is None)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] + draw(), *batch[1:]
 
 
 # Not the same

@@ -114,7 +114,10 @@ def of_attempt(attempt: Attempt) -> StockReport:
     lines = [attempt.describe_agreement()]
     known = attempt.ours.known | attempt.stock.known
     lines += [f"later steps may differ, as documented: {_KNOWN[kind]}" for kind in known]
-    return StockReport("\n".join(lines))
+    reservation = ""
+    if attempt.ours.adjustments or attempt.stock.adjustments:
+        reservation = "stock Lightning agrees only as its line says"
+    return StockReport("\n".join(lines), reservation)
 
 
 def of_accumulation(accumulated: Attempt, single: Attempt) -> StockReport:

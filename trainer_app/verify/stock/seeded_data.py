@@ -17,6 +17,7 @@ from torch.utils import data
 
 from trainer_app.data import seeds, trial
 from trainer_app.data.generators import HeldGenerators, all_states
+from trainer_app.data.order import Shuffled
 
 Method = Callable[..., Any]
 Names = tuple[Any, ...]  # what a seed is derived from
@@ -88,7 +89,11 @@ class DataSeeder:
             sampler = sampler.sampler
         elif sampler is None:
             sampler = loader.sampler
-        if type(sampler) is not data.SequentialSampler:
+        if _only_shuffles(sampler):
+            # One order for both classes, since a loader may pick either by the process group.
+            order = Shuffled(len(sampler), seeds.derive(*names), epoch=0)
+            _wrap_methods(sampler, ("__iter__",), lambda _: lambda owner: iter(order[:]))
+        elif type(sampler) is not data.SequentialSampler:
             _seed_iteration(sampler, samples, (*names, "order"))
 
 
@@ -156,6 +161,15 @@ class _SeededCollate:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._collate, name, value)
+
+
+def _only_shuffles(sampler: Any) -> bool:
+    """Returns whether a sampler is one of torch's that visits every sample once, at random."""
+    if type(sampler) is data.RandomSampler:
+        return not sampler.replacement and len(sampler) == len(sampler.data_source)
+    if type(sampler) is data.DistributedSampler:
+        return sampler.shuffle and sampler.num_replicas == 1
+    return False
 
 
 def _seed_iteration(iterable: Any, count: int, names: Names) -> None:
