@@ -94,8 +94,6 @@ class SamplePass(EvaluationPass):
         self.batch_size = batch_size
 
     def _microbatches(self) -> Iterator[Microbatch]:
-        if not self.source.runs_own_iter:
-            return self._collated()
         seed_names = (self.settings.seed, self.source.split)
         return own_iter.run(self.source, self._collated(), seed_names, known_length(self) or 0)
 
@@ -203,7 +201,7 @@ class StreamPass(SamplePass):
         self.stream = stream
         self.is_sharded = stream.sharded
         self._max_samples = most
-        bounds = [bound for bound in (known_length(self.source), most) if bound is not None]
+        bounds = [bound for bound in (known_length(self.source.dataset), most) if bound is not None]
         limits.check_evaluation_batch(self.source, batch_size, min(bounds, default=None))
 
     def _collated(self) -> Iterator[Microbatch]:
