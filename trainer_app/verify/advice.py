@@ -98,7 +98,8 @@ _EXPLANATIONS = {
     ),
     "stock_unknown": (
         "a hook or a callback that does something else here, on the same batches.\n"
-        "Look for code that reads the Trainer's strategy, its loops or torch.distributed."
+        "See what the plan of command=train names, which docs/lightning.md explains. Also look "
+        "for code that reads the Trainer's strategy, its loops or torch.distributed."
     ),
     "unknown": (
         "none that the experiments know.\n"
