@@ -1,6 +1,6 @@
 """Explains to the user each cause of a difference between two runs, and how to fix it."""
 
-from trainer_app.verify.trace import Cause
+from trainer_app.verify.trace import Cause, Trace
 
 _SEEDING_FIX = (
     "Draw from torch, numpy.random or random, which are seeded, and keep no generator of your own."
@@ -74,12 +74,63 @@ _EXPLANATIONS = {
         "manual optimization gets no weighting by tokens, and its loss is not examined.\n"
         "Return a plain mean."
     ),
+    "own_iter": (
+        "the loader's own __iter__{} sees only its rank's microbatches, whose number and size "
+        "depend on the layout.\n"
+        "Have it treat each sample by itself, or keep its batches with data.rebatch=false."
+    ),
+    "data_by_rank": (
+        "the data{} makes other batches from the same samples on another rank.\n"
+        "Look for code in it that reads the rank, or that keeps state from one batch to the next."
+    ),
+    "whole_batches": (
+        "a step takes ranks × accumulation of the loader's batches, so its size follows the layout."
+    ),
+    "stock_data": (
+        "the loader gives other batches here than it does by itself.\n"
+        "Look for what the plan says is replaced in it, and for a hook that changes the data or "
+        "the sampler while an epoch runs."
+    ),
+    "stock_counters": (
+        "code that counts batches, since the two agree without accumulation. Here, batch_idx and "
+        "the loader's length count steps, and trainer.accumulate_grad_batches reads as 1.\n"
+        "Use self.global_step and trainer.estimated_stepping_batches, which are the same in both."
+    ),
+    "stock_unknown": (
+        "a hook or a callback that does something else here, on the same batches.\n"
+        "See what the plan of command=train names, which docs/lightning.md explains. Also look "
+        "for code that reads the Trainer's strategy, its loops or torch.distributed."
+    ),
     "unknown": (
         "none that the experiments know.\n"
         "Look for code that reads the rank, the world size or the size of a microbatch. "
         "If it may be rounding, try trainer.precision=64-true."
     ),
 }
+# The causes that are gone once every layout has the same microbatches.
+_CURED_BY_FIXED_MICROBATCHES = (
+    "batch_norm",
+    "dropout",
+    "random_step",
+    "random_collate",
+    "mixing",
+    "moving_buffer",
+    "whole_batches",
+    "unknown",
+)
+
+
+def on_fixed_microbatches(causes: list[Cause], layout: Trace) -> str:
+    """Returns the advice to set data.microbatches_per_step, or an empty text if it is no help."""
+    if layout.is_fixed or layout.is_manual:
+        return ""
+    if not any(cause.kind in _CURED_BY_FIXED_MICROBATCHES for cause in causes):
+        return ""
+    return (
+        f"Set data.microbatches_per_step={layout.microbatches}, as this layout has, or to the most "
+        "ranks that you will use: every layout then has the same microbatches, with the same "
+        "random numbers and buffers."
+    )
 
 
 def explain(cause: Cause) -> str:

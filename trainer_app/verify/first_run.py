@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from trainer_app.errors import Failed
 from trainer_app.verify import gaps
@@ -21,8 +22,10 @@ class FirstRunTensors:
     The first run calls the `save` methods. The later runs call the others.
     """
 
-    def __init__(self, scratch: Path, module: nn.Module) -> None:
+    def __init__(self, scratch: Path, module: nn.Module, with_frozen: bool = False) -> None:
+        """With `with_frozen`, the parameters that are not trained are compared in every step."""
         self._scratch = scratch
+        self._with_frozen = with_frozen
         self._module = module
 
     def save_initial_weights(self) -> None:
@@ -36,6 +39,7 @@ class FirstRunTensors:
             gradients=gaps.sketches(gradients),
             weights=trained_parameters(self._module),
             buffers=_persistent_buffers(self._module),
+            frozen=self._frozen_sketches(),
         )
 
     def initial_gaps(self) -> dict[str, float]:
@@ -58,6 +62,7 @@ class FirstRunTensors:
         step.buffers = gaps.between(
             gaps.sketches(buffers), gaps.sketches(stored["buffers"]), model_norm_share=0
         )
+        step.frozen = gaps.between(self._frozen_sketches(), stored["frozen"], model_norm_share=0)
 
         stored_state = stored["weights"] | stored["buffers"]
         for name, tensor in (weights | buffers).items():
@@ -74,6 +79,12 @@ class FirstRunTensors:
 
     def _parameter_sketches(self) -> Tensors:
         return gaps.sketches(dict(self._module.named_parameters()))
+
+    def _frozen_sketches(self) -> Tensors:
+        if not self._with_frozen:
+            return {}
+        parameters = self._module.named_parameters()
+        return gaps.sketches({name: each for name, each in parameters if not each.requires_grad})
 
     def _save(self, name: str, **content: Tensors) -> None:
         path = self._scratch / f"{name}.pt"
@@ -97,14 +108,15 @@ def trained_parameters(module: nn.Module) -> Tensors:
     return {
         name: parameter.detach()
         for name, parameter in module.named_parameters()
-        if parameter.requires_grad
+        if parameter.requires_grad and not is_lazy(parameter)
     }
 
 
 def _persistent_buffers(module: nn.Module) -> Tensors:
     """Returns the buffers that a checkpoint holds."""
     saved_names = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in saved_names}
+    buffers = module.named_buffers()
+    return {name: buffer for name, buffer in buffers if name in saved_names and not is_lazy(buffer)}
 
 
 def _is_identical(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:

@@ -9,15 +9,16 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import fit, summary
 from trainer_app.training.assembly import Training
-from trainer_app.training.checkpoint.save import CheckpointCallback
+from trainer_app.training.project import has_global_loss
 from trainer_app.training.session import open_session
 from trainer_app.training.step.closure_loss import WeightedLoss
-from trainer_app.verify import attributes, experiments, gaps
+from trainer_app.verify import attributes, experiments, probes
 from trainer_app.verify.first_run import FirstRunTensors, trained_parameters
 from trainer_app.verify.gaps import Tensors
 from trainer_app.verify.samples import SampleRecorder
@@ -64,10 +65,7 @@ class Recorder(pl.Callback):
         training.loaders.add_listener(self._sample_recorder.attach)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        """Drops a ModelCheckpoint of the user's or the module's: it may point into a real run."""
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        kept = [callback for callback in callbacks if not _is_users_checkpoint(callback)]
-        trainer.callbacks = kept  # type: ignore[attr-defined]
+        probes.drop_users_checkpoints(trainer)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Stores or compares the initial weights, which a resumed run does not have."""
@@ -89,12 +87,9 @@ class Recorder(pl.Callback):
             return
         state = attributes.find(pl_module, self._project.callbacks.values())
         self._current.attribute_digests = attributes.digests(state)
-        for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                self._current.learning_rates.append(float(group.get("lr") or 0))
+        self._current.learning_rates = probes.learning_rates(trainer)
         if not self._is_first_run:
-            for name, parameter in trained_parameters(pl_module).items():
-                self._current.weights_before[name] = parameter.to("cpu", copy=True)
+            self._current.weights_before = probes.copy_of_weights(pl_module)
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
@@ -106,29 +101,16 @@ class Recorder(pl.Callback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
     ) -> None:
-        """Notes the gradients, before clipping.
-
-        An optimizer that runs the step several times is judged by the first.
-        """
-        if self._group.rank != 0:
-            return
-        scale = _remaining_gradient_scale(trainer, optimizer)
-        optimized_ids: set[int] = set()
-        for group in optimizer.param_groups:
-            optimized_ids.update(id(parameter) for parameter in group["params"])
-        gradients = self._current.gradients
-        for name, parameter in pl_module.named_parameters():
-            if id(parameter) not in optimized_ids or parameter.grad is None:
-                continue
-            if name not in gradients:
-                gradients[name] = gaps.flatten(parameter.grad) / scale
+        """Notes the gradients, before clipping."""
+        if self._group.rank == 0:
+            probes.add_gradients(self._current.gradients, trainer, optimizer)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Adds the step to the trace, and goes on from the first run's weights."""
         self._rank.mark(Phase.GATHERING, slow=True)
-        samples, losses = self._gather_samples_and_losses()
+        samples, losses = self._gather_samples_and_losses(outputs)
         if self._group.rank == 0:
             self._record_step(samples, losses)
         if not self._is_first_run and self._group.world_size > 1:
@@ -158,14 +140,23 @@ class Recorder(pl.Callback):
             micro=steps.batch.micro,
             precision=str(self._training.trainer.precision),
             on_gpu=self._group.device.is_accelerator,
-            data=steps.source.key,
+            data=steps.key,
             own_order=steps.order_depends_on_layout,
+            microbatches=steps.batch.microbatches,
+            is_fixed=steps.batch.fixed is not None,
+            runs_own_iter=isinstance(steps, SampleStepSource) and steps.source.runs_own_iter,
+            is_manual=not self._project.module.automatic_optimization,
+            has_global_loss=has_global_loss(self._project.module),
         )
 
-    def _gather_samples_and_losses(self) -> tuple[list[list[str]], list[tuple[float, float]]]:
+    def _gather_samples_and_losses(
+        self, outputs: Any
+    ) -> tuple[list[list[str]], list[tuple[float, float]]]:
         """Returns, on rank 0, all ranks' samples of the step, and their losses with weights."""
         weighted_losses = self._current.manual_losses
-        if self._project.module.automatic_optimization:
+        if has_global_loss(self._project.module):
+            weighted_losses = [(outputs["loss"], 1.0)]  # the same on every rank
+        elif self._project.module.automatic_optimization:
             weighted_losses = self._training.executor.weighted_losses
         local_losses = [(float(loss), weight) for loss, weight in weighted_losses]
         gathered = self._group.gather((self._sample_recorder.samples, local_losses))
@@ -182,31 +173,16 @@ class Recorder(pl.Callback):
         step = StepTrace(
             step=self._training.position.step,
             samples=sorted(samples),
+            unit=self._training.loaders.steps().unit,
             loss=sum(loss * weight for loss, weight in losses) / total_weight,
             loss_size=sum(abs(loss) * weight for loss, weight in losses) / total_weight,
             rates=self._current.learning_rates,
             attributes=self._current.attribute_digests,
-            overflowed=not all(gradient.sum().isfinite() for gradient in gradients.values()),
+            overflowed=probes.have_overflowed(gradients),
         )
         if self._is_first_run:
             self._first_run.save_step(step.step, gradients)
         else:
             self._first_run.compare_and_align(step, gradients, self._current.weights_before)
         self._trace.steps.append(step)
-
-
-def _is_users_checkpoint(callback: pl.Callback) -> bool:
-    if isinstance(callback, CheckpointCallback):
-        return False
-    return isinstance(callback, pl.callbacks.Checkpoint)
-
-
-def _remaining_gradient_scale(trainer: pl.Trainer, optimizer: Any) -> float:
-    """Returns the gradient scaler's factor if it is still in the gradients, and otherwise 1.
-
-    Lightning leaves the unscaling to a fused optimizer.
-    """
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler and optimizer.defaults.get("fused"):
-        return float(scaler.get_scale())
-    return 1.0
+        self._trace.size_changes |= self._training.loaders.steps().batch.size != self._trace.size

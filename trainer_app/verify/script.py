@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 from trainer_app.launch.agent import Agent
@@ -12,7 +13,9 @@ from trainer_app.protocol.messages import TrainTask
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.verify import advice, verdict
 from trainer_app.verify.runs import Runs
-from trainer_app.verify.trace import Trace
+from trainer_app.verify.stock.comparison import StockComparison
+from trainer_app.verify.stock.report import StockReport
+from trainer_app.verify.trace import NO_DIGEST, Cause, Trace
 from trainer_app.verify.verdict import Difference
 
 
@@ -29,38 +32,55 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
         if agent.first:
             trace = runs.read("layout")
             agent.console.line(table([("layout", trace.layout), ("batch", trace.split)]))
-        has_reference = runs.reference(layout)
+        reference_obstacle = runs.reference(layout)
         has_resume = runs.stop_and_resume(layout)
+
+        @cache
+        def judge() -> _Judge:
+            return _Judge(runs, reference_obstacle, has_resume)
+
+        stock = None
+        if agent.rounds.share("whether a start repeats", lambda: judge().is_repeatable):
+            stock = StockComparison(agent, runs, scratch, start).run()
         return agent.rounds.share(
-            "the verdict",
-            lambda: _Judge(runs, has_reference, has_resume).conclude(agent.console),
-            as_type=Outcome,
+            "the verdict", lambda: judge().conclude(stock, agent.console), as_type=Outcome
         )
 
 
 class _Judge:
     """Compares the traces of the runs, and collects the rows and the faults to show."""
 
-    def __init__(self, runs: Runs, has_reference: bool, has_resume: bool) -> None:
+    def __init__(self, runs: Runs, reference_obstacle: str, has_resume: bool) -> None:
         self._runs = runs
-        self._has_reference = has_reference
+        self._reference_obstacle = reference_obstacle
         self._has_resume = has_resume
         self._trainer = runs.config.trainer
         self._layout = runs.read("layout")
         self._tolerance = verdict.tolerance(self._layout, self._trainer)
-        # Whether two runs on the same layout must agree in every bit.
-        self._is_exact = not self._layout.on_gpu or self._trainer.deterministic is True
+        self._is_exact = verdict.is_exact(self._layout, self._trainer)
         self._same_layout_tolerance = 0 if self._is_exact else self._tolerance
         self._rows: list[tuple[str, str]] = []
         self._faults: list[tuple[str, Difference]] = []
 
-    def conclude(self, console: Console) -> Outcome:
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether two starts on the layout agree. Nothing can be told from runs that do not."""
+        return self._difference_of_repeat() is None
+
+    def conclude(self, stock: StockReport | None, console: Console) -> Outcome:
         """Shows what was compared, and returns the verdict."""
         compared_layouts = False
-        self._compare_repeat()
-        if not self._faults:  # nothing else can be told from runs that differ anyway
+        if difference := self._difference_of_repeat():
+            self._faults.append(("two starts on this layout are not the same run", difference))
+        else:
             compared_layouts = self._compare_layouts()
             self._compare_resume()
+        if stock:
+            self._rows.append(("stock", stock.text))
+        if stock and stock.fault:
+            self._faults.append(
+                ("this trainer and stock Lightning are not the same run", stock.fault)
+            )
         if self._rows:
             console.line(table(self._rows))
         if self._faults:
@@ -68,21 +88,21 @@ class _Judge:
         result = "no fault found, but no other layout was compared"
         if compared_layouts:
             result = "the same run"
+        if stock and stock.reservation:
+            result += f"; {stock.reservation}"
         return Outcome("finished", text=table([("result", result)]))
 
-    def _compare_repeat(self) -> None:
+    def _difference_of_repeat(self) -> Difference | None:
         """Compares the first run with the steps before the stop, which repeat it."""
         if len(self._layout.steps) <= 1:
-            return
+            return None
         repeat = self._runs.read("stopped")
-        if difference := verdict.of_repeat(self._layout, repeat, self._same_layout_tolerance):
-            self._faults.append(("two starts on this layout are not the same run", difference))
+        return verdict.of_repeat(self._layout, repeat, self._same_layout_tolerance)
 
     def _compare_layouts(self) -> bool:
         """Compares the layout with one process, and returns whether those are two layouts."""
-        if not self._has_reference:
-            text = "not compared: one device cannot hold a step of this model"
-            self._rows.append(("against", text))
+        if self._reference_obstacle:
+            self._rows.append(("against", f"not compared: {self._reference_obstacle}"))
             return False
         layout = self._layout
         reference = self._runs.read("reference")
@@ -102,9 +122,7 @@ class _Judge:
     def _add_agreement(self, reference: Trace) -> None:
         """Adds the rows that say how closely the layout and one process agree."""
         steps = self._layout.steps
-        samples = sum(len(step.samples) for step in steps)
-        text = f"the same {samples:,} in {count(len(steps), 'step')}, by index and content"
-        self._rows.append(("samples", text))
+        self._rows.append(("samples", _describe_samples(self._layout)))
 
         largest_gaps = verdict.largest_gaps(self._layout, reference)
         gaps = " · ".join(f"{name} {gap:.1e}" for name, gap in largest_gaps.items())
@@ -118,10 +136,17 @@ class _Judge:
 
     def _add_limits(self, reference: Trace, syncs_batch_norm: bool) -> None:
         """Adds a row for each trait of the module that could make yet another layout differ."""
+        causes = []
         for cause in reference.causes:
             if cause.kind == "manual" or (cause.kind == "batch_norm" and syncs_batch_norm):
                 continue
+            causes.append(cause)
+        if self._layout.keeps_batches and not self._layout.is_fixed:
+            causes.append(Cause("whole_batches"))
+        for cause in causes:
             self._rows.append(("limit", f"another layout may differ: {advice.explain(cause)}"))
+        if recommendation := advice.on_fixed_microbatches(causes, self._layout):
+            self._rows.append(("advice", recommendation))
 
     def _compare_resume(self) -> None:
         if not self._has_resume:
@@ -150,16 +175,31 @@ class _Judge:
                 if cause.kind not in explained:
                     explained.add(cause.kind)
                     lines.append(f"Likely cause: {advice.explain(cause)}")
+            if recommendation := advice.on_fixed_microbatches(difference.causes, self._layout):
+                lines.append(recommendation)
         return "\n".join(lines)
+
+
+def _describe_samples(layout: Trace) -> str:
+    digests = [digest for step in layout.steps for _, digest in step.samples]
+    amount = f"{len(digests):,}"
+    if layout.keeps_batches:
+        amount = count(len(digests), "batch")
+    compared_by = "index" if NO_DIGEST in digests else "index and content"
+    return f"the same {amount} in {count(len(layout.steps), 'step')}, by {compared_by}"
 
 
 def _describe_reference(reference: Trace, is_another_layout: bool) -> str:
     if not is_another_layout:
+        keys = "trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches"
+        if reference.keeps_microbatches:
+            keys = "trainer.devices or trainer.num_nodes"
         return (
             "itself: this is one process, so no other layout is compared.\n"
-            "Give trainer.devices, trainer.num_nodes or trainer.accumulate_grad_batches "
-            "to compare one."
+            f"Give {keys} to compare one."
         )
+    if reference.keeps_microbatches:
+        return f"one process · the same {count(reference.microbatches, 'microbatch')} per step"
     text = f"one process · {reference.split}"
     if reference.accumulation > 1:
         text += ", since the whole step does not fit in memory"

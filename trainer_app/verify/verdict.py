@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from trainer_app.config.schema import TrainerConfig
-from trainer_app.verify.differences import DifferingStep, first_differing_step, pair_steps
+from trainer_app.verify.differences import DifferingStep, Recorded, first_differing_step, pair_steps
 from trainer_app.verify.trace import Cause, Trace, generator_names
 
 _TOLERANCES = {"64": 1e-6, "32": 1e-3, "16": 1e-2, "bf16": 4e-2}
@@ -35,7 +35,12 @@ def tolerance(layout: Trace, trainer: TrainerConfig) -> float:
     return max(tolerances)
 
 
-def largest_gaps(layout: Trace, other: Trace) -> dict[str, float]:
+def is_exact(layout: Trace, trainer: TrainerConfig) -> bool:
+    """Returns whether two runs that do the same arithmetic must agree in every bit."""
+    return not layout.on_gpu or trainer.deterministic is True
+
+
+def largest_gaps(layout: Recorded, other: Recorded) -> dict[str, float]:
     """Returns the largest gap of each kind, over the steps that no gradient scaler skipped."""
     gaps: dict[str, list[float]] = {"losses": [], "gradients": [], "updates": []}
     for pair in pair_steps(layout, other):
@@ -88,9 +93,15 @@ def of_layouts(
         return _difference_within_rounding(layout, reference, limit, module_causes)
 
     if differing.pair.has_same_samples:
+        if layout.runs_own_iter and not module_causes:  # the experiments do not go through it
+            module_causes = [Cause("own_iter", layout.data)]
         causes = _causes_in_training(differing, module_causes)
     elif layout.own_order or reference.own_order:
         causes = [Cause("own_order", layout.data)]
+    elif layout.runs_own_iter and differing.pair.has_same_indices:
+        causes = [Cause("own_iter", layout.data)]
+    elif layout.keeps_microbatches and differing.pair.has_same_indices:
+        causes = [Cause("data_by_rank", layout.data)]
     elif differing.pair.has_same_indices:
         causes = [Cause("unseeded_data", layout.data)]
     else:
