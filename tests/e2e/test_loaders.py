@@ -68,6 +68,13 @@ def test_a_loader_with_a_state_resumes_bit_for_bit(app, name):
     assert ours(app, name).ends == [alone]
 
 
+def test_a_generator_that_is_made_late_resumes_under_a_loaders_own_iter(app):
+    name = "verify_batches.RandomSubclass"
+    [alone] = ours(app, name, into="alone").ends
+    ours(app, name, stop=2)
+    assert ours(app, name).ends == [alone]
+
+
 def test_whole_batches_keep_their_number_per_step_across_a_resize(app):
     run = ours(app, "loaders.SizedIterable", *layout("2"), stop=2)
     assert "2 whole batches per step" in run.said

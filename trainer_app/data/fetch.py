@@ -74,6 +74,10 @@ class Fetch(data.Dataset[Any]):
         self._held = found_later
         return self._load(request)
 
+    def search_generators_again(self) -> None:
+        """Has the next load search for the generators, because they may have been replaced."""
+        self._epoch_of_held = None
+
     def preview(self, epoch: EpochName, indices: Iterable[Any]) -> Iterator[Any]:
         """Yields single samples that are looked at and not trained on. Only torch is seeded."""
         seed_torch = torch.default_generator.manual_seed

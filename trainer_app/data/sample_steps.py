@@ -128,6 +128,7 @@ class IndexedStepSource(SampleStepSource):
     ) -> None:
         super().__init__(source, batch, seed, group)
         self._limit = limit
+        self._fetch = Fetch(source, seed)
         self._loader: MicrobatchLoader | None = None  # made at first use, when `settings` is final
         self._order: Sequence[Any] = ()
         self._opened: tuple[Iterator[_StepRequests], Iterator[Microbatch]] | None = None
@@ -137,8 +138,7 @@ class IndexedStepSource(SampleStepSource):
     def open(self, position: Position) -> None:
         """Prepares the loading from a position on. See `StepSource.open`."""
         if self._loader is None:
-            fetch = Fetch(self.source, self.seed)
-            self._loader = MicrobatchLoader(fetch, self.settings, self.source.start_worker)
+            self._loader = MicrobatchLoader(self._fetch, self.settings, self.source.start_worker)
         # A sampler draws once an epoch. Without one the order is cheap, and is always made again,
         # because a hook may have resized the data set.
         if position.epoch != self._epoch_of_order or self.source.sampler is None:
@@ -164,6 +164,7 @@ class IndexedStepSource(SampleStepSource):
 
         if self.source.runs_own_iter:
             self.wrap_open(catch_up)
+            self._fetch.search_generators_again()
 
     def epoch(self, position: Position) -> Iterator[Step]:
         """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`."""
