@@ -1,5 +1,6 @@
 """The work as Lightning modules, for this product and for stock Lightning."""
 
+import math
 import time
 
 import pytorch_lightning as pl
@@ -22,7 +23,7 @@ class Net(pl.LightningModule):
 
     def training_step(self, batch: work.Batch, batch_idx: int) -> torch.Tensor:
         """Ticks the clock, and logs and returns the loss."""
-        if len(batch[0]) > work.SETTINGS.get("fits", work.BATCH):
+        if len(batch[0]) > work.SETTINGS.get("fits", math.inf):
             raise torch.OutOfMemoryError
         self.clock.tick()
         loss = work.loss(self.net, batch)
