@@ -81,4 +81,5 @@ def test_which_buffers_are_not_persistent():
     assert not torch_compat.has_non_persistent_buffers(module)
     module[0].register_buffer("cache", None, persistent=False)
     assert torch_compat.has_non_persistent_buffers(module)
+    assert list(torch_compat.own_buffers(module[0])) == ["running_mean", "running_var", "num_batches_tracked", "cache"]
     assert [torch_compat.is_persistent(module[0], name) for name in ("running_mean", "cache")] == [True, False]

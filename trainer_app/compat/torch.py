@@ -63,6 +63,11 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Returns the buffers of the module itself, far faster than `named_buffers` does."""
+    return module._buffers
+
+
 def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
     """Returns whether one of the module's own buffers goes into its state dict."""
     return buffer_name not in module._non_persistent_buffers_set

@@ -14,6 +14,7 @@ from trainer_app.compat.torch import (
     has_non_persistent_buffers,
     ignored_by_ddp,
     is_persistent,
+    own_buffers,
 )
 from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.base import Parallelism
@@ -89,12 +90,12 @@ class BufferCopy:
         targets = []
         sources = []
         for (owner, name, buffer), content in zip(self.slots, self.contents, strict=True):
-            if _is_regrown_cache(owner, name, content):
-                continue
-            if getattr(owner, name) is not buffer:
+            if own_buffers(owner)[name] is not buffer or buffer.shape != content.shape:
+                if _is_regrown_cache(owner, name, content):
+                    continue
                 setattr(owner, name, buffer)
-            if buffer.shape != content.shape:  # as a quantization observer resizes its own
-                buffer.resize_(content.shape)
+                if buffer.shape != content.shape:  # as a quantization observer resizes its own
+                    buffer.resize_(content.shape)
             targets.append(buffer)
             sources.append(content)
         copy_all(targets, sources)
@@ -143,8 +144,9 @@ def _buffer_slots(module: torch.nn.Module) -> list[Slot]:
     """Returns each buffer that DDP would keep alike."""
     ignored = ignored_by_ddp(module)
     slots = []
-    for path, buffer in module.named_buffers():
-        if path not in ignored and _is_writable(buffer):
-            owner_path, _, name = path.rpartition(".")
-            slots.append((module.get_submodule(owner_path), name, buffer))
+    for path, owner in module.named_modules():
+        for name, buffer in own_buffers(owner).items():
+            is_ignored = bool(ignored) and f"{path}.{name}".lstrip(".") in ignored
+            if buffer is not None and not is_ignored and _is_writable(buffer):
+                slots.append((owner, name, buffer))
     return slots
