@@ -38,6 +38,7 @@ def run(arguments: list[str]) -> int:
         return 0
     Sweep.typed = " ".join(arguments)
     arguments = [verbatim.quote(argument) for argument in _without_local_rank(arguments)]
+    Sweep.arguments = arguments
     sys.argv[1:] = saved.deferred(arguments)
 
     try:

@@ -53,6 +53,18 @@ def test_the_first_composition_accepts_any_key_of_the_runs_model_and_data(typed,
     assert saved.deferred(typed.split()) == (for_hydra or typed).split()
 
 
+@pytest.mark.parametrize(
+    ("typed", "from_sweeper", "expected"),
+    [
+        ("command=predict model.a=1,2 ~data.b", "command=predict ++model.a=2", "command=predict model.a=2 ~data.b"),
+        ("command=predict ~model.a +model.a=1,2", "command=predict ++model.a=1", "command=predict ~model.a +model.a=1"),
+        ("++model.a=1,2 ~data.b", "++model.a=1 ~data.b", "++model.a=1 ~data.b"),
+    ],
+)
+def test_a_job_of_a_sweep_gets_its_overrides_back_as_typed(typed, from_sweeper, expected):
+    assert saved.as_typed(from_sweeper.split(), ["-m", *typed.split()]) == expected.split()
+
+
 def test_the_run_gives_what_defines_its_weights_and_not_its_layout():
     assert adopt() == SAVED | {"trainer": {"precision": "64-true", "devices": 1}}
 

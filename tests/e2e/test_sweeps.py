@@ -80,6 +80,13 @@ def test_a_sweep_that_was_started_once_per_rank_has_one_folder(app):
         check(app[folder / f"model.lr-{lr}"], "env", 1, 2, lr=lr)
 
 
+def test_a_sweep_of_evaluations_applies_its_overrides_to_the_runs_model(app):
+    app.run(*SWEEP, "seed=0,1", "+model.width=5")
+    command = ["-m", "command=evaluate", "run_dir=sweep", "seed=0,1"]
+    assert "size mismatch" in app.run(*command, "~model.width", expect=2).err
+    assert "Did you mean model.width" in app.run(*command, "model.widht=5", expect=2).err
+
+
 def test_experiments_from_a_config_dir_are_swept_and_then_evaluated(app, tmp_path):
     (tmp_path / "conf" / "experiment").mkdir(parents=True)
     for name, seed in ("a", 1), ("b", 2):

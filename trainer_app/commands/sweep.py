@@ -85,6 +85,7 @@ class Sweep:
     # Hydra makes the callback and the plugins itself, so they can only meet through the class.
     current: ClassVar["Sweep | None"] = None
     typed: ClassVar[str] = ""  # The command line, before any value was quoted for Hydra.
+    arguments: ClassVar[list[str]] = []  # Its arguments, quoted, and before `saved.deferred`.
 
     def __init__(
         self,
@@ -163,7 +164,12 @@ class Sweep:
             raise Refused(FOREIGN_LAUNCHER)
         if self._jobs is None:
             self._jobs = SweepJobs(
-                loader, self._master, self._launcher, self.typed, needs_objective=not self._is_grid
+                loader,
+                self._master,
+                self._launcher,
+                self.typed,
+                self.arguments,
+                needs_objective=not self._is_grid,
             )
         return self._jobs
 

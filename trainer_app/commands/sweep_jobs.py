@@ -1,7 +1,6 @@
 """Turns the overrides of a sweep's job into its name, its config and its request to Slurm."""
 
 import functools
-import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
@@ -9,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from trainer_app.commands.job import Job, key_of, split
-from trainer_app.config import verbatim
+from trainer_app.config import saved, verbatim
 from trainer_app.config.schema import Config
 from trainer_app.config.variants import Variants
 from trainer_app.errors import Refused
@@ -50,6 +49,7 @@ class SweepJobs:
         master: The config that Hydra composed for the sweep as a whole.
         launcher: The Hydra launcher that the user chose.
         command_line: The command line as it was typed.
+        arguments: Its arguments, with the quotes that Hydra needs.
         needs_objective: Whether the sweeper chooses later jobs by the results of earlier ones.
     """
 
@@ -59,11 +59,13 @@ class SweepJobs:
         master: DictConfig,
         launcher: HydraLauncher,
         command_line: str,
+        arguments: list[str],
         needs_objective: bool,
     ) -> None:
         self._master = master
         self._launcher = launcher
         self._command_line = command_line
+        self._arguments = arguments
         self._needs_objective = needs_objective
         self._variants = Variants(loader, master)
         self._first_layout: tuple[int, object] | None = None
@@ -96,8 +98,8 @@ class SweepJobs:
         """Returns a job, with the arguments that would run it alone."""
         config = self._variants.load(spec.overrides, spec.number)
         kind = self._check_launcher(config).launcher.kind
-        flags, _ = split(sys.argv[1:])
-        job = Job(config, flags + spec.overrides)
+        flags, _ = split(self._arguments)
+        job = Job(config, flags + saved.as_typed(spec.overrides, self._arguments))
         if kind == config.launcher.kind:
             return job
         return job.with_config(launcher=config.raw["launcher"] | {"kind": kind})

@@ -24,13 +24,7 @@ def deferred(arguments: list[str]) -> list[str]:
     An override inside the run's model or data gets Hydra's `++`, and a deletion is left out.
     `adopt` checks both later, against the keys that the run really has.
     """
-    if _COMMANDS_THAT_ADOPT.isdisjoint(arguments):
-        return arguments
-    typed = overrides.parse_arguments(arguments)
-    if "experiment" in _keys(typed):
-        return arguments
-
-    postponed = {override.input_line: override for override in _inside_saved_groups(typed)}
+    postponed = {override.input_line: override for override in _postponed(arguments)}
     first_arguments = []
     for argument in arguments:
         override = postponed.get(argument)
@@ -39,6 +33,28 @@ def deferred(arguments: list[str]) -> list[str]:
         elif not override.is_delete():
             first_arguments.append(overrides.as_force_add(override))
     return first_arguments
+
+
+def as_typed(job_overrides: list[str], arguments: list[str]) -> list[str]:
+    """Undoes `deferred` for one job of a sweep, so that `adopt` gets what the user typed.
+
+    Args:
+        job_overrides: The job's overrides, as the sweeper made them from the deferred arguments.
+        arguments: The sweep's command line as typed.
+    """
+    lines = list(job_overrides)
+    restored = []
+    for override in _postponed(arguments):
+        typed_key = str(override.input_line).partition("=")[0]
+        if override.is_delete():
+            restored.append(str(override.input_line))
+            continue
+        deferred_start = f"++{override.key_or_group}="
+        for line in job_overrides:
+            if line.startswith(deferred_start) and line in lines:
+                lines.remove(line)
+                restored.append(f"{typed_key}={line.removeprefix(deferred_start)}")
+    return lines + restored
 
 
 def adopt(saved: dict[str, Any], given: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
@@ -69,6 +85,16 @@ def with_path(raw: dict[str, Any], old: Any, new: Any) -> dict[str, Any]:
     data = {name: _move_paths(node, old, new) for name, node in raw["data"].items()}
     data["path"] = new
     return raw | {"data": data}
+
+
+def _postponed(arguments: list[str]) -> list[Override]:
+    """Returns the overrides that can be checked only against the run's saved config."""
+    if _COMMANDS_THAT_ADOPT.isdisjoint(arguments):
+        return []
+    typed = overrides.parse_arguments(arguments)
+    if "experiment" in _keys(typed):
+        return []
+    return _inside_saved_groups(typed)
 
 
 def _keys(typed: list[Override]) -> set[str]:
