@@ -68,6 +68,25 @@ def test_a_loader_with_a_state_resumes_bit_for_bit(app, name):
     assert ours(app, name).ends == [alone]
 
 
+@pytest.mark.parametrize(
+    "name", ["TunesItsCollator", "TunesTheCollatorOfWholeBatches", "TunesTheCollatorOfAStream", "SwapsItsCollator"]
+)
+def test_what_a_hook_did_to_a_collate_function_outlasts_a_stop(app, name):
+    name = f"loaders.{name}"
+    expected = stock(app.cwd, name)
+    ours(app, name, stop=expected["step"] - 2)
+    run = ours(app, name)
+    assert_all_ranks_end_as(expected, run)
+    first, *_, last = run.curve("val/size").values()
+    assert last == pytest.approx(3 * first)
+    assert "not restored" not in run.said
+
+
+def test_a_collate_function_that_a_resume_cannot_make_again_is_named(app):
+    ours(app, "loaders.SetsItsCollateFunction", stop=4)
+    assert "train_loader.collate_fn had changed" in ours(app, "loaders.SetsItsCollateFunction").said
+
+
 def test_a_generator_that_is_made_late_resumes_under_a_loaders_own_iter(app):
     name = "verify_batches.RandomSubclass"
     [alone] = ours(app, name, into="alone").ends

@@ -382,6 +382,49 @@ class SetsItsCollateFunction(Plain):
         self.trainer.train_dataloader.collate_fn = lambda samples: [2 * part for part in data.default_collate(samples)]
 
 
+class ScalingCollator:
+    factor = 1
+
+    def __call__(self, samples):
+        return [self.factor * part for part in data.default_collate(samples)]
+
+
+class TunesItsCollator(Plain):
+    """Only the loaders hold their collators, and a hook changes them once."""
+
+    def train_dataloader(self):
+        return DataLoader(Rows(), batch_size=8, collate_fn=ScalingCollator())
+
+    def val_dataloader(self):
+        return DataLoader(Rows(), batch_size=8, collate_fn=ScalingCollator())
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/size", batch[0].abs().mean())
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.trainer.train_dataloader.collate_fn.factor = 0.5
+            self.trainer.val_dataloaders.collate_fn.factor = 3
+
+
+class TunesTheCollatorOfWholeBatches(TunesItsCollator):
+    def train_dataloader(self):
+        return DataLoader(Rows(), batch_sampler=UNEVEN[:3], collate_fn=ScalingCollator())
+
+
+class TunesTheCollatorOfAStream(TunesItsCollator):
+    def train_dataloader(self):
+        return DataLoader(RowStream(), batch_size=8, collate_fn=ScalingCollator())
+
+
+class SwapsItsCollator(TunesItsCollator):
+    trainer_arguments = {"max_epochs": 3}
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.train_dataloader.collate_fn = lambda samples: data.default_collate(samples[:3])
+
+
 class Peeks(Generator):
     def on_train_start(self):
         next(iter(self.train_dataloader()))

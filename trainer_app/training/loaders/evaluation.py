@@ -121,12 +121,16 @@ class EvaluationLoaders:
         else:
             built = self._whole_pass(loaders, name, number)
 
-        path = f"{self.split}_dataset.{number}"
         if isinstance(built, IndexedPass):
-            self._observer.note_in_use(path, built.source.dataset)
+            self._note_in_use(built.source, number)
         elif isinstance(built, IndexedWholePass):
-            self._observer.note_in_use(path, built.sources[0].dataset)
+            self._note_in_use(built.sources[0], number)
         return built
+
+    def _note_in_use(self, source: Source, number: int) -> None:
+        """Has a resume restore the attributes of a loader's data set and collate function."""
+        self._observer.note_in_use(f"{self.split}_dataset.{number}", source.dataset)
+        self._observer.note_in_use(f"{self.split}_loader.{number}", source.loader)
 
     def _must_cut_anew(self, loaders: LoaderGroup) -> bool:
         """Returns whether the pass makes its own batches of the loader's samples."""

@@ -103,6 +103,7 @@ class FitLoaders:
             steps = StreamStepSource(stream, batch, factory.group, self._limit(), cuts_in_order)
             factory.check_same_length(source.key, steps.length)
             steps.settings = factory.settings([source], source.dataset, batch.micro, stream)
+            self._observer.note_in_use("train_loader", source.loader)
             return steps
 
         position = self._position
@@ -114,6 +115,8 @@ class FitLoaders:
         self._observer.note_in_use("train_sampler", source.sampler)
         if source.runs_own_iter:
             self._follow_state_of([source.loader], steps)
+        else:
+            self._observer.note_in_use("train_loader", source.loader)
         return steps
 
     def _indexed_whole_steps(
@@ -124,6 +127,7 @@ class FitLoaders:
             self._apply_shuffle(source)
         samplers = _by_path("train_sampler", [source.sampler for source in sources])
         datasets = _by_path("train_dataset", [source.dataset for source in sources])
+        users_loaders = _by_path("train_loader", [source.loader for source in sources])
         steps = IndexedWholeSteps(
             loaders,
             sources,
@@ -137,7 +141,7 @@ class FitLoaders:
         )
         factory.check_same_length(steps.key, steps.length, steps.unit)
         steps.settings = factory.settings(sources, steps.upcoming(self._position), 1)
-        for path, data_object in (datasets | samplers).items():
+        for path, data_object in (datasets | samplers | users_loaders).items():
             self._observer.note_in_use(path, data_object)
         return steps
 
@@ -196,7 +200,7 @@ class FitLoaders:
 def _holders_of_state(iterable: Any) -> list[Any]:
     """Returns a loader, and the samplers of each plain DataLoader that it is or wraps.
 
-    The search for state does not look inside such a DataLoader by itself.
+    In such a DataLoader, the search for state looks only at the collate function.
     """
     holders = [iterable]
     for each in [iterable, *getattr(iterable, "__dict__", {}).values()]:

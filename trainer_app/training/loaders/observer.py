@@ -29,7 +29,7 @@ class BuildObserver:
         catch_up()
 
     def note_in_use(self, name: str, data_object: Any) -> None:
-        """Is told of a data set or a sampler of the loaders that were built last."""
+        """Is told of a loader that was built last, or of its data set or sampler."""
 
     def forget_loaders(self) -> None:
         """Is told that the loaders are about to be built again."""

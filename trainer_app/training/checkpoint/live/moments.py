@@ -161,7 +161,7 @@ class MomentRecorder(BuildObserver):
         self._attributes = attributes
         self._moments = moments
         self._seeder = seeder
-        self.data_in_use: dict[str, Any] = {}  # data sets and samplers, which may have state too
+        self.data_in_use: dict[str, Any] = {}  # loaders, data sets and samplers, which have state
 
     def building(self) -> AbstractContextManager[None]:
         return self._attributes.watching_a_build()

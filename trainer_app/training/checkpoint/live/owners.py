@@ -21,7 +21,7 @@ import torch
 from pytorch_lightning.core.optimizer import LightningOptimizer
 from pytorch_lightning.utilities import AttributeDict
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torchmetrics import Metric, MetricCollection, SumMetric
 
 from trainer_app.compat.lightning_patches import HYPERPARAMETER_ATTRIBUTES
@@ -37,6 +37,7 @@ _OWNER_TYPES = (
     pl.Trainer,
     nn.Module,
     torch.optim.Optimizer,
+    DataLoader,
     Dataset,
     Sampler,
     SimpleNamespace,
@@ -154,6 +155,8 @@ def _attributes(item: Any) -> dict[str, Any]:
     if isinstance(item, AttributeDict):
         return {name: value for name, value in item.items() if isinstance(name, str)}
     cls: type = type(item)
+    if isinstance(item, DataLoader) and not (hasattr(cls, "state_dict") or _is_user_class(cls)):
+        return {"collate_fn": item.collate_fn}  # Its data set and samplers are roots.
     attributes = _without(_instance_attributes(item), _framework_names(cls))
     if isinstance(item, pl.LightningModule | pl.LightningDataModule):
         attributes["hparams"] = item.hparams  # Lightning makes it at its first use.
