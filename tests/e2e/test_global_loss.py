@@ -74,11 +74,27 @@ def test_batchnorm_counts_each_microbatch_once(app):
     assert run.checkpoint()["state_dict"]["first.2.num_batches_tracked"] == 2 * (3 + 3 + 1)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "32-true"])
+# The default scale would overflow at first, and skip those steps.
+SCALER = "{_target_:torch.amp.GradScaler,device:cpu,init_scale:128.0}"
+FLOAT16 = f"{{_target_:pytorch_lightning.plugins.MixedPrecision,precision:16-mixed,device:cpu,scaler:{SCALER}}}"
+
+
+@pytest.mark.parametrize(
+    "precision",
+    ["trainer.precision=bf16-mixed", "trainer.precision=32-true", f"+trainer.plugins=[{FLOAT16}]"],
+    ids=["bfloat16", "float32", "float16"],
+)
 def test_it_learns_in_other_precisions(app, precision):
-    how = [*layout("2a2"), f"trainer.precision={precision}", "trainer.log_every_n_steps=1"]
+    how = [*layout("2a2"), precision, "trainer.log_every_n_steps=1"]
     run = ours(app, "stochastic.ContrastiveInFloat32", G, *how)
     assert run.curve("train/loss") == pytest.approx(whole_batch("stochastic.Towers")["losses"], rel=0.03)
+
+
+@pytest.mark.slow
+def test_compiling_keeps_the_gradient_of_the_whole_batch(app):
+    env = {"TORCHINDUCTOR_CACHE_DIR": app.cwd / "cache"}
+    run = ours(app, "stochastic.Contrastive", G, *layout("2a2"), "trainer.compile=true", env=env)
+    assert max(gap(whole_batch("stochastic.Towers"), end) for end in run.ends) < 1e-9
 
 
 @pytest.mark.parametrize(

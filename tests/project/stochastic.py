@@ -1,5 +1,7 @@
 """Modules whose result depends on how a step is cut into microbatches. See habits.py."""
 
+import os
+
 import numpy as np
 import torch
 from habits import Plain, Rows, X, Y
@@ -112,6 +114,11 @@ class Tagger(Plain):
 class WeightedTagger(Tagger):
     def training_step(self, batch, batch_idx):
         return {"loss": self.loss(batch), "weight": (batch[1] >= 0).sum()}
+
+
+class ReturnsAnyWeight(Plain):
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.loss(batch), "weight": float(os.environ["WEIGHT"])}
 
 
 class Towers(Plain):

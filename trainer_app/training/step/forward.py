@@ -1,5 +1,6 @@
 """Calls the module's `training_step` on one microbatch, and works out what its loss weighs."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -120,7 +121,7 @@ def _stated_weight(output: Mapping[str, Any]) -> float:
     if output.get("weight") is None:
         return 1.0
     weight = float(output["weight"])
-    if not weight >= 0:  # which NaN is not either
+    if not math.isfinite(weight) or weight < 0:
         raise Failed(
             f"training_step returned the weight {weight}.\n"
             "Return the count that its loss is a mean over."
