@@ -81,17 +81,13 @@ def step(options: Options) -> None:
 def patches(options: Options) -> None:
     """Times the 2 ms step without each of the things that exist only to save time."""
     width = options.widths[2]
-    modules_by_ranks = {
-        1: ["LightningsProfiler"],
-        2: ["OrdinaryGlooThreads", "NumbersOverGloo"],
-    }
-    for ranks, modules in modules_by_ranks.items():
-        sides = {"ours": Side(app_command(ranks), width=width)}
-        for name in modules:
-            sides[name] = Side(app_command(ranks, f"model._target_=unpatched.{name}"), width=width)
-        results = interleaved_step_ms(sides, options.repeats)
-        title = f"A step of a 2 ms model (width {width}), {ranks} rank(s), less one patch"
-        show(title, "ms", results, [("ours", name) for name in modules])
+    modules = ["OrdinaryGlooThreads", "NumbersOverGloo"]
+    sides = {"ours": Side(app_command(2), width=width)}
+    for name in modules:
+        sides[name] = Side(app_command(2, f"model._target_=unpatched.{name}"), width=width)
+    results = interleaved_step_ms(sides, options.repeats)
+    title = f"A step of a 2 ms model (width {width}), 2 ranks, less one patch"
+    show(title, "ms", results, [("ours", name) for name in modules])
 
 
 def _accumulating(ranks: int, model: str, *overrides: str) -> list[str]:

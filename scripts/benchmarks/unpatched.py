@@ -6,17 +6,9 @@ import psutil
 import torch
 import torch.distributed as dist
 from module import Net
-from pytorch_lightning.profilers import PassThroughProfiler
 
 from trainer_app.compat.torch import make_gloo_threads_yield
 from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
-
-
-class LightningsProfiler(Net):
-    """Has Lightning's own profiler that profiles nothing."""
-
-    def on_train_start(self) -> None:
-        self.trainer.profiler = PassThroughProfiler()
 
 
 class OrdinaryGlooThreads(Net):

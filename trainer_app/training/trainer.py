@@ -1,7 +1,6 @@
 """Builds the Lightning Trainer from the config's `trainer` keys."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision
-from pytorch_lightning.profilers import PassThroughProfiler
 
 from trainer_app.compat.lightning_patches import (
     log_replaced,
@@ -27,14 +25,6 @@ from trainer_app.training.strategy import RankStrategy
 
 # Keys that we apply ourselves, as we do the limits of evaluation, and do not pass on as they are.
 _APPLIED_BY_US = ("fast_dev_run", "overfit_batches", "enable_checkpointing", "plugins", "profiler")
-_NO_CONTEXT = nullcontext()
-
-
-class _NoProfiler(PassThroughProfiler):
-    """Profiles nothing, more cheaply than Lightning's, which makes a generator for every hook."""
-
-    def profile(self, action_name: str) -> Any:
-        return _NO_CONTEXT
 
 
 def build_trainer(
@@ -109,7 +99,7 @@ def _profiler(config: TrainerConfig) -> Any:
     profiler = config.extra.get("profiler")
     if isinstance(profiler, dict) and profiler:
         return instantiate(profiler, "trainer.profiler")
-    return profiler or _NoProfiler()
+    return profiler or None
 
 
 def _precision_and_plugins(config: TrainerConfig, device: Device) -> dict[str, Any]:
