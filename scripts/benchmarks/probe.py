@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 import trainer_app.training.fit  # noqa: F401
 from trainer_app.data import workers
-from trainer_app.data.loading import Fetch
+from trainer_app.data.fetch import Fetch
 from trainer_app.data.source import Source
 
 if __name__ == "__main__":
