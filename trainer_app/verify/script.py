@@ -41,7 +41,7 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
 
         stock = None
         if agent.rounds.share("whether a start repeats", lambda: judge().is_repeatable):
-            stock = StockComparison(agent, runs, scratch, start).run()
+            stock = StockComparison(agent, runs, start).run()
         return agent.rounds.share(
             "the verdict", lambda: judge().conclude(stock, agent.console), as_type=Outcome
         )

@@ -1,6 +1,6 @@
 """Runs our side and the stock side on one process, with the batches of one rank of the layout."""
 
-import shutil
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,10 +48,9 @@ class _Plan:
 class StockComparison:
     """Every agent calls `run`, but only the first starts a process."""
 
-    def __init__(self, agent: Agent, runs: Runs, scratch: Path, start: TrainTask) -> None:
+    def __init__(self, agent: Agent, runs: Runs, start: TrainTask) -> None:
         self._agent = agent
         self._runs = runs
-        self._folder = scratch / "stock"
         # Stock Lightning cannot go on inside one of our epochs, so both sides begin at step 1.
         self._start = replace(start, checkpoint=None)
         self._plan = agent.rounds.share("the stock comparison", self._make_plan, as_type=_Plan)
@@ -93,31 +92,28 @@ class StockComparison:
     def _attempt(self, accumulation: int) -> Attempt:
         """Runs both sides. Only the first agent gets their traces."""
         config = self._config(accumulation)
-        error = self._run_side(OURS, config, accumulation)
-        if not error:
-            error = self._run_side(STOCK, config, accumulation)
+        with tempfile.TemporaryDirectory(prefix="trainer_app-verify-") as name:
+            scratch = Path(name)
+            error = self._run_side(OURS, config, accumulation, scratch)
+            if not error:
+                error = self._run_side(STOCK, config, accumulation, scratch)
+            ours = SideTrace.read(scratch, OURS)
+            stock = SideTrace.read(scratch, STOCK)
 
-        ours = SideTrace()
-        stock = SideTrace()
-        if self._agent.first:
-            ours = SideTrace.read(self._folder, OURS)
-            stock = SideTrace.read(self._folder, STOCK)
-            shutil.rmtree(self._folder)
-            if not error and not ours.steps:
-                error = "the run takes no step"
+        if self._agent.first and not error and not ours.steps:
+            error = "the run takes no step"
         tolerance = self._plan.tolerance
         if accumulation == 1 and self._plan.is_exact:
             tolerance = _SAME_ARITHMETIC_TOLERANCE
         return Attempt(ours, stock, accumulation, self._plan.batch_size, tolerance, error)
 
-    def _run_side(self, side: str, config: Config, accumulation: int) -> str:
+    def _run_side(self, side: str, config: Config, accumulation: int, scratch: Path) -> str:
         """Runs one side, and returns why it failed, or an empty text."""
-        folder = self._folder / side
-        if self._agent.first:
-            folder.mkdir(parents=True)
+        folder = scratch / side
+        folder.mkdir()
         task = SideTask(
             train=replace(self._start, folder=str(folder)),
-            folder=str(self._folder),
+            folder=str(scratch),
             side=side,
             steps=STEPS,
             accumulation=accumulation,
