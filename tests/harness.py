@@ -4,6 +4,7 @@
 """
 
 import csv
+import gc
 import itertools
 import json
 import multiprocessing
@@ -22,10 +23,13 @@ COMMAND = [sys.executable, "-m", "trainer_app"]
 LIMIT = 120
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["pytest", "trainer_app.training.fit", "trainer_app.training.inference", "hydra"])
+_server.set_forkserver_preload(
+    ["pytest", "msgspec", "trainer_app.__main__", "trainer_app.training.fit", "trainer_app.training.inference"]
+)
 
 
 def _forked(arguments, cwd, env, out, err):
+    gc.freeze()  # a collection would copy the pages of all that the server has imported
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
