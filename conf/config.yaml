@@ -11,16 +11,20 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-command: train  # train, plan, evaluate, predict, verify, doctor or report
+command: train  # train, plan, evaluate, predict, export, import, verify, doctor or report
 name: ${hydra:runtime.choices.model}  # The run's name, for its folder, its job and its logger. May interpolate other keys.
 seed: 0  # Seeds the weights, the sample order and all randomness. 0 is a seed.
 run_dir: null  # The run's folder; the same command continues it. null: a new one under outputs/. With -m: the folder above the jobs'.
-ckpt_path: null  # Continue from, evaluate or predict with this checkpoint. null: the last one in run_dir.
+config_from: null  # Start from the config of the run in this folder. What you type goes on top.
+ckpt_path: null  # The checkpoint to continue from, evaluate, predict with or export: a file, best or last. null: the last one in run_dir.
 init_from: null  # Take only the weights from this file, and start at step 0.
 trust_checkpoint: false  # true lets ckpt_path and init_from unpickle any object, which can run code.
 freeze: []  # Module names or globs whose parameters are not trained.
 objective: null  # The metric that a job returns to a sweeper. null: val/loss, if it is logged.
 split: val  # What command=evaluate scores: val or test.
+test: false  # After training, score the test split on the best checkpoint, or on the last without checkpoint.monitor.
+imports: []  # Modules to import before the config is resolved, for their resolvers and variables.
+source: null  # What command=import reads: a LightningCLI file, or a Hydra project's primary config.
 format: text  # text, or json for command=plan and command=report.
 
 checkpoint:

@@ -14,7 +14,7 @@ from trainer_app.commands import dispatch
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
 from trainer_app.compat.hydra import headers_read_after_a_bom
-from trainer_app.config import compose, saved, verbatim
+from trainer_app.config import compose, primary, saved, verbatim
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.starters import remote_agent
 from trainer_app.protocol import streams
@@ -67,9 +67,9 @@ def _run_under_hydra(arguments: list[str]) -> Outcome:
 
     # With this, Hydra raises its errors, where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    decorate = hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")
     try:
-        with headers_read_after_a_bom():
+        with primary.folder(arguments) as folder, headers_read_after_a_bom():
+            decorate = hydra.main(config_path=str(folder), config_name="config", version_base="1.3")
             decorate(task)()
     except compose.ERRORS as error:
         raise compose.explain(error) from None

@@ -39,6 +39,7 @@ def evaluate(agent: Agent, job: Job) -> Outcome:
     """Does one agent's part of scoring a checkpoint. The first agent writes the scores."""
     checkpoint, job = _agree_on_model(agent, job)
     with claimed(agent, job) as claim:
+        job = job.in_folder(claim.main_folder.path)
         task = EvaluateTask(str(claim.node_folder.path), checkpoint)
         outcome = agent.ranks.run(
             load_evaluate_entry(),
@@ -65,6 +66,7 @@ def predict(agent: Agent, job: Job) -> Outcome:
     """Does one agent's part of writing a checkpoint's predictions."""
     checkpoint, job = _agree_on_model(agent, job)
     with claimed(agent, job) as claim:
+        job = job.in_folder(claim.main_folder.path)
         folder = claim.node_folder
         task = PredictTask(str(folder.path), checkpoint, shard_folder=str(folder.predictions))
         outcome = agent.ranks.run(

@@ -3,13 +3,15 @@
 import re
 import shlex
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from trainer_app.config import secrets
+from trainer_app.config import late, secrets
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
+from trainer_app.protocol.messages import Origin
 
 PROGRAM = "python -m trainer_app"
 _CONFIG_FLAGS = ("--config-", "-cd", "-cn", "-cp")
@@ -40,6 +42,18 @@ class Job:
     def with_config(self, **changes: Any) -> "Job":
         """Returns the job with other values for some top-level keys of its config."""
         return replace(self, config=parse(self.config.raw | changes))
+
+    def in_folder(self, folder: Path) -> "Job":
+        """Returns the job with its folder filled in wherever its config says `${run_dir}`."""
+        if not late.names_folder(self.config.raw):
+            return self
+        return replace(self, config=parse(self.config.raw, folder))
+
+    @property
+    def origin(self) -> Origin:
+        """What the run folder records of how the job was asked for."""
+        command = shlex.join(secrets.mask(self.arguments))
+        return Origin(f"{PROGRAM} {command}".strip(), self.config.references)
 
     @property
     def overridden(self) -> list[str]:

@@ -26,7 +26,11 @@ def next_task(job: Job, folder: RunFolder, process_id: str, console: Console) ->
     start.check_checkpoints_exist(config, folder)
     job_id = start.job_identity(folder, os.environ, process_id)
     task = TrainTask(
-        folder=str(folder.path), folder_descriptor=folder.descriptor, sweep=job.sweep, job_id=job_id
+        folder=str(folder.path),
+        folder_descriptor=folder.descriptor,
+        sweep=job.sweep,
+        job_id=job_id,
+        origin=job.origin,
     )
     if not checkpoints.candidates(folder.checkpoints):
         return with_given_start(task, config)

@@ -27,6 +27,7 @@ def load_entry() -> EntryFunction:
 def run(agent: Agent, job: Job) -> Outcome:
     """Does one agent's part of a training job."""
     with claimed(agent, job) as claim:
+        job = job.in_folder(claim.main_folder.path)
         finished = agent.rounds.share(
             "whether the run has finished",
             lambda: results.already_finished(job, claim.main_folder),

@@ -142,6 +142,10 @@ def _is_scalar(value: Any) -> bool:
     return type(value) in (str, int, float, bool) and "\0" not in str(value)
 
 
+def _is_dotted_path(value: Any) -> bool:
+    return isinstance(value, str) and all(name.isidentifier() for name in value.split("."))
+
+
 def _is_node(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("_target_"), str)
 
@@ -156,6 +160,7 @@ FRACTION = number("a fraction up to 1.0", lambda value: type(value) is float and
 TEXT = satisfying("a text", _is_text, convert=str)
 LINE = satisfying("one line of text", lambda value: TEXT.read(value).isprintable(), convert=str)
 SCALAR = satisfying("a text", _is_scalar)
+MODULE = satisfying("a module", _is_dotted_path)
 NODE = satisfying("a node with a _target_", _is_node)
 NODES = NODE | mapping_of(NODE | NULL, "a mapping of names to such nodes")
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from trainer_app.config import kinds, secrets
+from trainer_app.config import kinds, late, secrets
 from trainer_app.config.compare import show
 from trainer_app.config.schema import (
     PASSED_ON,
@@ -24,13 +25,19 @@ _RECIPE_ARGUMENTS = {
 }
 
 
-def parse(raw: dict[str, Any]) -> Config:
+def parse(raw: dict[str, Any], folder: Path | None = None) -> Config:
     """Checks a config, whose secrets may be masked or not, and returns it typed.
 
     The typed fields hold the secrets themselves, and `Config.raw` holds their masks. Keys outside
     the schema are ignored here: `unknown.check_keys` refuses them while interpolations still show.
+
+    The typed fields also have the run's folder filled in, which is `folder` or else run_dir.
     """
-    values = _read_fields(Config, secrets.reveal(raw), prefix="")
+    real = secrets.reveal(raw)
+    run_dir = folder or real.get("run_dir")
+    if run_dir and late.names_folder(real):
+        real = late.with_folder(real, str(run_dir))
+    values = _read_fields(Config, real, prefix="")
     config = Config(**values, raw=secrets.mask(raw))
     _check_devices(config.trainer)
     _check_exclusive_keys(config)

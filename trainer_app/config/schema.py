@@ -12,6 +12,7 @@ from trainer_app.config.kinds import (
     FLAG,
     FRACTION,
     LINE,
+    MODULE,
     NODE,
     NODES,
     NOT_NEGATIVE,
@@ -32,7 +33,17 @@ from trainer_app.config.kinds import (
 )
 
 Auto = Literal["auto"]
-COMMANDS = ("train", "plan", "evaluate", "predict", "verify", "doctor", "report")
+COMMANDS = (
+    "train",
+    "plan",
+    "evaluate",
+    "predict",
+    "verify",
+    "doctor",
+    "report",
+    "import",
+    "export",
+)
 _BATCH_LIMIT = FRACTION | integer(0)
 
 # The other arguments of Lightning's Trainer, which +trainer.NAME=VALUE sets.
@@ -229,12 +240,16 @@ class Config:
     name: str = key(TEXT, "run")
     seed: int = key(integer(0, 2**64 - 1), 0)
     run_dir: str | None = key(TEXT | NULL)
+    config_from: str | None = key(TEXT | NULL)
     ckpt_path: str | None = key(TEXT | NULL)
     init_from: str | None = key(TEXT | NULL)
     trust_checkpoint: bool = key(FLAG, False)
     freeze: list[str] = key(list_of(TEXT, "a list of module names or globs"), [])
     objective: str | None = key(TEXT | NULL)
     split: str = key(one_of("val", "test"), "val")
+    test: bool = key(FLAG, False)
+    imports: list[str] = key(list_of(MODULE, "a list of modules, such as [my.resolvers]"), [])
+    source: str | None = key(TEXT | NULL)
     format: str = key(one_of("text", "json"), "text")
     model: dict[str, Any] = key(NODE)
     callbacks: dict[str, Any] = key(_CALLBACKS, {})
@@ -244,6 +259,7 @@ class Config:
     launcher: LauncherConfig = section(LauncherConfig)
     logger: LoggerConfig = section(LoggerConfig)
     raw: dict[str, Any] = field(default_factory=dict)
+    references: dict[str, Any] = field(default_factory=dict)  # see config/references.py
 
     @property
     def length(self) -> tuple[int | None, int | None]:

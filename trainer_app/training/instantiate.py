@@ -22,7 +22,13 @@ from trainer_app.errors import Refused
 T = TypeVar("T")
 
 
-def model(config: Config) -> pl.LightningModule:
+def import_modules(config: Config) -> None:
+    """Imports the modules that `imports` lists."""
+    for name in config.imports:
+        importlib.import_module(name)
+
+
+def model(config: Config, data: pl.LightningDataModule | None) -> pl.LightningModule:
     """Builds the LightningModule, with initial weights that follow from the run's seed."""
     # Checking imports the user's code, which may draw random numbers, so it comes before seeding.
     _check_node(config.model, "model")
@@ -31,7 +37,7 @@ def model(config: Config) -> pl.LightningModule:
     return _instantiate_as(pl.LightningModule, config.model, "model", hint)
 
 
-def callbacks(config: Config) -> list[pl.Callback]:
+def callbacks(config: Config, data: pl.LightningDataModule | None) -> list[pl.Callback]:
     """Builds the callbacks in the config's order, without those that are set to null."""
     hint = "Give a subclass of Lightning's Callback."
     return [

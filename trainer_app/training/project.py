@@ -34,10 +34,11 @@ class Project:
     @classmethod
     def build(cls, config: Config) -> "Project":
         """Instantiates all three."""
+        instantiate.import_modules(config)
         datamodule = instantiate.datamodule(config)
-        module = instantiate.model(config)
+        module = instantiate.model(config, datamodule)
         keys = [key for key, node in config.callbacks.items() if node]
-        callbacks = dict(zip(keys, instantiate.callbacks(config), strict=True))
+        callbacks = dict(zip(keys, instantiate.callbacks(config, datamodule), strict=True))
         return cls(module, datamodule, callbacks)
 
     @property
