@@ -23,6 +23,8 @@ def execute(job: Job, console: Console, topology: Topology | None = None) -> Out
     try:
         if job.config.command == "report":
             return _report(job)
+        if job.config.command == "import":
+            return _import(job, console)
         return _launch(job, topology or check(job, console), console)
     except Failed as error:
         return _conclude(error, console)
@@ -80,6 +82,13 @@ def _report(job: Job) -> Outcome:
 
     folder = Path(job.config.run_dir or OUTPUTS).expanduser()
     report.show(folder, as_json=job.config.format == "json")
+    return Outcome("finished")
+
+
+def _import(job: Job, console: Console) -> Outcome:
+    from trainer_app import importing
+
+    importing.run(job.config, job.arguments, console)
     return Outcome("finished")
 
 
