@@ -24,7 +24,13 @@ LIMIT = 120
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
-    ["pytest", "msgspec", "trainer_app.__main__", "trainer_app.training.fit", "trainer_app.training.inference"]
+    [
+        "pytest",
+        "msgspec",
+        "trainer_app.commands.command_line",
+        "trainer_app.training.fit",
+        "trainer_app.training.inference",
+    ]
 )
 
 

@@ -1,90 +1,18 @@
-"""The one entry: hands the arguments to Hydra, and turns the outcome into an exit status."""
+"""The command line's entry."""
 
-import os
-import re
-import signal
 import sys
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig
-
-from trainer_app.commands import dispatch
-from trainer_app.commands.job import Job
-from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
-from trainer_app.compat.hydra import headers_read_after_a_bom
-from trainer_app.config import compose, primary, saved, verbatim
-from trainer_app.errors import Failed, Refused
-from trainer_app.launch.starters import remote_agent
-from trainer_app.protocol import streams
-from trainer_app.protocol.console import Console
-from trainer_app.protocol.outcome import Ended, Outcome
-
-
-def _without_local_rank(arguments: list[str]) -> list[str]:
-    """Drops the flag that torch.distributed.launch adds. It sets LOCAL_RANK too."""
-    return [
-        argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)
-    ]
+from trainer_app.errors import NOT_ON_WINDOWS
 
 
 def run(arguments: list[str]) -> int:
     """Runs a command line, and returns its exit status."""
-    streams.protect()
-    sys.path.insert(0, os.getcwd())
-    if arguments == [remote_agent.FLAG]:
-        dispatch.as_remote_agent()
-        return 0
-    Sweep.typed = " ".join(arguments)
-    arguments = [verbatim.quote(argument) for argument in _without_local_rank(arguments)]
-    Sweep.arguments = arguments
-    sys.argv[1:] = saved.deferred(arguments)
+    if sys.platform == "win32":
+        print(f"error: {NOT_ON_WINDOWS}", file=sys.stderr)
+        return 2
+    from trainer_app.commands import command_line  # late, since it needs POSIX
 
-    try:
-        outcome = _run_under_hydra(arguments)
-    except (Failed, Ended) as error:
-        outcome = Outcome.of(error)
-        Console().conclude(outcome)
-    except KeyboardInterrupt:
-        outcome = Outcome("stopped", signal=signal.SIGINT)
-    sweep_status = 0
-    if Sweep.current:
-        sweep_status = Sweep.current.conclude()
-    return outcome.exit_status or sweep_status
-
-
-def _run_under_hydra(arguments: list[str]) -> Outcome:
-    """Has Hydra compose the config from `sys.argv`, and returns the outcome of the job.
-
-    Hydra calls no task for its own flags, such as --help, nor for a sweep that `Sweep` runs.
-    """
-    outcome = Outcome("finished")
-
-    def task(composed: DictConfig) -> None:
-        nonlocal outcome
-        outcome = _run_job(composed, arguments)
-
-    # With this, Hydra raises its errors, where it would print them and exit with 1.
-    os.environ["HYDRA_FULL_ERROR"] = "1"
-    try:
-        with primary.folder(arguments) as folder, headers_read_after_a_bom():
-            decorate = hydra.main(config_path=str(folder), config_name="config", version_base="1.3")
-            decorate(task)()
-    except compose.ERRORS as error:
-        raise compose.explain(error) from None
-    return outcome
-
-
-def _run_job(composed: DictConfig, arguments: list[str]) -> Outcome:
-    hydra_config = HydraConfig.get()
-    if hydra_config.mode == RunMode.MULTIRUN:
-        raise Refused(FOREIGN_LAUNCHER)
-    job = Job(compose.load(composed, hydra_config), arguments)
-    console = Console()
-    for warning in verbatim.yaml_warnings(composed, hydra_config):
-        console.warn(warning)
-    return dispatch.execute(job, console)
+    return command_line.run(arguments)
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ order.
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed
@@ -37,6 +38,7 @@ class Agent:
     membership: Membership
     rounds: Rounds  # exchanges values with the other agents
     ranks: RankRunner  # runs a task on the ranks
+    folders: list[Path] = field(default_factory=list)  # the command adds the job's, once it has one
 
     @property
     def first(self) -> bool:
@@ -72,6 +74,8 @@ def serve(
                 agent = _build_agent(config, topology, console, settings, stop_requests, membership)
                 _mute_repeated_errors(agent)
                 outcome = work(agent)
+                if agent.folders:
+                    outcome.run_dir = str(agent.folders[-1])
                 conclude(outcome)
                 _leave_together(agent, outcome)
         except (Failed, Ended, signals.Interrupted) as error:

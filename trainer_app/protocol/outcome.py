@@ -42,6 +42,7 @@ class Outcome:
     signal: int = 0
     result: Result | None = None
     text: str = ""  # the closing lines
+    run_dir: str | None = None  # the job's folder, once it has one
 
     @classmethod
     def of(cls, error: "Failed | Ended") -> "Outcome":

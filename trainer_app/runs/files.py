@@ -1,8 +1,10 @@
 """Writes files so that a crash leaves the old one or the new one, whole."""
 
+import functools
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +12,35 @@ from typing import IO, Any
 
 _OPEN_FILES = Path("/proc/self/fd")
 
+# The folders that this process holds open, by descriptor. A spawned child gets them too.
+held_folders: dict[int, Path] = {}
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[int]:
+    """Keeps a folder open during the block, and yields its descriptor for `held_path`."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    held_folders[descriptor] = folder.absolute()
+    try:
+        yield descriptor
+    finally:
+        del held_folders[descriptor]
+        os.close(descriptor)
+
+
+@functools.cache
+def has_proc() -> bool:
+    """Returns whether Linux's /proc is there."""
+    return sys.platform == "linux" and _OPEN_FILES.is_dir()
+
 
 def held_path(descriptor: int) -> Path:
     """Returns a path to an open folder that stays valid when the folder is renamed.
 
-    It works in this process and in its forks.
+    It works in this process and in its children. Without /proc, it is the folder's first path.
     """
+    if not has_proc():
+        return held_folders[descriptor]
     return _OPEN_FILES / str(descriptor)
 
 
