@@ -13,7 +13,7 @@ from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.runs import lock, naming
-from trainer_app.runs.files import display_path
+from trainer_app.runs.files import display_path, holding
 from trainer_app.runs.folder import RunFolder, remove
 
 
@@ -36,6 +36,7 @@ def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
         holder = _FolderHolder(agent.console, stack)
         try:
             claim = _take(agent, job, holder)
+            agent.folders.append(claim.main_folder.path)
             yield claim
         except signals.Interrupted:
             holder.remove_new_folders()
@@ -138,7 +139,6 @@ class _FolderHolder:
             remove(self._created)
 
     def _open(self, path: Path) -> RunFolder:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        self._stack.callback(os.close, descriptor)
+        descriptor = self._stack.enter_context(holding(path))
         self.folder = RunFolder(path, descriptor)
         return self.folder
