@@ -18,6 +18,7 @@ from trainer_app.runs.folder import RunFolder
 from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.checkpoint.state import KEY
 from trainer_app.training.checkpoint.store import CheckpointStore, SaveRequest
+from trainer_app.training.project import Project
 
 _LARGE = 32 * 2**20  # bytes; below this, waiting costs less than a checkpoint lost to a kill
 
@@ -29,8 +30,11 @@ def _is_large(tensors: list[torch.Tensor]) -> bool:
 class OneFileStore(TorchCheckpointIO, CheckpointStore):
     """Writes ordinary Lightning checkpoints, never more than one at a time."""
 
-    def __init__(self, rank: Rank, device: Device, folder: RunFolder) -> None:
+    def __init__(
+        self, rank: Rank, device: Device, folder: RunFolder, project: Project | None = None
+    ) -> None:
         super().__init__()
+        self._project = project
         self._rank = rank
         self._device = device
         self._folder = folder
