@@ -21,7 +21,7 @@ MODEL = {"model": {"_target_": "x"}}
 
 def read(name):
     content = yaml.safe_load((CONF / f"{name}.yaml").read_text())
-    return {key: value for key, value in content.items() if key not in ("defaults", "hydra")}
+    return {key: value for key, value in content.items() if key not in ("defaults", "hydra", "chosen")}
 
 
 def defaults():

@@ -72,3 +72,75 @@ def test_tensorboard_has_each_step_once_after_a_crash(app):
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.step for event in events] == list(range(1, 11))
     assert len(run.rows) == 10
+
+
+def test_two_built_in_loggers_and_one_by_its_target(app):
+    mine = ["+logger.mine._target_=configured.FileLogger", "+logger.mine.path=${run_dir}/mine.jsonl"]
+    run = app.train(*arguments(), "logger=[wandb,tensorboard]", *mine, *layout("2"))
+    losses = pytest.approx(Plain().losses)
+    (wandb_run,) = offline_runs(run.path)
+    assert {row["trainer/global_step"]: row["train/loss"] for row in wandb_run.rows} == losses
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
+    assert {event.step: event.value for event in events} == losses
+    config, *rows = map(json.loads, (run.path / "mine.jsonl").read_text().splitlines())
+    assert config == {"seed": 0}
+    assert {row["step"]: row["train/loss"] for row in rows} == run.curve("train/loss") == losses
+
+
+def test_a_users_file_for_a_logger_wins_over_the_built_in_option(app):
+    (app.cwd / "conf" / "logger").mkdir(parents=True)
+    node = "_target_: lightning.pytorch.loggers.CSVLogger\nsave_dir: ${run_dir}\nname: theirs\n"
+    (app.cwd / "conf" / "logger" / "mlflow.yaml").write_text(node)
+    run = app.train("--config-dir", "conf", *arguments(), "logger=mlflow", env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)
+    assert len((run.path / "theirs" / "version_0" / "metrics.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_wandb_by_its_target_is_closed(app):
+    node = "+logger.w={_target_:pytorch_lightning.loggers.WandbLogger,save_dir:'${run_dir}',job_type:train}"
+    (wandb_run,) = offline_runs(app.train(*arguments(), node).path)
+    assert (wandb_run.closed, len(wandb_run.rows)) == (True, 10)
+
+
+@pytest.mark.slow
+def test_mlflow(app, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    app.train(*arguments(), "logger=mlflow", "name=mine", *layout("2"))
+    client = mlflow.MlflowClient(f"file:{app.cwd}/mlruns")
+    (logged,) = client.search_runs(client.get_experiment_by_name("mine").experiment_id)
+    history = client.get_metric_history(logged.info.run_id, "train/loss")
+    assert {point.step: point.value for point in history} == pytest.approx(Plain().losses)
+    assert logged.info.status == "FINISHED"
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("logger=aim", "+logger.NAME._target_=my.Logger"),
+        ("logger=comet", "logger.comet needs a package"),
+        ("+logger.mine.path=x", "+logger.mine._target_=my.Logger"),
+        ("+logger.mine._target_=torch.nn.Tanh", "not a Logger"),
+        (
+            "+logger.c={_target_:pytorch_lightning.loggers.CSVLogger,save_dir:'${run_dir}',name:'',version:''}",
+            "would replace the run's own metrics.csv",
+        ),
+    ],
+)
+def test_a_logger_that_cannot_be_used_is_refused(app, typed, words):
+    assert words in app.refused(*arguments(), typed)
+
+
+@pytest.mark.parametrize("profiler", ["simple", "advanced", "{_target_:pytorch_lightning.profilers.PyTorchProfiler}"])
+def test_the_profilers_report_is_in_the_run_folder(app, profiler):
+    run = app.train(*arguments(), f"+trainer.profiler={profiler}", *layout("2x1"))
+    reports = sorted((run.path / "profiler").glob("*.txt"))
+    assert [report.name for report in reports] == ["fit-profile-node-0-0.txt", "fit-profile-node-1-0.txt"]
+    assert all("training_step" in report.read_text() or "aten::" in report.read_text() for report in reports)
+    assert "the profiler's report goes to run/profiler" in run.said
+
+
+def test_a_stopped_run_has_its_profile_too(app):
+    run = app.train(*arguments(), "+trainer.profiler=simple", env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)
+    (report,) = (run.path / "profiler").iterdir()
+    assert "training_step" in report.read_text()

@@ -32,22 +32,25 @@ class Job:
             "config": self.config.raw,
             "arguments": secrets.mask(self.arguments),
             "sweep": self.sweep,
+            "references": self.config.references,
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Job":
         """Returns the job that `to_json` was called on."""
-        return cls(parse(content["config"]), content["arguments"], content["sweep"])
+        config = parse(content["config"], references=content.get("references"))
+        return cls(config, content["arguments"], content["sweep"])
 
     def with_config(self, **changes: Any) -> "Job":
         """Returns the job with other values for some top-level keys of its config."""
-        return replace(self, config=parse(self.config.raw | changes))
+        config = parse(self.config.raw | changes, references=self.config.references)
+        return replace(self, config=config)
 
     def in_folder(self, folder: Path) -> "Job":
         """Returns the job with its folder filled in wherever its config says `${run_dir}`."""
         if not late.names_folder(self.config.raw):
             return self
-        return replace(self, config=parse(self.config.raw, folder))
+        return replace(self, config=parse(self.config.raw, folder, self.config.references))
 
     @property
     def origin(self) -> Origin:

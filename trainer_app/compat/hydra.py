@@ -1,10 +1,11 @@
-"""Hydra's private parts: its reader of a config file's header, and its built-in plugins."""
+"""The private parts of Hydra and OmegaConf: a header reader, two plugins and a type check."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hydra.plugins.config_source import ConfigSource
+from omegaconf import _utils
 
 from trainer_app.compat.patching import replaced
 
@@ -25,4 +26,18 @@ def headers_read_after_a_bom() -> Iterator[None]:
         return read_header(config_text.removeprefix("\ufeff").removeprefix("---"))
 
     with replaced(ConfigSource, "_get_header_dict", staticmethod(tolerant)):
+        yield
+
+
+@contextmanager
+def accepted_by_omegaconf(dict_class: type) -> Iterator[None]:
+    """Makes `OmegaConf.create` and its like take a subclass of dict as they take a dict."""
+    type_of = _utils.get_type_of
+
+    def type_or_dict(value: Any) -> Any:
+        if type(value) is dict_class:
+            return dict
+        return type_of(value)
+
+    with replaced(_utils, "get_type_of", type_or_dict):
         yield

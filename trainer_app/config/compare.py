@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from trainer_app.config import secrets
+from trainer_app.config import late, secrets
 
 ABSENT = "<not set>"
 _PER_NODE_KEY = re.compile(
-    r"run_dir|ckpt_path|init_from|launcher\.(node_rank|interface|master_\w+|env\.\w+_IFNAME)"
+    r"run_dir|config_from|ckpt_path|init_from|launcher\.(node_rank|interface|master_\w+|env\.\w+_IFNAME)"
 )
 _PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
 
@@ -79,7 +79,7 @@ def _are_paths(key: str, values: tuple[Any, Any]) -> bool:
 
 
 def _are_equivalent(first: Any, second: Any) -> bool:
-    if secrets.same(first, second) or show(first) == show(second):
+    if secrets.same(first, second) or late.same(first, second) or show(first) == show(second):
         return True
     return _is_unset(first) and _is_unset(second)
 

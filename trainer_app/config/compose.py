@@ -1,16 +1,20 @@
 """Turns what Hydra composed into a checked `Config`, and what Hydra raised into a refusal."""
 
 import re
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from trainer_app.config import unknown
-from trainer_app.config.parse import parse
+from trainer_app.config import late, references, unknown
+from trainer_app.config.hidden_files import check_not_hidden
+from trainer_app.config.parse import parse, read_imports
+from trainer_app.config.resolver_process import ResolverProcess
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 
@@ -31,43 +35,68 @@ _MISSING_HEADER = re.compile(r"In '((experiment|debug)/[^']+)': Could not overri
 _UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
 
 
-def load(composed: DictConfig, hydra: Any) -> Config:
-    """Checks a composed config and returns it typed. `hydra` is the job's `hydra` node."""
-    _check_not_shadowed(hydra)
-    unknown.check_keys(cast(dict[str, Any], OmegaConf.to_container(composed)))
-    return parse(resolve(composed, hydra))
+def load(composed: DictConfig, hydra: Any, resolver: ResolverProcess | None = None) -> Config:
+    """Checks a composed config and returns it typed.
+
+    `hydra` is the job's `hydra` node. A sweep gives the `resolver` that all its jobs share.
+    """
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    _check_config_from_was_typed(unresolved, hydra)
+    if not unresolved.get("source"):  # an imported experiment needs no other file of its project
+        check_not_hidden(hydra, CONF)
+    unknown.check_keys(unresolved)
+    if resolver:
+        return resolve(composed, hydra, resolver)
+    with closing(ResolverProcess()) as resolver:
+        return resolve(composed, hydra, resolver)
 
 
-def resolve(composed: DictConfig, hydra: Any) -> dict[str, Any]:
-    """Returns the config as plain values, with no interpolation left."""
-    try:
-        container = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise Refused(
-            f"{error.full_key} has no value.\nGive it one: {error.full_key}=VALUE."
-        ) from None
-    raw = cast(dict[str, Any], container)
+def resolve(composed: DictConfig, hydra: Any, resolver: ResolverProcess) -> Config:
+    """Resolves the interpolations of a config whose keys have been checked."""
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    modules = read_imports(unresolved)
+    is_in_sweep = hydra.mode == RunMode.MULTIRUN
+    raw = resolver.resolve(composed, modules, is_in_sweep)
+    if late.names_folder(raw.get("run_dir")):  # through another key, so it means Hydra's folder
+        raw["run_dir"] = late.with_folder(raw["run_dir"], hydra.run.dir)
     if raw.get("run_dir") is None and hydra.run.dir != ".":
         raw["run_dir"] = hydra.run.dir
-    return raw
+    if raw.get("run_dir") is None and not is_in_sweep:
+        _check_folder_is_not_needed_yet(raw)
+    _list_chosen_loggers(raw.get("logger"))
+    return parse(raw, references=references.to_other_keys(unresolved))
 
 
-def _check_not_shadowed(hydra: Any) -> None:
-    """Refuses a chosen file in --config-dir that has the name of a built-in one.
+def _check_folder_is_not_needed_yet(raw: dict[str, Any]) -> None:
+    """Refuses `${run_dir}` in the keys that are read before a new folder is chosen."""
+    for key in references.to_folder(raw):
+        if key.partition(".")[0] in ("launcher", "name", "ckpt_path", "init_from"):
+            raise Refused(
+                f"{key} refers to the run's folder, but is needed before one is chosen.\n"
+                "Give run_dir."
+            )
 
-    Hydra would take the built-in file, and say nothing.
+
+def _list_chosen_loggers(logger: Any) -> None:
+    """Makes `logger.kind` a list where several options of the group were chosen.
+
+    Hydra merges their files, so `kind` is the last one's, but each adds its name to `chosen`.
     """
-    for source in hydra.runtime.config_sources:
-        if source.provider != "command-line":
-            continue
-        for group, option in hydra.runtime.choices.items():
-            name = f"{group}/{option}.yaml"
-            user_file = Path(source.path, name)
-            if user_file.exists() and (CONF / name).exists() and not CONF.samefile(source.path):
-                raise Refused(
-                    f"{user_file} is hidden by the built-in {group}={option}.\n"
-                    f"Rename it, and choose it with {group}=NEW_NAME."
-                )
+    if not isinstance(logger, dict):
+        return
+    chosen = logger.pop("chosen", {})
+    if len(chosen) > 1:
+        logger["kind"] = list(chosen)
+
+
+def _check_config_from_was_typed(unresolved: dict[str, Any], hydra: Any) -> None:
+    typed = cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+    was_typed = any(override.lstrip("+").startswith("config_from=") for override in typed)
+    if unresolved.get("config_from") and not was_typed:
+        raise Refused(
+            "a config file sets config_from, which works only on the command line.\n"
+            f"Move it there: config_from={unresolved['config_from']}."
+        )
 
 
 def explain(error: Exception) -> Refused:
@@ -108,17 +137,24 @@ def unknown_key(error: Exception) -> str | None:
 
 def _missing_file_refusal(missing_file: str, options: Any) -> Refused:
     group, _, option = missing_file.rpartition("/")
-    if options:
+    if group == "logger":
+        fix = (
+            f"Choose from {', '.join(options)}, or give any Lightning logger: "
+            "+logger.NAME._target_=my.Logger."
+        )
+    elif options:
         fix = f"Choose from {', '.join(options)}, or add your own with --config-dir."
     else:
         fix = "Add your own with --config-dir."
     return Refused(f"there is no {group or 'config'}={option}.\n{fix}")
 
 
-def _sibling_keys(key: str, error: Exception) -> list[str]:
-    """Returns the keys of the node in which Hydra looked for an unknown key."""
-    parent_node = getattr(error.__cause__, "parent_node", None)
-    parent_key = key.rpartition(".")[0]
-    if not parent_key or not isinstance(parent_node, DictConfig):
-        return []
-    return [f"{parent_key}.{name!s}" for name in parent_node]
+def _sibling_keys(key: str, error: Exception) -> dict[str, Any]:
+    """Returns the entries of the node in which Hydra looked for an unknown key, by dotted key."""
+    node = getattr(error.__cause__, "parent_node", None)
+    missing_key = str(getattr(error.__cause__, "full_key", key))
+    parent_key = missing_key.rpartition(".")[0]
+    if not parent_key or not isinstance(node, DictConfig):
+        return {}
+    entries = cast(dict[str, Any], OmegaConf.to_container(node))
+    return {f"{parent_key}.{name}": value for name, value in entries.items()}

@@ -31,3 +31,20 @@ def with_folder(value: Any, folder: str | Path) -> Any:
         return text.replace(RUN_DIR, path).replace(OUTPUT_DIR, os.path.abspath(path))
 
     return secrets.map_strings(value, fill)
+
+
+def same(saved: Any, value: Any) -> bool:
+    """Returns whether a value equals a saved one, but for the run's folder.
+
+    Earlier releases saved the folder itself, so any text may stand where `value` refers to it.
+    """
+    if not names_folder(value):
+        return bool(saved == value)
+    if isinstance(saved, list) and isinstance(value, list):
+        return len(saved) == len(value) and all(map(same, saved, value))
+    if isinstance(saved, dict) and isinstance(value, dict):
+        return saved.keys() == value.keys() and all(same(saved[key], value[key]) for key in saved)
+    if not isinstance(value, str):
+        return False
+    parts = value.replace(OUTPUT_DIR, RUN_DIR).split(RUN_DIR)
+    return re.fullmatch(".+".join(map(re.escape, parts)), str(saved), re.DOTALL) is not None

@@ -1,6 +1,5 @@
 """Has Hydra apply command-line overrides to a config that is already resolved, such as a run's."""
 
-import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
-from trainer_app.config import compose, secrets, unknown
+from trainer_app.config import compose, resolving, unknown
 from trainer_app.config.compare import flatten
 
 _STORED_NAME = "trainer_app_resolved_config"
@@ -53,7 +52,7 @@ def apply(
     flat_base = flatten(base)
     lines = [line for override in overrides for line in _lines_for_hydra(override, flat_base)]
     try:
-        escaped_base = _escape_interpolations(base)
+        escaped_base = resolving.escape(base)
         composed = _compose(escaped_base, lines)
         _fill_in_interpolations(composed, flatten(escaped_base), flatten(typed_values))
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
@@ -117,14 +116,5 @@ def _fill_in_interpolations(
     for key, value in flatten(unresolved).items():
         was_typed = "${" in str(value) and value != flat_base.get(key)
         if was_typed and key in flat_typed_values:
-            known_value = _escape_interpolations(flat_typed_values[key])
+            known_value = resolving.escape(flat_typed_values[key])
             OmegaConf.update(composed, key, known_value, merge=False)
-
-
-def _escape_interpolations(value: Any) -> Any:
-    """Escapes each `${`, and the backslashes before it, so that resolving gives `value` back."""
-
-    def escape(text: str) -> str:
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-
-    return secrets.map_strings(value, escape)

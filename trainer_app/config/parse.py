@@ -8,9 +8,11 @@ from typing import Any
 from trainer_app.config import kinds, late, secrets
 from trainer_app.config.compare import show
 from trainer_app.config.schema import (
+    IMPORTS,
     PASSED_ON,
     TAKEN_OVER,
     Config,
+    LoggerConfig,
     TrainerConfig,
     declared_fields,
 )
@@ -25,7 +27,9 @@ _RECIPE_ARGUMENTS = {
 }
 
 
-def parse(raw: dict[str, Any], folder: Path | None = None) -> Config:
+def parse(
+    raw: dict[str, Any], folder: Path | None = None, references: dict[str, Any] | None = None
+) -> Config:
     """Checks a config, whose secrets may be masked or not, and returns it typed.
 
     The typed fields hold the secrets themselves, and `Config.raw` holds their masks. Keys outside
@@ -38,7 +42,7 @@ def parse(raw: dict[str, Any], folder: Path | None = None) -> Config:
     if run_dir and late.names_folder(real):
         real = late.with_folder(real, str(run_dir))
     values = _read_fields(Config, real, prefix="")
-    config = Config(**values, raw=secrets.mask(raw))
+    config = Config(**values, raw=secrets.mask(raw), references=references or {})
     _check_devices(config.trainer)
     _check_exclusive_keys(config)
     _check_recipe_arguments(config)
@@ -47,6 +51,11 @@ def parse(raw: dict[str, Any], folder: Path | None = None) -> Config:
     if config.launcher.kind == "ssh":
         _check_hosts(config.launcher.hosts, config.trainer.num_nodes)
     return config
+
+
+def read_imports(unresolved: dict[str, Any]) -> list[str]:
+    """Returns the key `imports`, which is needed before the rest of a config can be resolved."""
+    return _read_value(IMPORTS, "imports", unresolved.get("imports", []))
 
 
 def _read_value(kind: kinds.Kind, key: str, value: Any) -> Any:
@@ -65,6 +74,8 @@ def _read_fields(cls: type, node: Any, prefix: str) -> dict[str, Any]:
         raise Refused(
             f"{key}={show(node)} is not valid.\nIt holds keys: set one as {key}.KEY=VALUE."
         )
+    if cls is LoggerConfig:
+        node, logger_nodes = _split_loggers(node)
     values = {}
     for field in declared_fields(cls):
         key = prefix + field.name
@@ -77,7 +88,25 @@ def _read_fields(cls: type, node: Any, prefix: str) -> dict[str, Any]:
             values[field.name] = _read_value(field.metadata["kind"], key, value)
     if cls is TrainerConfig:
         values["extra"] = _read_extra_trainer_arguments(node)
+    if cls is LoggerConfig:
+        values["nodes"] = logger_nodes
     return values
+
+
+def _split_loggers(section: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the keys of the built-in loggers, and the nodes of other loggers by dotted key.
+
+    The section may have a `_target_` itself. Then all that no built-in logger reads is its own.
+    """
+    own_names = [field.name for field in declared_fields(LoggerConfig)]
+    if "_target_" in section and "wandb" not in str(section.get("kind")):
+        own_names = ["kind"]
+    own = {name: value for name, value in section.items() if name in own_names}
+    rest = {name: value for name, value in section.items() if name not in own_names}
+    if "_target_" in rest:
+        return own, {"logger": _read_value(kinds.NODE, "logger", rest)}
+    nodes = {f"logger.{name}": node for name, node in rest.items() if kinds.NODE.accepts(node)}
+    return own, nodes
 
 
 def _read_extra_trainer_arguments(trainer: dict[str, Any]) -> dict[str, Any]:

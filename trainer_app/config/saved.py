@@ -117,6 +117,8 @@ def _with_saved_values(
     for key in _SAVED_KEYS:
         if key not in typed_keys:
             raw[key] = copy.deepcopy(saved[key])
+    if "imports" not in typed_keys and saved.get("imports"):
+        raw["imports"] = saved["imports"]
     if "callbacks" not in typed_keys:
         # A callback of the run may swap in other weights, such as an average.
         raw["callbacks"] = saved.get("callbacks", {}) | raw["callbacks"]

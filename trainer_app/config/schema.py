@@ -44,6 +44,7 @@ COMMANDS = (
     "import",
     "export",
 )
+IMPORTS = list_of(MODULE, "a list of modules, such as [my.resolvers]")
 _BATCH_LIMIT = FRACTION | integer(0)
 
 # The other arguments of Lightning's Trainer, which +trainer.NAME=VALUE sets.
@@ -74,7 +75,7 @@ TAKEN_OVER = {
     "barebones": "Use trainer.enable_progress_bar=false and a large trainer.log_every_n_steps.",
     "callbacks": "Add one with +callbacks.NAME._target_=my.Callback.",
     "default_root_dir": "Use run_dir.",
-    "logger": "Choose one with logger=csv, wandb or tensorboard.",
+    "logger": "Choose with logger=wandb, or add any with +logger.NAME._target_=my.Logger.",
     "model_registry": "Checkpoints go to the run folder.",
     "use_distributed_sampler": "Every loader is already shared out between the ranks.",
 }
@@ -88,6 +89,9 @@ _DOTTED_PATH = Kind("a dotted path", TEXT.read)
 _BATCH_SIZE = integer(1, 10**9) | AUTO
 _ENVIRONMENT = mapping_of(SCALAR | NULL, "a mapping of names to texts or null")
 _SBATCH_OPTIONS = mapping_of(FLAG | LINE, "a mapping of sbatch options to one-line values")
+_LOGGER_KINDS = list_of(
+    one_of("csv", "wandb", "tensorboard"), "one of csv, wandb, tensorboard, or a list of them"
+)
 _CALLBACKS = mapping_of(NODE | NULL, "a mapping of names to _target_ nodes")
 
 
@@ -223,18 +227,22 @@ class LauncherConfig:
 
 @dataclass(frozen=True)
 class LoggerConfig:
-    """The keys under `logger`."""
+    """The keys under `logger`. `nodes` holds the loggers with a `_target_`, by dotted key."""
 
-    kind: str = key(one_of("csv", "wandb", "tensorboard"), "csv")
+    kind: list[str] = key(_LOGGER_KINDS, "csv")
     project: str = key(LINE, "trainer_app")
     entity: str | None = key(LINE | NULL)
     mode: str | None = key(one_of("online", "offline", "disabled") | NULL)
     tags: list[str] = key(list_of(LINE, "a list of tags"), [])
+    nodes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Config:
-    """A checked config. `raw` holds it as composed and resolved, with its secrets masked."""
+    """A checked config. `raw` holds it as composed and resolved, with its secrets masked.
+
+    `references` holds the values that followed from other keys, as written and by dotted key.
+    """
 
     command: str = key(one_of(*COMMANDS), "train")
     name: str = key(TEXT, "run")
@@ -248,7 +256,7 @@ class Config:
     objective: str | None = key(TEXT | NULL)
     split: str = key(one_of("val", "test"), "val")
     test: bool = key(FLAG, False)
-    imports: list[str] = key(list_of(MODULE, "a list of modules, such as [my.resolvers]"), [])
+    imports: list[str] = key(IMPORTS, [])
     source: str | None = key(TEXT | NULL)
     format: str = key(one_of("text", "json"), "text")
     model: dict[str, Any] = key(NODE)
@@ -259,7 +267,7 @@ class Config:
     launcher: LauncherConfig = section(LauncherConfig)
     logger: LoggerConfig = section(LoggerConfig)
     raw: dict[str, Any] = field(default_factory=dict)
-    references: dict[str, Any] = field(default_factory=dict)  # see config/references.py
+    references: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def length(self) -> tuple[int | None, int | None]:

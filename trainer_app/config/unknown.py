@@ -2,13 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from trainer_app.config import kinds
 from trainer_app.config.schema import (
     PASSED_ON,
     TAKEN_OVER,
     Config,
+    LoggerConfig,
     TrainerConfig,
     declared_fields,
     kinds_by_key,
@@ -19,7 +21,7 @@ from trainer_app.errors import Refused
 _GLOBAL_GROUPS = ("experiment", "debug")
 # The nodes under which a user may add any key.
 _OPEN_NODE = re.compile(
-    r"(model|callbacks|launcher\.(env|sbatch)|data\.(\w+_dataset|module|collate_fn))\."
+    r"(model|callbacks|logger\.\w+|launcher\.(env|sbatch)|data\.(\w+_dataset|module|collate_fn))\."
 )
 _MAX_SUGGESTIONS = 4
 
@@ -29,11 +31,13 @@ def schema_keys() -> list[str]:
     return [key for key, _ in kinds_by_key()]
 
 
-def refusal(key: str, other_keys: Iterable[str] = ()) -> Refused:
+def refusal(key: str, other_keys: Mapping[str, Any] | None = None) -> Refused:
     """Returns the refusal for a key that was overridden but is not in the config.
 
-    `other_keys` are keys to suggest that the schema does not list, such as a model's arguments.
+    `other_keys` are keys to suggest that the schema does not list, such as a model's arguments,
+    with their values.
     """
+    other_keys = other_keys or {}
     parent, _, leaf = key.rpartition(".")
     if parent == "trainer" and leaf in TAKEN_OVER:
         return Refused(f"{key} cannot be set.\n{TAKEN_OVER[leaf]}")
@@ -50,38 +54,74 @@ def refusal(key: str, other_keys: Iterable[str] = ()) -> Refused:
         hint = f"Did you mean {' or '.join(suggestions)}?"
     else:
         hint = "--help lists every key."
-    if _OPEN_NODE.match(key):
+    if recipe_node := _recipe_node_above(key, other_keys):
+        names = _arguments_of(recipe_node, other_keys)
+        if not suggestions:
+            hint = f"The built-in {recipe_node} takes {', '.join(names)}."
+    elif _OPEN_NODE.match(key) or key == "logger._target_":
         hint += f" To add it, write +{key}=VALUE."
     return Refused(f"unknown key {key}.\n{hint}")
 
 
-def check_keys(unresolved: dict[str, Any]) -> None:
-    """Refuses a key that nothing reads.
+def _recipe_node_above(key: str, other_keys: Mapping[str, Any]) -> str | None:
+    """Returns the key of the nearest node above, if it is built in: those list all they take."""
+    while key := key.rpartition(".")[0]:
+        if target := other_keys.get(f"{key}._target_"):
+            if str(target).startswith("trainer_app.recipes."):
+                return key
+            return None
+    return None
 
-    A key that the user has added counts as read if an interpolation names it.
-    """
+
+def _arguments_of(node_key: str, other_keys: Iterable[str]) -> list[str]:
+    prefix = f"{node_key}."
+    names = [key.removeprefix(prefix).split(".")[0] for key in other_keys if key.startswith(prefix)]
+    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
+
+
+def check_keys(unresolved: dict[str, Any]) -> None:
+    """Refuses a key that nothing reads."""
+    for key in unread_keys(unresolved):
+        if key in _GLOBAL_GROUPS:
+            raise Refused(
+                f"the {key} file lacks its header.\nMake this its first line: # @package _global_"
+            )
+        section, _, name = key.partition(".")
+        if section == "logger" and isinstance(unresolved[section][name], dict):
+            raise Refused(f"{key} has no _target_.\nGive it one: +{key}._target_=my.Logger.")
+        raise refusal(key)
+
+
+def unread_keys(unresolved: dict[str, Any]) -> list[str]:
+    """Returns the keys that are outside the schema, and that no interpolation names."""
     references = set()
     for interpolation in re.findall(r"\$\{[^}]*", str(unresolved)):
         references.update(re.findall(r"[\w.]+", interpolation))
-    _check_section(Config, unresolved, "", references)
+    return list(_unread_in_section(Config, unresolved, "", references))
 
 
-def _check_section(cls: type, node: Any, prefix: str, references: set[str]) -> None:
+def _unread_in_section(cls: type, node: Any, prefix: str, references: set[str]) -> Iterator[str]:
     if not isinstance(node, dict):
         return  # `parse` refuses it, with a better message.
     declared = {field.name: field.metadata for field in declared_fields(cls)}
     for name, value in node.items():
         key = f"{prefix}{name}"
         if "section" in declared.get(name, {}):
-            _check_section(declared[name]["section"], value, f"{key}.", references)
-        elif name in declared or (cls is TrainerConfig and name in PASSED_ON):
+            yield from _unread_in_section(declared[name]["section"], value, f"{key}.", references)
+        elif name in declared or _is_read_all_the_same(cls, node, name):
             continue
-        elif key in _GLOBAL_GROUPS:
-            raise Refused(
-                f"the {key} file lacks its header.\nMake this its first line: # @package _global_"
-            )
-        elif not any(_refers_to(reference, key, name) for reference in references):
-            raise refusal(key)
+        elif key in _GLOBAL_GROUPS or not any(_refers_to(each, key, name) for each in references):
+            yield key
+
+
+def _is_read_all_the_same(cls: type, section: dict[str, Any], name: str) -> bool:
+    """Returns whether a section takes a key that its class does not declare."""
+    if cls is TrainerConfig:
+        return name in PASSED_ON
+    if cls is LoggerConfig:
+        is_logger = (kinds.NODE | kinds.NULL).accepts(section[name])
+        return is_logger or name == "chosen" or "_target_" in section
+    return False
 
 
 def _refers_to(reference: str, key: str, name: str) -> bool:

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from trainer_app.config import compose, verbatim
 from trainer_app.config.parse import parse
+from trainer_app.config.resolver_process import ResolverProcess
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 
@@ -38,6 +39,7 @@ class Variants:
         self._master = master
         self._compositions: dict[Hashable, _Composition] = {}
         self._config_groups: set[str] = set()
+        self._resolver = ResolverProcess()
 
     def load(self, overrides: list[str], number: int) -> Config:
         """Returns the config that Hydra would compose for a job."""
@@ -57,7 +59,7 @@ class Variants:
         if composition := self._compositions.get(self._sharing_key(overrides)):
             return composition
         composed = self._loader.load_sweep_config(self._master, overrides)
-        composition = _Composition(composed, overrides, number)
+        composition = _Composition(composed, overrides, number, self._resolver)
         for group in composition.hydra.runtime.choices:
             self._config_groups.add(group.partition("@")[0])
         # The key is computed again, because it depends on the config groups.
@@ -81,7 +83,9 @@ class Variants:
 class _Composition:
     """One composed config, which takes on the values of one job after another."""
 
-    def __init__(self, composed: DictConfig, overrides: list[str], number: int) -> None:
+    def __init__(
+        self, composed: DictConfig, overrides: list[str], number: int, resolver: ResolverProcess
+    ) -> None:
         with flag_override(composed, ["readonly", "struct"], False):
             composed.hydra.job.num = number
             composed.hydra.job.id = number
@@ -92,7 +96,8 @@ class _Composition:
         self._hydra_config = HydraConfig.instance().cfg
         self._first_overrides = overrides
         self._current_overrides = overrides
-        self._first_raw = compose.load(composed, self.hydra).raw
+        self._resolver = resolver
+        self._first_raw = compose.load(composed, self.hydra, resolver).raw
 
         interpolations = _interpolations_in(composed)
         self._reads_job_details = "hydra:" in interpolations
@@ -106,7 +111,7 @@ class _Composition:
             OmegaConf.update(self.composed, override.key, override.value, merge=False)
         self._current_overrides = overrides
         self._set_job_details(overrides, number)
-        return parse(compose.resolve(self.composed, self.hydra))
+        return compose.resolve(self.composed, self.hydra, self._resolver)
 
     def check(self, overrides: list[str], number: int) -> Config:
         """Checks a job on plain dicts, unless an interpolation reads a value that differs.

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from trainer_app.config import late, references, secrets
 from trainer_app.errors import Refused
 from trainer_app.plan.plan import FORMAT_VERSION
 from trainer_app.runs import lock
@@ -129,7 +130,7 @@ class RunFolder:
         return str(self.marks()["id"])
 
     def marks(self) -> dict[str, Any]:
-        """Returns the entries of .run.json: the id, the format, and those of `runs.start`."""
+        """Returns the entries of .run.json: the id, the format, references, and `runs.start`'s."""
         return read_json(self.root / _MARKS_FILE)
 
     def mark(self, **entries: Any) -> None:
@@ -141,6 +142,18 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any] | None:
         """Returns the saved config, or None if there is none. It refuses a damaged file."""
+        saved = self._read_config_file()
+        if saved is None:
+            return None
+        to_folder = references.still_valid(self.marks().get("folder_references", {}), saved)
+        return references.put_back(saved, to_folder)
+
+    def read_references(self) -> dict[str, Any]:
+        """Returns the saved config's values that followed from other keys, as they were written."""
+        saved = self._read_config_file() or {}
+        return references.still_valid(self.marks().get("references", {}), saved)
+
+    def _read_config_file(self) -> dict[str, Any] | None:
         file = self.root / "config.yaml"
         if not file.exists():
             return None
@@ -155,9 +168,17 @@ class RunFolder:
             )
         return config
 
-    def write_config(self, raw: dict[str, Any]) -> None:
-        """Saves a resolved config, whose secrets are masked, as config.yaml."""
-        text = yaml.safe_dump(raw, sort_keys=False, allow_unicode=True)
+    def write_config(self, raw: dict[str, Any], to_keys: dict[str, Any] | None = None) -> None:
+        """Saves a resolved config, whose secrets are masked, as config.yaml.
+
+        `to_keys` are its references to other keys. They and those to this folder go in the marks.
+        """
+        saved = late.with_folder(raw, secrets.mask(str(self.path)))
+        self.mark(
+            references=references.record(to_keys or {}, saved),
+            folder_references=references.record(references.to_folder(raw), saved),
+        )
+        text = yaml.safe_dump(saved, sort_keys=False, allow_unicode=True)
         write_text(self.root / "config.yaml", text)
 
     def read(self, name: str) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Begins a run once every check has passed: writes to its folder, and shows its plan."""
 
+import socket
 from pathlib import Path
 from typing import Any
 
+from trainer_app.config import late, secrets
 from trainer_app.errors import Failed
 from trainer_app.protocol.messages import LatestMetrics, TrainingBegan
-from trainer_app.runs import checkpoints, start
+from trainer_app.runs import checkpoints, provenance, start
 from trainer_app.runs.files import display_path
 from trainer_app.training import summary
 from trainer_app.training.assembly import Training
@@ -28,10 +30,13 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
         training.best.continue_from(saved.state, best_file)
 
     group.barrier("the end of the checks")
+    hosts = group.all_gather(socket.gethostname())[:: rank.place.devices]
+    notice = None
     rank.begin()
     if group.rank == 0:
         try:
             _write_folder(training, plan.as_json())
+            notice = _record_provenance(training, hosts)
         except OSError as error:
             path = display_path(Path(error.filename or training.folder.root))
             raise Failed(
@@ -44,6 +49,16 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
     rank.report(TrainingBegan())
     rank.report(LatestMetrics(training.session.metrics.published.latest))
     rank.show(plan.as_text())
+    if notice:
+        rank.warn(notice)
+
+
+def _record_provenance(training: Training, hosts: list[str]) -> str | None:
+    """Adds this start to provenance.json, and returns the notice if its code is not the last's."""
+    origin = training.task.origin
+    if origin is None:
+        return None
+    return provenance.record(training.folder, origin.command, hosts, training.position.step)
 
 
 def _write_folder(training: Training, plan: dict[str, Any]) -> None:
@@ -64,7 +79,8 @@ def _write_folder(training: Training, plan: dict[str, Any]) -> None:
         unwritten_rows = saved.state.unwritten if saved.state else {}
     _write_config_and_plan(training, plan)
     config = training.session.rank.config
-    training.loggers.begin(training.position.step, config.raw | {"plan": plan}, unwritten_rows)
+    logged_config = late.with_folder(config.raw, folder.path) | {"plan": plan}
+    training.loggers.begin(training.position.step, secrets.mask(logged_config), unwritten_rows)
 
 
 def _set_later_checkpoints_aside(training: Training, checkpoint: str) -> None:
@@ -89,6 +105,7 @@ def _write_config_and_plan(training: Training, plan: dict[str, Any]) -> None:
 
     folder.identity()  # marks the folder as a run's, if it is new
     start.record_job(folder, training.task.job_id, step)
-    folder.write_config(training.session.rank.config.raw)
+    config = training.session.rank.config
+    folder.write_config(config.raw, config.references)
     fitted = training.task.max_microbatch
     folder.write("plan", plan | {"fitted_batch_size": fitted, "starts": starts})

@@ -31,7 +31,7 @@ def main(rank: Rank, task: FindMicrobatchTask) -> Outcome:
         session = replace(session, project=replace(session.project, callbacks={}))
         saved = fit.check_and_read(session, task.train)
         folder = fit.run_folder(rank, task.train)
-        loggers = Loggers(rank, folder, "csv", sweep=None, step=0)  # which never begin to write
+        loggers = Loggers(rank, folder, settings=None, sweep=None, step=0)  # they never write
         training = Training(session, task.train, folder, saved, loggers, may_save=False)
 
         def search_and_leave() -> None:

@@ -42,7 +42,7 @@ def train(
         step = saved.position.step
 
     folder = run_folder(rank, task)
-    loggers = Loggers(rank, folder, rank.config.logger.kind, task.sweep, step)
+    loggers = Loggers(rank, folder, rank.config.logger, task.sweep, step)
     has_failed = True
     try:
         training = Training(session, task, folder, saved, loggers, may_save)
@@ -83,6 +83,7 @@ def _fit(training: Training, observers: list[pl.Callback]) -> Outcome:
     try:
         training.fit(lambda: _start_and_loop(training), observers)
     except Ended as interruption:
+        training.trainer.profiler.describe()  # type: ignore[attr-defined]
         return interruption.outcome
     finally:
         training.store.finish_writing()

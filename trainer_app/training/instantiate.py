@@ -5,6 +5,7 @@ A node is checked before Hydra builds it, so that a mistake in it gets a message
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -15,9 +16,12 @@ from hydra.errors import InstantiationException
 from torch.utils.data import DataLoader
 
 from trainer_app.config import secrets
+from trainer_app.config.attribute_dict import AttributeDict
+from trainer_app.config.resolver_process import import_module
 from trainer_app.config.schema import Config, DataConfig
 from trainer_app.data import seeds, source
 from trainer_app.errors import Refused
+from trainer_app.training.arguments import for_hydra
 
 T = TypeVar("T")
 
@@ -25,23 +29,24 @@ T = TypeVar("T")
 def import_modules(config: Config) -> None:
     """Imports the modules that `imports` lists."""
     for name in config.imports:
-        importlib.import_module(name)
+        import_module(name)
 
 
 def model(config: Config, data: pl.LightningDataModule | None) -> pl.LightningModule:
     """Builds the LightningModule, with initial weights that follow from the run's seed."""
     # Checking imports the user's code, which may draw random numbers, so it comes before seeding.
     _check_node(config.model, "model")
+    for_hydra(config.model, "model", data)  # and so may a link, the first time that it is followed
     seeds.seed_host(config.seed)
     hint = "A plain nn.Module goes in model.net of model=supervised."
-    return _instantiate_as(pl.LightningModule, config.model, "model", hint)
+    return instantiate_as(pl.LightningModule, config.model, "model", hint, data)
 
 
 def callbacks(config: Config, data: pl.LightningDataModule | None) -> list[pl.Callback]:
     """Builds the callbacks in the config's order, without those that are set to null."""
     hint = "Give a subclass of Lightning's Callback."
     return [
-        _instantiate_as(pl.Callback, node, f"callbacks.{name}", hint)
+        instantiate_as(pl.Callback, node, f"callbacks.{name}", hint, data)
         for name, node in config.callbacks.items()
         if node
     ]
@@ -56,7 +61,7 @@ def datamodule(config: Config) -> pl.LightningDataModule | None:
         _check_node(config.data.module, "data.module")  # before seeding, as for the model
         seeds.seed_host(config.seed)
         hint = "A data set goes in data.train_dataset."
-        return _instantiate_as(pl.LightningDataModule, config.data.module, "data.module", hint)
+        return instantiate_as(pl.LightningDataModule, config.data.module, "data.module", hint)
     if config.data.datasets:
         return Datasets(config)
     return None
@@ -76,6 +81,16 @@ class Datasets(pl.LightningDataModule):
         self._cached_loader = cache(self._build_loader)
         for split in config.data.datasets:
             setattr(self, f"{split}_dataloader", lambda split=split: self._loaders(split))
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives the data sets by their keys, as in `${datamodule:train_dataset.classes}`."""
+        split = name.removesuffix("_dataset")
+        if split == name or split not in self._data.datasets:
+            raise AttributeError(f"the data has no {name}")
+        loaders = self._loaders(split)
+        if isinstance(loaders, dict):
+            return AttributeDict({key: loader.dataset for key, loader in loaders.items()})
+        return loaders.dataset
 
     def _loaders(self, split: str) -> Any:
         """Returns the split's loader, or a dict of loaders if it has several named data sets."""
@@ -110,16 +125,16 @@ class Datasets(pl.LightningDataModule):
         return None
 
 
-def instantiate(node: dict[str, Any], key: str) -> Any:
+def instantiate(node: dict[str, Any], key: str, data: object | None = None) -> Any:
     """Checks and builds the config node at `key`, with its secrets filled in.
 
-    An error in the user's code is raised as it is, without Hydra's wrapping.
+    `data` is the data module that its links lead to. An error in the user's code is raised as it
+    is, without Hydra's wrapping.
     """
     _check_node(node, key)
-    # The node is resolved already, so whatever looks like an interpolation in it is literal text.
-    escaped = secrets.map_strings(secrets.reveal(node), lambda text: text.replace("${", r"\${"))
+    prepared = for_hydra(secrets.reveal(node), key, data)
     try:
-        return hydra.utils.instantiate(escaped, _convert_="all")
+        return hydra.utils.instantiate(prepared)
     except InstantiationException as error:
         cause: BaseException = error
         while isinstance(cause, InstantiationException) and cause.__cause__:
@@ -130,9 +145,11 @@ def instantiate(node: dict[str, Any], key: str) -> Any:
     raise cause
 
 
-def _instantiate_as(cls: type[T], node: dict[str, Any], key: str, hint: str) -> T:
+def instantiate_as(
+    cls: type[T], node: dict[str, Any], key: str, hint: str, data: object | None = None
+) -> T:
     """Builds a node, and refuses the result with the hint unless it is an instance of `cls`."""
-    instance = instantiate(node, key)
+    instance = instantiate(node, key, data)
     if not isinstance(instance, cls):
         raise Refused(
             f"{key}._target_={node['_target_']} gives a {type(instance).__name__}, "
@@ -147,8 +164,9 @@ def _check_node(node: Any, key: str) -> None:
         for number, child in enumerate(node):
             _check_node(child, f"{key}.{number}")
     elif isinstance(node, dict):
-        for name, child in node.items():
-            _check_node(child, f"{key}.{name}")
+        if node.get("_recursive_") is not False:  # else the user's code completes and builds them
+            for name, child in node.items():
+                _check_node(child, f"{key}.{name}")
         if isinstance(node.get("_target_"), str):
             target = _import_callable(node["_target_"], f"{key}._target_")
             _check_arguments(target, node, key)
@@ -166,9 +184,13 @@ def _check_arguments(target: Callable[..., Any], node: dict[str, Any], key: str)
     try:
         bind(*node.get("_args_", ()), **arguments)
     except TypeError as error:
+        fix = f"Add an argument with +{key}.NAME=VALUE, or remove one with ~{key}.NAME."
+        if unexpected := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            name = f"{key}.{unexpected[1]}"
+            fix = f"Leave +{name} out, or if a file sets it, remove it with ~{name}."
         raise Refused(
             f"{key} does not fit {node['_target_']}({', '.join(signature.parameters)}): {error}.\n"
-            f"Add an argument with +{key}.NAME=VALUE, or remove one with ~{key}.NAME."
+            f"{fix}"
         ) from None
 
 

@@ -20,6 +20,7 @@ from trainer_app.errors import Refused
 from trainer_app.training.checkpoint.save import CheckpointCallback
 from trainer_app.training.instantiate import instantiate
 from trainer_app.training.metrics.loggers import NoLogger
+from trainer_app.training.profiling import build_profiler
 from trainer_app.training.session import Session
 from trainer_app.training.strategy import RankStrategy
 
@@ -52,7 +53,7 @@ def build_trainer(
         devices=devices,
         num_nodes=rank.place.nodes,
         strategy=strategy,
-        profiler=_profiler(config),
+        profiler=build_profiler(rank, folder),
         logger=list(loggers) or NoLogger(folder, rank.warn),
         callbacks=list(callbacks),
         max_steps=max_steps or -1,
@@ -93,13 +94,6 @@ def prefer_users_checkpoint_callback(trainer: pl.Trainer) -> None:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if any(isinstance(each, ModelCheckpoint) for each in callbacks):
         callbacks.sort(key=lambda each: isinstance(each, CheckpointCallback))
-
-
-def _profiler(config: TrainerConfig) -> Any:
-    profiler = config.extra.get("profiler")
-    if isinstance(profiler, dict) and profiler:
-        return instantiate(profiler, "trainer.profiler")
-    return profiler or None
 
 
 def _precision_and_plugins(config: TrainerConfig, device: Device) -> dict[str, Any]:

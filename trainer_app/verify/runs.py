@@ -58,9 +58,9 @@ class Runs:
         self._agent = agent
         self._scratch = scratch
         self._start = start
+        own_places = {"run_dir": str(scratch), "logger": {"kind": "csv"}}
         self.config = with_changes(
-            agent.config,
-            logger={"kind": "csv"},
+            parse(agent.config.raw | own_places),
             checkpoint={"monitor": None},
             trainer={
                 "max_time": None,

@@ -1,43 +1,74 @@
-"""A run's loggers: metrics.csv always, and W&B or TensorBoard where the config asks for one."""
+"""A run's loggers: metrics.csv always, and those that the config asks for."""
 
 import importlib.util
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.loggers import Logger, TensorBoardLogger
+from pytorch_lightning.loggers import (
+    CSVLogger,
+    Logger,
+    MLFlowLogger,
+    TensorBoardLogger,
+    WandbLogger,
+)
+from pytorch_lightning.utilities import rank_zero_only
 
+from trainer_app.config.schema import LoggerConfig
 from trainer_app.errors import Refused
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs.folder import RunFolder
+from trainer_app.training.instantiate import instantiate_as
 from trainer_app.training.metrics.csv_logger import CsvLogger, Rows
 from trainer_app.training.metrics.wandb_logger import Wandb
 
 
 class Loggers:
-    """Opens, feeds and closes the loggers of a `kind`, for a run that stands at `step`."""
+    """Opens, feeds and closes the loggers of a run that stands at `step`.
 
-    def __init__(self, rank: Rank, folder: RunFolder, kind: str, sweep: str | None, step: int):
-        self.csv = CsvLogger(folder, rank.warn, is_only_logger=kind == "csv")
-        self._other: Wandb | TensorBoardLogger | None = None
+    Without `settings`, there is only metrics.csv.
+    """
+
+    def __init__(
+        self,
+        rank: Rank,
+        folder: RunFolder,
+        settings: LoggerConfig | None,
+        sweep: str | None,
+        step: int,
+    ) -> None:
+        self._warn = rank.warn
         self._problem: str | None = None
-        if kind == "wandb":
-            self._other = Wandb(rank, folder, sweep)
-        elif kind == "tensorboard":
-            self._other = _tensorboard(folder, step)
+        self._others: list[Logger] = []
+        self._from_nodes: list[Logger] = []
+        if settings is not None:
+            # These come first, so that a refusal of one leaves no W&B run behind.
+            self._from_nodes = [_build(node, key, folder) for key, node in settings.nodes.items()]
+            for kind in dict.fromkeys(settings.kind):
+                if kind == "wandb":
+                    self._others.append(Wandb(rank, folder, sweep))
+                elif kind == "tensorboard":
+                    self._others.append(_tensorboard(folder, step))
+            self._others += self._from_nodes
+        self.csv = CsvLogger(folder, rank.warn, is_only_logger=not self._others)
 
     @property
     def for_trainer(self) -> list[Logger]:
         """The loggers. The first is the module's `self.logger`."""
-        if self._other is None:
-            return [self.csv]
-        return [self._other, self.csv]
+        return [*self._others, self.csv]
 
     def begin(self, step: int, config: dict[str, Any], unwritten: Rows | None) -> None:
         """Starts to write. See `CsvLogger.begin` for `unwritten`."""
         self.csv.begin(step, unwritten)
-        if isinstance(self._other, Wandb):
-            self._other.log_hyperparams(config)
+        for logger in self._others:
+            if isinstance(logger, Wandb):
+                logger.log_hyperparams(config)
+        for logger in self._from_nodes:
+            try:
+                logger.log_hyperparams(config)
+            except Exception as error:  # MLflow, for one, refuses other values for a continued run
+                self._warn(f"{type(logger).__name__} did not take the config: {error}")
 
     def write(self, loggers: Iterable[Logger], row: dict[str, float], step: int) -> None:
         """Hands a row to the Trainer's loggers. A failure is kept for `problem`, and not raised."""
@@ -55,8 +86,11 @@ class Loggers:
 
     def close(self, failed: bool) -> None:
         """Ends the logs."""
-        if isinstance(self._other, Wandb):
-            self._other.close(failed)
+        for logger in self._others:
+            if isinstance(logger, Wandb):
+                logger.close(failed)
+            elif logger in self._from_nodes:
+                _close(logger, failed)
 
 
 class NoLogger(Logger):
@@ -107,3 +141,26 @@ def _tensorboard(folder: RunFolder, step: int) -> TensorBoardLogger:
     return TensorBoardLogger(
         folder.path, name="tensorboard", version="", default_hp_metric=False, purge_step=step + 1
     )
+
+
+def _build(node: dict[str, Any], key: str, folder: RunFolder) -> Logger:
+    """Builds a logger from its node, on every rank as in stock Lightning."""
+    try:
+        logger = instantiate_as(Logger, node, key, "Give a subclass of Lightning's Logger.")
+    except ModuleNotFoundError as error:  # Lightning's loggers look for their packages only now
+        raise Refused(f"{key} needs a package: {error}\nInstall it.") from None
+    if isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == folder.path.resolve():
+        raise Refused(
+            f"{key} would replace the run's own metrics.csv.\nGive it a folder: +{key}.name=csv."
+        )
+    return logger
+
+
+@rank_zero_only
+def _close(logger: Logger, failed: bool) -> None:
+    """Ends a logger's run. Lightning would call a stop a failure, and leave W&B open."""
+    with suppress(Exception):
+        if isinstance(logger, WandbLogger):
+            logger.experiment.finish(exit_code=int(failed))
+        elif isinstance(logger, MLFlowLogger) and not failed:
+            logger.finalize("success")

@@ -1,0 +1,137 @@
+"""Chooses the folder that Hydra composes a command line from: conf/, or one for `config_from`.
+
+For `config_from`, it is a temporary copy of conf/ in which the run's values are the defaults. So
+overrides, config groups and sweeps go on top of them just as they do on the built-in ones.
+"""
+
+import argparse
+import copy
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from trainer_app.commands.job import quoted
+from trainer_app.config import compose, overrides, references, resolving, unknown
+from trainer_app.config.hidden_files import import_advice
+from trainer_app.errors import Refused
+from trainer_app.runs.folder import RunFolder
+from trainer_app.runs.repeating import config_to_repeat
+
+_SAVED_OPTION = "saved"
+_REPLACED_GROUPS = ("model", "data", "logger", "callbacks")
+_MORE_LOGGERS = {
+    "mlflow": {"_target_": "pytorch_lightning.loggers.MLFlowLogger", "experiment_name": "${name}"},
+    "comet": {"_target_": "pytorch_lightning.loggers.CometLogger", "name": "${name}"},
+}
+
+
+@contextmanager
+def folder(arguments: list[str]) -> Iterator[Path]:
+    """Yields the folder whose config.yaml Hydra is to compose this command line from."""
+    _check_config_dir(arguments)
+    # These are not files in conf/, which would hide a user's own files of the same names.
+    for name, node in _MORE_LOGGERS.items():
+        ConfigStore.instance().store(name, {name: node}, group="logger")
+
+    typed = _typed_values(arguments)
+    if typed.get("config_from") is None or typed.get("command") == "import":
+        yield compose.CONF
+        return
+    run = RunFolder(Path(str(typed["config_from"])).expanduser())
+    saved, to_keys = config_to_repeat(run, typed)
+    with tempfile.TemporaryDirectory() as temporary:
+        conf = Path(shutil.copytree(compose.CONF, temporary, dirs_exist_ok=True))
+        _make_defaults(references.put_back(resolving.escape(saved), to_keys), conf)
+        yield conf
+
+
+def _typed_values(arguments: list[str]) -> dict[str, Any]:
+    """Returns the overrides by key, or none if config_from is not among them."""
+    if not any(argument.lstrip("+").startswith("config_from=") for argument in arguments):
+        return {}
+    typed = {}
+    for override in overrides.parse_arguments(arguments):
+        key = override.key_or_group
+        if key == "config_from" and override.is_sweep_override():
+            raise Refused("config_from names several runs.\nGive one; a sweep can go on top of it.")
+        typed[key] = override.value()
+    return typed
+
+
+def _check_config_dir(arguments: list[str]) -> None:
+    """Refuses a --config-dir whose own config.yaml is meant. Hydra would take the built-in one."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", nargs="?")
+    parser.add_argument("--config-name", "-cn", nargs="?")
+    parser.add_argument("--config-path", "-cp", nargs="?")
+    flags, _ = parser.parse_known_args(arguments)
+    if not flags.config_dir or flags.config_path:
+        return
+    given = Path(flags.config_dir)
+    if not (given / "config.yaml").is_file() or compose.CONF.samefile(given):
+        return
+    if RunFolder(given).marks() or RunFolder(given).read("plan"):
+        raise Refused(
+            f"--config-dir {given} is a run's folder, whose config.yaml Hydra would not read.\n"
+            f"Start from that run's config with config_from={quoted(str(given))}."
+        )
+    if flags.config_name in ("config", "config.yaml"):
+        raise Refused(
+            f"{given / 'config.yaml'} is hidden by the built-in config.yaml.\n"
+            f"For a run's config, give its folder as config_from. {import_advice(given)}"
+        )
+
+
+def _make_defaults(saved: dict[str, Any], conf: Path) -> None:
+    """Writes a run's config into a copy of conf/, as the defaults."""
+    saved = _without_unread_keys(saved)
+    primary = _read(conf / "config.yaml")
+    for group in _REPLACED_GROUPS:
+        OmegaConf.save(saved.pop(group, {}), conf / group / f"{_SAVED_OPTION}.yaml")
+        _choose(primary, group, _SAVED_OPTION)
+
+    # Options such as trainer=gpu build on these files, and so change only their own keys.
+    _update(conf / "trainer" / "default.yaml", saved.pop("trainer", {}))
+    launcher = saved.pop("launcher", {})
+    kind = launcher.pop("kind", "auto")
+    common_keys = _read(conf / "launcher" / "auto.yaml")
+    for key, value in launcher.items():
+        option = "auto" if key in common_keys else kind
+        _update(conf / "launcher" / f"{option}.yaml", {key: value})
+    _choose(primary, "launcher", kind)
+
+    saved["checkpoint"] = primary["checkpoint"] | saved.get("checkpoint", {})
+    OmegaConf.save(primary | saved, conf / "config.yaml")
+
+
+def _without_unread_keys(saved: dict[str, Any]) -> dict[str, Any]:
+    """Drops the keys that were there only for references that the run has not recorded."""
+    saved = copy.deepcopy(saved)
+    while unread := unknown.unread_keys(saved):
+        for key in unread:
+            *sections, name = key.split(".")
+            node = saved
+            for section in sections:
+                node = node[section]
+            del node[name]
+    return saved
+
+
+def _choose(primary: dict[str, Any], group: str, option: str) -> None:
+    for entry in primary["defaults"]:
+        if isinstance(entry, dict) and group in entry:
+            entry[group] = option
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(file)))
+
+
+def _update(file: Path, values: dict[str, Any]) -> None:
+    OmegaConf.save(_read(file) | values, file)
