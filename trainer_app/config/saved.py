@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from trainer_app.config import overrides
 from trainer_app.config.compare import moved
 
-_COMMANDS_THAT_ADOPT = {"command=evaluate", "command=predict"}
+_COMMANDS_THAT_ADOPT = {"command=evaluate", "command=predict", "command=export"}
 _SAVED_GROUPS = ("model", "data")
 _SAVED_KEYS = (*_SAVED_GROUPS, "seed", "name")
 

@@ -75,7 +75,7 @@ TAKEN_OVER = {
     "barebones": "Use trainer.enable_progress_bar=false and a large trainer.log_every_n_steps.",
     "callbacks": "Add one with +callbacks.NAME._target_=my.Callback.",
     "default_root_dir": "Use run_dir.",
-    "logger": "Choose with logger=wandb, or add any with +logger.NAME._target_=my.Logger.",
+    "logger": "Choose logger=csv, wandb or tensorboard, or add +logger.NAME._target_=my.Logger.",
     "model_registry": "Checkpoints go to the run folder.",
     "use_distributed_sampler": "Every loader is already shared out between the ranks.",
 }

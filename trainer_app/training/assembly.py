@@ -181,7 +181,7 @@ class Training:
             self._group,
             on_gradients_ready=partial(self._monitor.enter, Phase.UPDATING),
         )
-        self.store = OneFileStore(self._rank, self._group.device, self.folder)
+        self.store = OneFileStore(self._rank, self._group.device, self.folder, session.project)
         strategy = RankStrategy(
             self._rank,
             self._group,
