@@ -1,7 +1,9 @@
 """Sweeps that need no cluster."""
 
 import os
+import re
 import signal
+import statistics
 
 import pytest
 
@@ -18,6 +20,32 @@ def test_each_job_runs_once_with_its_values_on_every_rank(app):
     for lr in 0.01, 0.05:
         check(app[f"sweep/model.lr-{lr}"], "local", 1, 2, lr=lr)
         assert table(done.out)[f"model.lr-{lr}"] == ["finished", "10", f"{Plain(lr=lr).val_loss:.6g}"]
+    assert "mean" not in done.out
+
+
+def means(text):
+    """Returns the words of each row of a sweep's table of means, by the jobs' pattern."""
+    rows = re.findall(r"(?m)^\d+ +(\S*\*) +(.*)", text)
+    return {pattern: cells.split() for pattern, cells in rows}
+
+
+def test_seeds_are_ranked_by_their_mean_in_the_table_and_the_report(app):
+    losses = {lr: [Plain(lr=lr, seed=seed).val_loss for seed in (1, 2)] for lr in (0.01, 0.05)}
+    ranked = sorted(losses, key=lambda lr: statistics.mean(losses[lr]))
+    command = [*SWEEP, "+model.lr=0.01,0.05", "seed=1,2", "name=toy-${seed}"]
+    done = app.run(*command)
+    assert list(means(done.out).items()) == [
+        (f"model.lr-{lr}_seed-*", [f"{statistics.mean(losses[lr]):.6g}", f"{statistics.stdev(losses[lr]):.3g}", "2"])
+        for lr in ranked
+    ]
+    assert list(table(done.out)) == [f"model.lr-{lr}_seed-{seed}" for lr in ranked for seed in (1, 2)]
+    assert list(means(app.run("command=report", "run_dir=sweep").out)) == list(means(done.out))
+
+
+def test_a_seed_that_diverges_is_named_in_the_table_and_the_report(app):
+    done = app.run(*SWEEP, "seed=1,0", env={"TOY_FAULT": "nan:2:0"}, expect=1)
+    assert means(done.out) == {"seed-*": [f"{Plain().val_loss:.6g}", "-", *"1 of 2 seed 1 diverged".split()]}
+    assert "Seed 1 diverged at step 3." in app.run("command=report", "run_dir=sweep").out
 
 
 def test_the_largest_sweep_says_its_count_and_starts(app):

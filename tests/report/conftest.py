@@ -7,6 +7,11 @@ import yaml
 from trainer_app.report import show
 
 
+def diverged(step):
+    """Returns `write_run`'s arguments for a run that a NaN loss ended. tests/e2e/test_sweeps.py has a real one."""
+    return {"status": "failed", "error": f"the loss is not finite (nan) in step {step}, on rank 0, for samples 1."}
+
+
 @pytest.fixture
 def write_run(tmp_path):
     """Writes a run under tmp_path. `metrics` holds a list per metric, for steps 10, 20, …; None is no value."""

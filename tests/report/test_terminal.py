@@ -50,7 +50,7 @@ def test_a_terminal_gets_whole_numbers_and_the_keys_below(wide_sweep, printed, w
 
 def test_keys_that_fit_are_columns(write_run, printed):
     write_run("a", METRICS)
-    write_run("b", METRICS, config={"seed": 7})
+    write_run("b", METRICS, config={"model": {"lr": 7}})
     assert re.search(r"2 +b +7 +finished", printed(80))
 
 
@@ -72,3 +72,11 @@ def test_a_page_that_cannot_be_written_leaves_the_table(write_run, printed, tmp_
     text = printed()
     assert "finished" in text
     assert re.search(r"No page of curves: cannot write .*report.html: Is a directory", text)
+
+
+def test_means_stay_whole_in_a_narrow_terminal(write_run, printed):
+    for seed, status in enumerate(["finished", "finished", "failed"]):
+        write_run(f"{LONG}{seed}", {"val/loss": [seed + 1.25]}, config={"seed": seed}, status=status)
+    text = printed(80).partition("Curves:")[0]
+    assert max(map(len, text.splitlines())) <= 80
+    assert re.search(r" 3 +2 finished,.* 10 +2\.250 ± 1\.0", text)

@@ -1,17 +1,20 @@
 """What a sweep's jobs came to: the objective for the sweeper, the table, and the exit status."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from hydra.core.utils import JobReturn, JobStatus
 
-from trainer_app.commands.job import Job
+from trainer_app.commands.job import Job, key_of
 from trainer_app.errors import Failed
 from trainer_app.protocol.messages import JobSubmitted, RunSummary
 from trainer_app.protocol.outcome import Outcome
+from trainer_app.runs import naming, scores
 
 _DEFAULT_OBJECTIVE = "val/loss"
 _WORST_OBJECTIVE = {"minimize": math.inf, "maximize": -math.inf}
+_MODES = {"minimize": "min", "maximize": "max"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class JobResult:
         if self.outcome.error:
             return None
         return self.outcome.metrics.get(self.objective_name)
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether the job's loss or its objective became NaN or infinite."""
+        if scores.diverged_at(self.outcome.error) is not None:
+            return True
+        value = self.outcome.metrics.get(self.objective_name, 0.0)
+        return value is None or not math.isfinite(value)
 
     @property
     def was_refused(self) -> bool:
@@ -68,13 +79,117 @@ def exit_status(results: list[JobResult]) -> int:
     return 1
 
 
-def format_table(results: dict[str, JobResult]) -> str:
-    """Returns a table with a row for each job, given at least one result by the job's name."""
+def format_table(results: dict[str, JobResult], direction: object = None) -> str:
+    """Returns a table with a row for each job, given at least one result by the job's name.
+
+    If some jobs differ only in their seed, a second table ranks their means, and the jobs are
+    listed in its order.
+
+    Args:
+        results: The jobs' results.
+        direction: The sweeper's "minimize" or "maximize", if it has one.
+    """
+    first_result = next(iter(results.values()))
+    groups = _group_by_seed(results)
+    has_means = any(len(group.results) > 1 for group in groups)
+    if not has_means or not any(group.score for group in groups):
+        return _format_jobs(results)
+
+    mode = _mode(first_result, direction)
+    groups.sort(key=lambda group: group.rank(mode))
+    ranked = {name: result for group in groups for name, result in group.results.items()}
+    title = (
+        f"Ranked by the mean over seeds of the last {first_result.objective_name} "
+        f"({scores.direction(mode)})."
+    )
+    if any(group.has_failure for group in groups):
+        title += "\nRows in which a seed failed or diverged come last."
+    return f"{_format_jobs(ranked)}\n\n{title}\n{_format_means(groups)}"
+
+
+@dataclass(frozen=True)
+class _SeedGroup:
+    """Jobs that differ only in their seed, by name."""
+
+    results: dict[str, JobResult]
+
+    @property
+    def score(self) -> scores.Spread | None:
+        """The mean objective of the jobs that have a finite one."""
+        values = [result.objective for result in self.results.values()]
+        finite = [value for value in values if value is not None and math.isfinite(value)]
+        return scores.spread(finite)
+
+    @property
+    def has_failure(self) -> bool:
+        """Whether a job failed or diverged, so that the mean of the rest flatters their config."""
+        return any(result.outcome.error or result.has_diverged for result in self.results.values())
+
+    def rank(self, mode: str) -> tuple[bool, bool, float]:
+        """Returns what sorts the best group first."""
+        return self.score is None, self.has_failure, scores.rank_key(self.score, mode)
+
+
+def _group_by_seed(results: dict[str, JobResult]) -> list[_SeedGroup]:
+    """Groups jobs by their other overrides, in which a `${seed}` is still unresolved."""
+    groups: dict[tuple[str, ...], dict[str, JobResult]] = defaultdict(dict)
+    for name, result in results.items():
+        others = tuple(argument for argument in result.job.arguments if key_of(argument) != "seed")
+        groups[others][name] = result
+    return [_SeedGroup(group) for group in groups.values()]
+
+
+def _mode(result: JobResult, direction: object) -> str:
+    """Returns whether the best objective is the "min" or the "max"."""
+    if str(direction) in _MODES:
+        return _MODES[str(direction)]
+    checkpoint = result.job.config.checkpoint
+    if checkpoint.monitor == result.objective_name:
+        return checkpoint.mode
+    return scores.guess_mode(result.objective_name)
+
+
+def _format_jobs(results: dict[str, JobResult]) -> str:
     first_result = next(iter(results.values()))
     rows = [["job", "status", "step", first_result.objective_name]]
     for name, result in results.items():
         rows.append(_table_row(name, result))
+    return _align(rows)
 
+
+def _format_means(groups: list[_SeedGroup]) -> str:
+    rows = [["#", "jobs", "mean", "std", "seeds", ""]]
+    for place, group in enumerate(groups, start=1):
+        score = group.score or scores.Spread(math.nan, None, 0)
+        mean = "-"
+        if score.count:
+            mean = f"{score.mean:.6g}"
+        std = "-"
+        if score.std is not None:
+            std = f"{score.std:.3g}"
+        count = str(score.count)
+        if score.count < len(group.results):
+            count += f" of {len(group.results)}"
+        notes = "; ".join(filter(None, map(_note, group.results.values())))
+        rows.append([str(place), naming.pattern(list(group.results)), mean, std, count, notes])
+    return _align(rows)
+
+
+def _note(result: JobResult) -> str | None:
+    """Returns why a job does not add a finished run's objective to the mean, if it does not."""
+    seed = f"seed {result.job.config.seed}"
+    if result.has_diverged:
+        return f"{seed} diverged"
+    if result.outcome.error:
+        return f"{seed} failed"
+    if result.outcome.status == "stopped":
+        return f"{seed} stopped early"
+    if result.objective is None:
+        return f"{seed} has no {result.objective_name}"
+    return None
+
+
+def _align(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

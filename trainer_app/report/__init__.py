@@ -11,7 +11,7 @@ from trainer_app.report.comparison import Comparison
 from trainer_app.report.curves import POINTS_PER_PAGE
 from trainer_app.report.find import find_runs
 from trainer_app.report.page import render_page
-from trainer_app.report.run import read_run
+from trainer_app.report.reading import read_groups
 from trainer_app.report.terminal import print_table
 from trainer_app.report.text import visible
 
@@ -29,15 +29,14 @@ def show(root: Path, as_json: bool) -> None:
         )
     folders = find_runs(root)
     if as_json:
-        comparison = Comparison(root, [read_run(folder, points=0) for folder in folders])
+        comparison = Comparison(root, read_groups(folders, points=0))
         print(json.dumps(comparison.records(), indent=2, allow_nan=False))
         return
     if not folders:
         print(f"No runs under {shown_root}. Train one, or give another folder as run_dir.")
         return
 
-    points_per_run = POINTS_PER_PAGE // len(folders)
-    comparison = Comparison(root, [read_run(folder, points_per_run) for folder in folders])
+    comparison = Comparison(root, read_groups(folders, POINTS_PER_PAGE))
     print_table(comparison)
     _write_page(root / "report.html", render_page(comparison))
 

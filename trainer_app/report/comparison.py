@@ -6,15 +6,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from trainer_app.report.grouping import Group
 from trainer_app.report.metrics import (
     SAMPLES_PER_SECOND,
     TOKENS_PER_SECOND,
     Point,
     by_interest,
-    guess_mode,
     is_score,
 )
+from trainer_app.report.rows import Row, failure
 from trainer_app.report.run import Run
+from trainer_app.runs import naming
+from trainer_app.runs.scores import Spread, direction, guess_mode, rank_key, spread
 
 
 class Comparison:
@@ -28,10 +31,14 @@ class Comparison:
         modes: Whether the best value of each score is its "min" or its "max".
         differing_keys: The config keys in which the runs differ.
         runs: The runs, best first. Damaged ones come last.
+        has_seeds: Whether any runs differ only in their seed.
+        rows: The table, best first. Runs that differ only in their seed are one row.
     """
 
-    def __init__(self, root: Path, runs: list[Run]) -> None:
+    def __init__(self, root: Path, groups: list[Group]) -> None:
         self.root = root
+        runs = [run for group in groups for run in group.runs + group.repeats]
+        runs.sort(key=lambda run: run.folder)
         logged = {name for run in runs for name in run.metrics}
         votes = _votes_for_main_metric(runs, logged)
         most_voted = [name for name, _ in votes.most_common(1)]
@@ -41,7 +48,9 @@ class Comparison:
         guessed_modes = {name: guess_mode(name) for name in self.scores}
         self.modes = guessed_modes | _configured_modes(runs)
         self.differing_keys = _differing_keys([run.config for run in runs if run.config])
-        self.runs = sorted(runs, key=self._rank)
+        self.runs = sorted(runs, key=self._rank_of_run)
+        self.has_seeds = any(len(group.runs) > 1 for group in groups)
+        self.rows = self._rows(sorted(groups, key=self._rank_of_group))
 
     def label(self, run: Run) -> str:
         """Returns a run's folder relative to the root, or its name if it is the root."""
@@ -57,6 +66,19 @@ class Comparison:
             return run.metrics[metric].highest
         return run.metrics[metric].lowest
 
+    def best_value(self, run: Run, metric: str) -> float | None:
+        """Returns a run's best finite value of a score."""
+        if point := self.best(run, metric):
+            return point.value
+        return None
+
+    def score(self, runs: list[Run]) -> Spread | None:
+        """Returns the mean of the best values of the main metric, over the runs that have one."""
+        if self.main_metric is None:
+            return None
+        values = [self.best_value(run, self.main_metric) for run in runs]
+        return spread([value for value in values if value is not None])
+
     def headline(self) -> str:
         """Returns the line above the table: how many runs there are, and what ranks them."""
         statuses = Counter(run.status for run in self.runs)
@@ -65,8 +87,10 @@ class Comparison:
         text = f"{len(self.runs)} {noun}: {counts}."
         if self.main_metric is None:
             return text
-        direction = "higher" if self.modes[self.main_metric] == "max" else "lower"
-        return f"{text} Ranked by best {self.main_metric} ({direction} is better)."
+        measure = f"best {self.main_metric}"
+        if self.has_seeds:
+            measure = f"the mean over seeds of the {measure}"
+        return f"{text} Ranked by {measure} ({direction(self.modes[self.main_metric])})."
 
     def records(self) -> list[dict[str, Any]]:
         """Returns what `format=json` prints."""
@@ -96,17 +120,44 @@ class Comparison:
             "resumes": [asdict(resume) for resume in run.resumes],
         }
 
-    def _rank(self, run: Run) -> tuple[bool, float]:
+    def _rank_of_run(self, run: Run) -> tuple[bool, float]:
         """Returns the key by which the runs are sorted: lower is better."""
-        is_damaged = run.status == "damaged"
+        return run.status == "damaged", self._rank_by_score([run])
+
+    def _rank_of_group(self, group: Group) -> tuple[bool, bool, bool, float]:
+        """Returns the key by which the rows are sorted: lower is better.
+
+        The mean of the seeds that survived flatters a config, so a failure costs a row its rank.
+        """
+        is_damaged = all(run.status == "damaged" for run in group.runs)
+        has_failure = self.has_seeds and any(failure(run, self.main_metric) for run in group.runs)
+        rank = self._rank_by_score(group.runs)
+        return is_damaged, rank == math.inf, has_failure, rank
+
+    def _rank_by_score(self, runs: list[Run]) -> float:
         if self.main_metric is None:
-            return is_damaged, math.inf
-        best = self.best(run, self.main_metric)
-        if best is None:
-            return is_damaged, math.inf
-        if self.modes[self.main_metric] == "max":
-            return is_damaged, -best.value
-        return is_damaged, best.value
+            return math.inf
+        return rank_key(self.score(runs), self.modes[self.main_metric])
+
+    def _rows(self, groups: list[Group]) -> list[Row]:
+        patterns = [naming.pattern([self.label(run) for run in group.runs]) for group in groups]
+        uses = Counter(patterns)
+        rows = []
+        for place, (group, label) in enumerate(zip(groups, patterns, strict=True), start=1):
+            if len(group.runs) == 1:
+                rows.append(Row(str(place), label, group.runs))
+                continue
+            if uses[label] > 1 or label == "*":
+                label = f"{self.label(group.runs[0])} and {len(group.runs) - 1} more"
+            rows.append(Row(str(place), label, group.runs, self._seeds(group, place), group.bands))
+        return rows
+
+    def _seeds(self, group: Group, place: int) -> list[Row]:
+        rows = []
+        for number, run in enumerate(group.runs + group.repeats, start=1):
+            is_repeat = number > len(group.runs)
+            rows.append(Row(f"{place}.{number}", self.label(run), [run], is_repeat=is_repeat))
+        return rows
 
 
 def _finite_or_none(value: float) -> float | None:

@@ -1,23 +1,17 @@
 """What a metric's name says about it, and the few numbers that stand for its history."""
 
 import math
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from trainer_app.report.history import Series
+from trainer_app.runs.scores import words
 
 LOSSES = ("val/loss", "train/loss")
 SAMPLES_PER_SECOND = "perf/samples_per_second"
 TOKENS_PER_SECOND = "perf/tokens_per_second"
-
-_HIGHER_IS_BETTER = re.compile(
-    r"acc(uracy)?\d*|auc|auroc|auprc|ap\d*|map\d*|f1|precision|recall|m?iou|dice|bleu\d*|rouge.*"
-    r"|psnr|ssim|r2|top\d+|ndcg|mrr|score|reward|return"
-)
-_LOWER_IS_BETTER = {"loss", "error", "err"}
 
 
 @dataclass(frozen=True)
@@ -69,14 +63,9 @@ def summarize_one(value: float, step: int) -> Summary:
     return Summary(value, lowest=point, highest=point, median=value)
 
 
-def guess_mode(name: str) -> str:
-    """Returns "max" if a metric's name suggests that higher is better, and otherwise "min"."""
-    words = _words(name)
-    if any(word in _LOWER_IS_BETTER for word in words):
-        return "min"
-    if any(_HIGHER_IS_BETTER.fullmatch(word) for word in words):
-        return "max"
-    return "min"
+def is_loss(name: str) -> bool:
+    """Returns whether a metric is one that shoots up when a run diverges."""
+    return not {"loss", "nll", "ppl", "perplexity"}.isdisjoint(words(name))
 
 
 def is_score(name: str) -> bool:
@@ -84,7 +73,7 @@ def is_score(name: str) -> bool:
 
     Speed, the epoch and the learning rate do not.
     """
-    return not (name == "epoch" or name.startswith("perf/") or "lr" in _words(name))
+    return not (name == "epoch" or name.startswith("perf/") or "lr" in words(name))
 
 
 def by_interest(names: Iterable[str], first: Collection[str]) -> list[str]:
@@ -105,7 +94,3 @@ def by_interest(names: Iterable[str], first: Collection[str]) -> list[str]:
         )
 
     return sorted(names, key=sort_key)
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", name.lower())

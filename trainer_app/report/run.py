@@ -21,7 +21,7 @@ from trainer_app.report.curves import thin_all
 from trainer_app.report.history import Series, read_history
 from trainer_app.report.metrics import Summary, summarize, summarize_one
 from trainer_app.report.text import one_line
-from trainer_app.runs import lock
+from trainer_app.runs import lock, scores
 from trainer_app.runs.folder import check_version
 
 LAYOUT = "devices {devices} × nodes {num_nodes} × accumulation {accumulate_grad_batches}"
@@ -40,12 +40,14 @@ class Resume:
 
 @dataclass
 class Run:
-    """What a report needs of one run. Only `read_run` writes to it.
+    """What a report needs of one run. Only `read_run` and `add_history` write to it.
 
     Attributes:
         folder: The run's folder.
-        status: That of result.json, or else "running", "interrupted" or "damaged".
-        error: Why the run failed, or what is damaged.
+        state: The status in result.json, or else "running" or "interrupted".
+        failure: The error in result.json.
+        faults: What is wrong with each file that cannot be read.
+        started: When its latest job wrote config.yaml, in seconds.
         global_step: The step that it has reached.
         config: Its config, by dotted key.
         metrics: The summary of each metric.
@@ -55,14 +57,41 @@ class Run:
     """
 
     folder: Path
-    status: str = "interrupted"
-    error: str | None = None
+    state: str = "interrupted"
+    failure: str | None = None
+    faults: list[str] = field(default_factory=list)
+    started: float = 0.0
     global_step: int | None = None
     config: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Summary] = field(default_factory=dict)
     curves: dict[str, Series] = field(default_factory=dict)
     curves_left_out: set[str] = field(default_factory=set)
     resumes: list[Resume] = field(default_factory=list)
+
+    @property
+    def status(self) -> str:
+        """Its state, or "damaged" if one of its files cannot be read."""
+        if self.faults:
+            return "damaged"
+        return self.state
+
+    @property
+    def error(self) -> str | None:
+        """What is damaged, or else why the run failed."""
+        return "; ".join(self.faults) or self.failure
+
+    @property
+    def seed(self) -> int | None:
+        """Its seed, or None if its config has none."""
+        seed = self.config.get("seed")
+        if type(seed) is int:
+            return seed
+        return None
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The step at which a loss that was not finite ended the run."""
+        return scores.diverged_at(self.failure)
 
     @property
     def named_metrics(self) -> list[str]:
@@ -83,29 +112,44 @@ class Run:
         return self.metrics[metric].median
 
 
-def read_run(folder: Path, points: int) -> Run:
-    """Returns a run with curves of at most `points` points in all. Its full history is not kept."""
+def read_run(folder: Path) -> Run:
+    """Returns a run with all but what metrics.csv says."""
     run = Run(folder)
-    faults: list[str] = []
 
     # The lock comes first: a run that ends meanwhile writes its result before it unlocks.
     is_running = lock.holder(folder) is not None
-    with _noting_faults(folder / "config.yaml", faults, required=not is_running) as path:
+    with _noting_faults(folder / "config.yaml", run.faults, required=not is_running) as path:
         run.config = _read_config(path)
-    with _noting_faults(folder / "plan.json", faults) as path:
+        run.started = path.stat().st_mtime
+    with _noting_faults(folder / "plan.json", run.faults) as path:
         run.resumes = _read_resumes(path)
-    with _noting_faults(folder / "metrics.csv", faults) as path:
-        _add_history(run, read_history(path), points)
     if is_running:
-        run.status = "running"
+        run.state = "running"
     else:
-        with _noting_faults(folder / "result.json", faults) as path:
+        with _noting_faults(folder / "result.json", run.faults) as path:
             _add_result(run, _read_versioned_json(path))
-
-    if faults:
-        run.status = "damaged"
-        run.error = "; ".join(faults)
     return run
+
+
+def add_history(run: Run, points: int) -> dict[str, Series]:
+    """Adds summaries of metrics.csv, and curves of at most `points` points in all.
+
+    The last step and the last values of result.json stand. It returns the full history, which the
+    run does not keep.
+    """
+    history = {}
+    with _noting_faults(run.folder / "metrics.csv", run.faults) as path:
+        history = read_history(path)
+
+    summaries = {name: summarize(series) for name, series in history.items()}
+    for name, from_result in run.metrics.items():
+        summaries[name] = replace(summaries.get(name, from_result), last=from_result.last)
+    run.metrics = summaries
+    run.curves = thin_all(history, points, run.named_metrics)
+    run.curves_left_out = history.keys() - run.curves.keys()
+    if run.global_step is None and history:
+        run.global_step = max(int(series.steps[-1]) for series in history.values())
+    return history
 
 
 @contextmanager
@@ -140,29 +184,18 @@ def _read_resumes(path: Path) -> list[Resume]:
     return resumes
 
 
-def _add_history(run: Run, history: dict[str, Series], points: int) -> None:
-    run.metrics = {name: summarize(series) for name, series in history.items()}
-    run.curves = thin_all(history, points, run.named_metrics)
-    run.curves_left_out = history.keys() - run.curves.keys()
-    run.global_step = max((int(series.steps[-1]) for series in history.values()), default=None)
-
-
 def _add_result(run: Run, result: dict[str, Any]) -> None:
-    """Adds what result.json says, which overrides the last step and values of metrics.csv."""
     if result["status"] not in ("finished", "stopped", "failed"):
         raise ValueError(f"unknown status {result['status']!r}")
-    run.status = result["status"]
+    run.state = result["status"]
     if result.get("error"):
-        run.error = str(result["error"])
+        run.failure = str(result["error"])
     if result["global_step"] is not None:
         run.global_step = int(result["global_step"])
 
     for name, value in _expect_mapping(result["metrics"]).items():
         last = math.nan if value is None else float(value)
-        if name in run.metrics:
-            run.metrics[name] = replace(run.metrics[name], last=last)
-        else:
-            run.metrics[name] = summarize_one(last, run.global_step or 0)
+        run.metrics[name] = summarize_one(last, run.global_step or 0)
 
 
 def _read_versioned_json(path: Path) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainer_app.report import columns
-from trainer_app.report.columns import Column
+from trainer_app.report.columns import Column, Columns
 from trainer_app.report.comparison import Comparison
+from trainer_app.report.rows import Row, notes
 from trainer_app.report.text import one_line, visible
 
 MAX_FURTHER_METRICS = 4
@@ -27,30 +27,52 @@ STATUS_STYLES = {
 
 
 def print_table(comparison: Comparison) -> None:
-    """Prints one row per run.
-
-    Config keys that do not fit beside the results go below the table, and nothing is cut.
-    """
+    """Prints the ranked rows, and then the runs behind the rows that are means over seeds."""
     console = _make_console()
-    names = [_places(comparison), columns.labels(comparison)]
-    settings = columns.settings(comparison)
-    results = _essential_results(comparison)
+    rows = comparison.rows
+    seeds = [seed for row in rows for seed in row.seeds]
 
-    shown = names + settings + results
+    console.print(Text(visible(comparison.headline())), end="\n\n")
+    settings = Columns(comparison, rows).settings()
+    if seeds:
+        settings = [column for column in settings if len(set(column.texts)) > 1]
+    _print_rows(console, comparison, rows, settings)
+    warnings = {row.place: " ".join(notes(row, comparison.main_metric)) for row in rows}
+    _print_list(console, "Notes", warnings)
+
+    if seeds:
+        console.print(Text("\nEach seed", style="bold"))
+        settings = Columns(comparison, seeds).settings()
+        settings = [column for column in settings if column.title == "seed"]
+        _print_rows(console, comparison, seeds, settings)
+
+    errors = {}
+    for row in rows:
+        for single in row.seeds or [row]:
+            errors[single.place] = one_line(single.runs[0].error or "")
+    _print_list(console, "Errors", errors)
+
+
+def _print_rows(
+    console: Console, comparison: Comparison, rows: list[Row], settings: list[Column]
+) -> None:
+    """Prints a table. Config keys that do not fit go below it, and nothing is cut."""
+    columns = Columns(comparison, rows)
+    names = [columns.places(), columns.labels()]
+    essential, optional = _results(comparison, columns)
+
+    shown = names + settings + essential
     settings_fit = _width(shown) <= console.width
     if not settings_fit:
-        shown = names + results
-    for column in _optional_results(comparison):
+        shown = names + essential
+    for column in optional:
         if _width([*shown, column]) <= console.width:
             shown.append(column)
 
-    console.print(Text(visible(comparison.headline())), end="\n\n")
     console.print(_build_table(shown))
     if not settings_fit:
-        overrides = [_as_overrides(settings, row) for row in range(len(comparison.runs))]
+        overrides = {row.place: _as_overrides(settings, index) for index, row in enumerate(rows)}
         _print_list(console, "Keys that differ", overrides)
-    errors = [visible(one_line(run.error or "")) for run in comparison.runs]
-    _print_list(console, "Errors", errors)
 
 
 def _make_console() -> Console:
@@ -59,26 +81,25 @@ def _make_console() -> Console:
     return Console(width=UNLIMITED_WIDTH)
 
 
-def _places(comparison: Comparison) -> Column:
-    places = range(1, len(comparison.runs) + 1)
-    return Column("#", texts=[str(place) for place in places], sort_keys=list(places))
-
-
-def _essential_results(comparison: Comparison) -> list[Column]:
-    """Returns the columns of results that are shown however narrow the terminal is."""
-    results = [columns.statuses(comparison), columns.steps(comparison)]
+def _results(comparison: Comparison, columns: Columns) -> tuple[list[Column], list[Column]]:
+    """Returns the columns that are always shown, and those that are added where there is room."""
+    counts = columns.counts()
+    essential = [*counts, columns.statuses(), columns.steps()]
+    optional = []
     if comparison.main_metric is not None:
-        results.append(columns.best(comparison, comparison.main_metric, "best"))
-        results.append(columns.last(comparison, comparison.main_metric, "last"))
-    return results + columns.speeds(comparison)[:1]
+        essential.append(columns.best(comparison.main_metric, "best"))
+        optional.append(columns.last(comparison.main_metric, "last"))
+    speeds = columns.speeds()
+    optional += speeds[:1]
+    if not counts:
+        # Without standard deviations, these are narrow enough for any terminal.
+        essential += optional
+        optional = []
 
-
-def _optional_results(comparison: Comparison) -> list[Column]:
-    """Returns the columns that are added where there is room, the most wanted first."""
-    results = columns.speeds(comparison)[1:]
+    optional += speeds[1:]
     for metric in comparison.scores[1 : 1 + MAX_FURTHER_METRICS]:
-        results.append(columns.last(comparison, metric, title=metric))
-    return results
+        optional.append(columns.last(metric, title=metric))
+    return essential, optional
 
 
 def _width(shown: list[Column]) -> int:
@@ -104,17 +125,17 @@ def _as_overrides(settings: list[Column], row: int) -> str:
     return " ".join(f"{column.title}={column.texts[row]}" for column in present)
 
 
-def _print_list(console: Console, title: str, texts: list[str]) -> None:
-    """Prints the text of each run that has one, beside the run's place in the table."""
-    if not any(texts):
+def _print_list(console: Console, title: str, texts: dict[str, str]) -> None:
+    """Prints the text of each row that has one, beside the row's place in the table."""
+    if not any(texts.values()):
         return
     console.print(Text(f"\n{title}", style="bold"))
-    place_width = len(str(len(texts)))
+    place_width = max(map(len, texts))
     text_width = max(console.width - place_width - COLUMN_GAP, 1)
-    for place, text in enumerate(texts, start=1):
+    for place, text in texts.items():
         if not text:
             continue
-        margin = str(place).rjust(place_width) + " " * COLUMN_GAP
-        for line in Text(text).wrap(console, text_width, overflow="fold"):
+        margin = place.rjust(place_width) + " " * COLUMN_GAP
+        for line in Text(visible(text)).wrap(console, text_width, overflow="fold"):
             console.print(Text(margin + line.plain.rstrip()))
             margin = " " * len(margin)

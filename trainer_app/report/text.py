@@ -21,6 +21,20 @@ def format_number(value: float) -> str:
     return f"{value:#.4g}"
 
 
+def format_deviation(value: float) -> str:
+    """Returns a standard deviation to two significant digits, or whole from ten to a billion."""
+    if value == 0 or 9.95 <= value < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:#.2g}"
+
+
+def format_seeds(seeds: list[int]) -> str:
+    """Returns rising seeds as a list, or as "0–9" if they are more than two in a row."""
+    if len(seeds) > 2 and seeds[-1] - seeds[0] == len(seeds) - 1:
+        return f"{seeds[0]}–{seeds[-1]}"
+    return ",".join(map(str, seeds))
+
+
 def _visible_character(character: str) -> str:
     if character.isprintable():
         return character

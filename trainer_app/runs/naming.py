@@ -1,9 +1,10 @@
 """Names for run folders and sweep jobs. None needs quoting in a shell or in an override."""
 
 import hashlib
+import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainer_app.runs.files import read_json, write_json
@@ -38,6 +39,17 @@ def job_name(swept: Mapping[str, str]) -> str:
     """Returns the name of a sweep's job, such as "model.lr-0.001_seed-1"."""
     name = "_".join(f"{key}-{value}" for key, value in swept.items())
     return safe(name or "job", original=repr(list(swept.items())))
+
+
+def pattern(names: Sequence[str]) -> str:
+    """Returns what some names share, with * where they differ, such as "model.lr-0.001_seed-*"."""
+    if len(set(names)) == 1:
+        return names[0]
+    pieces = [re.findall(r"\d+|\D", name) for name in names]
+    start = os.path.commonprefix(pieces)
+    reversed_rests = [name[len(start) :][::-1] for name in pieces]
+    end = os.path.commonprefix(reversed_rests)[::-1]
+    return "".join([*start, "*", *end])
 
 
 def new_folder(name: str, arguments: list[str], env: Mapping[str, str]) -> tuple[Path, list[Path]]:
