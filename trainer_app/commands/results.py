@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from trainer_app.commands.job import Job
 from trainer_app.config import secrets
+from trainer_app.errors import Failed, Refused
 from trainer_app.launch.ranks.facts import RunFacts
 from trainer_app.plan.plan import table
 from trainer_app.protocol import signals
 from trainer_app.protocol.messages import RunSummary, TrainResult
 from trainer_app.protocol.outcome import Outcome
-from trainer_app.runs import changes, checkpoints, start
+from trainer_app.runs import changes, checkpoints, evaluations, start
 from trainer_app.runs.folder import RunFolder
 
 Rows = list[tuple[str, str]]
@@ -19,10 +20,23 @@ _MAX_METRICS_ON_ONE_LINE = 4
 
 
 def already_finished(job: Job, folder: RunFolder) -> Outcome | None:
+    """Returns the outcome of a job that has nothing to train or to test, and otherwise None."""
+    outcome = already_trained(job, folder)
+    if outcome and needs_test(job, folder):
+        return None
+    return outcome
+
+
+def already_trained(job: Job, folder: RunFolder) -> Outcome | None:
     """Returns the outcome of a job whose run needs no more training, and otherwise None.
 
-    It refuses a config that changes what a run with a checkpoint trains.
+    It refuses a config that changes what a run with a checkpoint trains, or that cannot start.
     """
+    if job.config.test and not job.config.trainer.extra.get("enable_checkpointing", True):
+        raise Refused(
+            "test=true scores a checkpoint, but trainer.enable_checkpointing is false.\n"
+            "Leave one of the two out."
+        )
     saved_config = folder.read_config()
     result = folder.read("result")
     finished = result.get("status") == "finished"
@@ -35,7 +49,29 @@ def already_finished(job: Job, folder: RunFolder) -> Outcome | None:
         ):
             return _nothing_to_do(RunSummary(result["global_step"], result["metrics"]), folder)
     start.check_checkpoints_exist(job.config, folder)
+    if start.nickname(job.config) and not checkpoints.candidates(folder.checkpoints):
+        start.by_nickname(job.config, warn=lambda text: None)  # refuses before a job is queued
     return None
+
+
+def needs_test(job: Job, folder: RunFolder) -> bool:
+    """Returns whether test=true asks for scores that a finished run's files do not have yet."""
+    if not job.config.test:
+        return False
+    checkpoint = start.checkpoint_to_test(job.config, folder, warn=lambda text: None)
+    scores = folder.read(evaluations.latest_name("test"))
+    if scores.get("source") != evaluations.source(job.config, "test", checkpoint):
+        return True
+    return not scores["metrics"].items() <= folder.read("result").get("metrics", {}).items()
+
+
+def add_metrics(folder: RunFolder, metrics: Mapping[str, float | None]) -> None:
+    """Adds scores to the metrics in result.json."""
+    result = folder.read("result")
+    try:
+        folder.write("result", result | {"metrics": {**result.get("metrics", {}), **metrics}})
+    except OSError as error:
+        raise Failed(f"cannot write the result to {folder.location()}: {error.strerror}.") from None
 
 
 def _nothing_to_do(summary: RunSummary, folder: RunFolder) -> Outcome:

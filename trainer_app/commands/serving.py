@@ -43,6 +43,10 @@ def command_of(job: Job) -> Command:
             from trainer_app.commands import inference
 
             return Command(inference.predict, inference.load_predict_entry)
+        case "export":
+            from trainer_app.commands import export
+
+            return Command(export.run, export.load_entry)
         case "verify":
             from trainer_app.commands import verify
 

@@ -13,6 +13,8 @@ from trainer_app.protocol.messages import TrainTask
 from trainer_app.runs import checkpoints, start
 from trainer_app.runs.folder import RunFolder
 
+_LIGHTNINGS_KEYWORDS = ("best", "last", "hpc")  # As ckpt_path, it never takes them for a file.
+
 
 def next_task(job: Job, folder: RunFolder, process_id: str, console: Console) -> TrainTask:
     """Returns the task for the next start of the ranks. Call it on node 0.
@@ -33,10 +35,10 @@ def next_task(job: Job, folder: RunFolder, process_id: str, console: Console) ->
         origin=job.origin,
     )
     if not checkpoints.candidates(folder.checkpoints):
-        return with_given_start(task, config)
+        return with_given_start(task, config, console)
 
     if start.names_new_checkpoint(config, folder):
-        checkpoint = _checkpoint_to_rewind_to(config, folder)
+        checkpoint = _checkpoint_to_rewind_to(config, folder, console)
     else:
         checkpoint = start.newest(folder, console.warn) or Path()
     return replace(
@@ -47,18 +49,28 @@ def next_task(job: Job, folder: RunFolder, process_id: str, console: Console) ->
     )
 
 
-def with_given_start(task: TrainTask, config: Config) -> TrainTask:
+def given_checkpoint(config: Config, console: Console) -> str | None:
+    """Returns the file that ckpt_path stands for, if it is set. Call it on node 0."""
+    if start.nickname(config):
+        return str(start.by_nickname(config, console.warn))
+    path = existing_file("ckpt_path", config.ckpt_path)
+    if path in _LIGHTNINGS_KEYWORDS:
+        return f"./{path}"
+    return path
+
+
+def with_given_start(task: TrainTask, config: Config, console: Console) -> TrainTask:
     """Returns the task with the checkpoint or the initial weights that the user gave, if any."""
     return replace(
         task,
-        checkpoint=existing_file("ckpt_path", config.ckpt_path),
+        checkpoint=given_checkpoint(config, console),
         init_from=existing_file("init_from", config.init_from),
     )
 
 
-def _checkpoint_to_rewind_to(config: Config, folder: RunFolder) -> Path:
+def _checkpoint_to_rewind_to(config: Config, folder: RunFolder, console: Console) -> Path:
     """Returns ckpt_path, which must be a whole checkpoint of the run that is in the folder."""
-    checkpoint = Path(existing_file("ckpt_path", config.ckpt_path) or "")
+    checkpoint = Path(given_checkpoint(config, console) or "")
     if not start.is_rewind(config, folder):
         raise Refused(
             f"{folder.path} already holds a run.\n"

@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 
-from trainer_app.commands import results, starting_point
+from trainer_app.commands import results, starting_point, testing
 from trainer_app.commands.claim import Claim, claimed
 from trainer_app.commands.job import Job
 from trainer_app.commands.restarts import End, RestartPolicy, SearchMicrobatch, TrainAgain
@@ -28,30 +28,39 @@ def run(agent: Agent, job: Job) -> Outcome:
     """Does one agent's part of a training job."""
     with claimed(agent, job) as claim:
         job = job.in_folder(claim.main_folder.path)
-        finished = agent.rounds.share(
+        process_id = uuid.uuid4().hex
+        outcome = agent.rounds.share(
             "whether the run has finished",
-            lambda: results.already_finished(job, claim.main_folder),
+            lambda: results.already_trained(job, claim.main_folder),
             as_type=Outcome | None,
         )
-        if finished:
-            return finished
-
-        facts = RunFacts()
-        try:
-            outcome = _train(agent, job, claim, facts)
-        except Ended as ended:
-            outcome = ended.outcome
-        if outcome.status in ("refused", "stopped"):
-            claim.unused = not _has_begun(agent, facts)
-        if agent.first and not claim.unused:
-            outcome = results.record(job, claim.main_folder, outcome, facts)
+        if outcome is None:
+            facts = RunFacts()
+            try:
+                outcome = _train(agent, job, claim, facts, process_id)
+            except Ended as ended:
+                outcome = ended.outcome
+            has_finished = outcome.status == "finished"  # on all agents, whatever comes next
+            outcome = _record(agent, job, claim, facts, outcome)
+            if not has_finished:
+                return outcome
+        if job.config.test:
+            return testing.after_training(agent, job, claim, outcome, process_id)
         return outcome
 
 
-def _train(agent: Agent, job: Job, claim: Claim, facts: RunFacts) -> Outcome:
+def _record(agent: Agent, job: Job, claim: Claim, facts: RunFacts, outcome: Outcome) -> Outcome:
+    """Has the first agent write the result, unless the job never began."""
+    if outcome.status in ("refused", "stopped"):
+        claim.unused = not _has_begun(agent, facts)
+    if agent.first and not claim.unused:
+        return results.record(job, claim.main_folder, outcome, facts)
+    return outcome
+
+
+def _train(agent: Agent, job: Job, claim: Claim, facts: RunFacts, process_id: str) -> Outcome:
     """Starts the ranks as often as the restart policy says, and returns the last outcome."""
     folder = claim.main_folder
-    process_id = uuid.uuid4().hex
     max_microbatch = agent.rounds.share(
         "the microbatch that fits", lambda: folder.read("plan").get("fitted_batch_size")
     )

@@ -14,7 +14,8 @@ def run(agent: Agent, job: Job) -> Outcome:
     """Does one agent's part of the comparison."""
     start = agent.rounds.share(
         "the starting point",
-        lambda: with_given_start(TrainTask(folder=""), job.config),  # each run gets its own folder
+        # Each run gets its own folder.
+        lambda: with_given_start(TrainTask(folder=""), job.config, agent.console),
         as_type=TrainTask,
     )
     return script.verify(agent, start)

@@ -48,6 +48,15 @@ class EvaluateTask:
 
     folder: str
     checkpoint: str
+    trusted: bool = False  # this very job wrote the checkpoint, so it may be unpickled
+
+
+@dataclass(frozen=True)
+class ExportTask:
+    """Write a checkpoint's export into `folder`, which is empty."""
+
+    checkpoint: str
+    folder: str
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,7 @@ class MicrobatchFound(Result):
 
 @dataclass(frozen=True)
 class EvaluateResult(Result):
-    """The scores of a checkpoint. This is also the content of evaluate-SPLIT.json."""
+    """The scores of a checkpoint. The fields are also keys of evaluate-SPLIT.json."""
 
     metrics: dict[str, float]
     samples: int
@@ -123,6 +132,14 @@ class PredictResult(Result):
     """Predictions are complete. An earlier start had written `already_done` of them."""
 
     already_done: int
+
+
+@dataclass(frozen=True)
+class ExportResult(Result):
+    """The step of the exported checkpoint, and what each written file or folder is for."""
+
+    step: int
+    files: dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,66 @@ from trainer_app.config import secrets
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.runs import checkpoints
+from trainer_app.runs.files import display_path
 from trainer_app.runs.folder import RunFolder
 
 _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "SUBMITIT_LOCAL_JOB_ID")
+
+
+def nickname(config: Config) -> str | None:
+    """Returns "best" or "last", if ckpt_path is that word and no file has the name."""
+    if config.ckpt_path in ("best", "last") and not Path(config.ckpt_path).is_file():
+        return config.ckpt_path
+    return None
+
+
+def by_nickname(config: Config, warn: Callable[[str], None]) -> Path:
+    """Returns the checkpoint of run_dir that `best` or `last` stands for, or refuses."""
+    name = config.ckpt_path
+    if not config.run_dir:
+        raise Refused(
+            f"ckpt_path={name} means the {name} checkpoint of run_dir, which is not set.\n"
+            f"Give run_dir, or a path such as ckpt_path=RUN/checkpoints/{name}.ckpt."
+        )
+    folder = RunFolder(Path(config.run_dir).expanduser())
+    folder.check()
+    if not checkpoints.candidates(folder.checkpoints):
+        fix = f"Give the folder of a run, or a path such as ckpt_path=RUN/checkpoints/{name}.ckpt."
+        if config.command == "train":
+            fix += " To begin a run, leave ckpt_path out: the same command will continue it."
+        raise Refused(f"ckpt_path={name}, but run_dir={config.run_dir} holds no checkpoint.\n{fix}")
+    if name == "last":
+        return _newest_of_some(folder, warn)
+    return _best(folder, "ckpt_path=best, but", "Use ckpt_path=last.")
+
+
+def checkpoint_to_test(config: Config, folder: RunFolder, warn: Callable[[str], None]) -> Path:
+    """Returns the best checkpoint, or the last where there is no monitor or no best one."""
+    if config.checkpoint.monitor and (folder.checkpoints / checkpoints.BEST).exists():
+        return _best(folder, "test=true, but", "Score another with command=evaluate split=test.")
+    return _newest_of_some(folder, warn)
+
+
+def _best(folder: RunFolder, opening: str, fix: str) -> Path:
+    best = folder.checkpoints / checkpoints.BEST
+    if not best.exists():
+        raise Refused(
+            f"{opening} the run in {folder.path} has no best checkpoint.\n"
+            f"{fix} A run keeps a best one if it validates and has checkpoint.monitor."
+        )
+    if not checkpoints.is_whole(best):
+        raise Refused(f"{opening} {display_path(best)} is damaged.\n{fix}")
+    return best
+
+
+def _newest_of_some(folder: RunFolder, warn: Callable[[str], None]) -> Path:
+    path = newest(folder, warn)
+    if path is None:
+        raise Refused(
+            f"the run in {folder.path} has no checkpoint.\n"
+            "Restore one, or train again with a new run_dir."
+        )
+    return path
 
 
 def names_new_checkpoint(config: Config, folder: RunFolder) -> bool:
@@ -28,6 +85,8 @@ def names_new_checkpoint(config: Config, folder: RunFolder) -> bool:
 
     So the same command, run again, continues the run and does not go back a second time.
     """
+    if nickname(config) == "last":  # A run goes on from there anyway.
+        return False
     return config.ckpt_path not in (None, _saved_ckpt_path(folder))
 
 
@@ -35,7 +94,7 @@ def is_rewind(config: Config, folder: RunFolder) -> bool:
     """Returns whether ckpt_path takes the run back to one of its checkpoints."""
     if not names_new_checkpoint(config, folder):
         return False
-    return _is_checkpoint_of(config.ckpt_path, folder)
+    return bool(nickname(config)) or _is_checkpoint_of(config.ckpt_path, folder)
 
 
 def goes_back(config: Config, folder: RunFolder) -> bool:
@@ -45,6 +104,8 @@ def goes_back(config: Config, folder: RunFolder) -> bool:
     """
     if not names_new_checkpoint(config, folder):
         return False
+    if nickname(config):
+        return True
     path = Path(config.ckpt_path or "").expanduser().resolve()
     return path.is_relative_to(folder.checkpoints.resolve())
 

@@ -9,6 +9,7 @@ from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.data.steps import StepSource
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
+from trainer_app.training import instantiate
 from trainer_app.training.project import Project, has_global_loss
 
 
@@ -33,6 +34,30 @@ def check_module(project: Project, config: Config) -> None:
             "training_step takes dataloader_iter, so its batches cannot be weighted.\n"
             "Have it take a batch."
         )
+    if config.test:
+        _check_test(project, config)
+
+
+def _check_test(project: Project, config: Config) -> None:
+    """Refuses now what would keep test=true from scoring the run once it has finished."""
+    if not is_overridden("test_step", project.module):
+        raise Refused(
+            f"test=true, but model._target_={config.model['_target_']} has no test_step().\n"
+            "Add one, or leave test=true out."
+        )
+    if project.has_data("test"):
+        if not project.has_own_loaders:  # The user's own loader may need setup("test") first.
+            instantiate.Datasets(config).test_dataloader()
+        return
+    if project.has_own_loaders:
+        owner = type(project.data_owner).__name__
+        raise Refused(
+            f"test=true, but {owner} has no test_dataloader().\nAdd one, or leave test=true out."
+        )
+    raise Refused(
+        "test=true, but data.test_dataset is not set.\n"
+        "Give it as +data.test_dataset._target_=my.Dataset, or leave test=true out."
+    )
 
 
 def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerConfig) -> None:

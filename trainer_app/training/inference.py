@@ -41,7 +41,7 @@ def evaluate(rank: Rank, task: EvaluateTask) -> Outcome:
     """Scores the checkpoint on the config's split."""
     split = rank.config.split
     with open_session(rank) as session:
-        inference = _Inference(session, split, task.folder, task.checkpoint)
+        inference = _Inference(session, split, task.folder, task.checkpoint, task.trusted)
         trainer = inference.trainer
         add_callbacks(trainer, [inference.tracker, inference.progress])
         run = trainer.validate if split == "val" else trainer.test
@@ -78,14 +78,17 @@ def predict(rank: Rank, task: PredictTask) -> Outcome:
 class _Inference:
     """The parts that evaluation and prediction have in common."""
 
-    def __init__(self, session: Session, split: str, folder: str, path: str) -> None:
+    def __init__(
+        self, session: Session, split: str, folder: str, path: str, trusted: bool = False
+    ) -> None:
         rank = session.rank
         group = session.group
         project = session.project
         project.require_method(rank.config, *_METHODS[split])
         project.require_data(rank.config, split)
 
-        checkpoint = read_checkpoint(path, rank.config.trust_checkpoint, group, for_training=False)
+        trust = trusted or rank.config.trust_checkpoint
+        checkpoint = read_checkpoint(path, trust, group, for_training=False)
         checkpoint.pop("loops", None)
         checkpoint.pop("optimizer_states", None)
         self.step: int = checkpoint.get("global_step", 0)

@@ -16,6 +16,7 @@ from trainer_app.runs import checkpoints
 from trainer_app.runs.files import display_path, sync
 from trainer_app.runs.folder import RunFolder
 from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.checkpoint.hyperparameters import Simplifier
 from trainer_app.training.checkpoint.state import KEY
 from trainer_app.training.checkpoint.store import CheckpointStore, SaveRequest
 from trainer_app.training.project import Project
@@ -30,11 +31,9 @@ def _is_large(tensors: list[torch.Tensor]) -> bool:
 class OneFileStore(TorchCheckpointIO, CheckpointStore):
     """Writes ordinary Lightning checkpoints, never more than one at a time."""
 
-    def __init__(
-        self, rank: Rank, device: Device, folder: RunFolder, project: Project | None = None
-    ) -> None:
+    def __init__(self, rank: Rank, device: Device, folder: RunFolder, project: Project) -> None:
         super().__init__()
-        self._project = project
+        self._hyperparameters = Simplifier(project)
         self._rank = rank
         self._device = device
         self._folder = folder
@@ -67,7 +66,7 @@ class OneFileStore(TorchCheckpointIO, CheckpointStore):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         """Writes the checkpoint, or a copy of it while training goes on."""
-        left_out = snapshot.simplify(checkpoint)
+        left_out = self._hyperparameters.simplify(checkpoint)
         if not isinstance(storage_options, SaveRequest):
             super().save_checkpoint(checkpoint, self._follow_folder(path), storage_options)
             return
@@ -77,7 +76,7 @@ class OneFileStore(TorchCheckpointIO, CheckpointStore):
             self._rank.warn(
                 "checkpoints leave out the hyperparameters that are not plain data: "
                 f"{', '.join(left_out)}.\n"
-                "Resuming does not need them. Pass them to load_from_checkpoint."
+                "Resuming does not need them. For load_from_checkpoint, use command=export."
             )
 
         self.finish_writing()

@@ -24,7 +24,7 @@ def load_weights(module: nn.Module, content: dict[str, Any], path: str) -> str:
     `content` is what the file at `path` holds. A tensor fits if its name and its shape match.
     """
     state_dict = module.state_dict()
-    real_names = {_without_compile_prefix(name): name for name in state_dict}
+    real_names = {without_compile_prefix(name): name for name in state_dict}
     in_module = {name: state_dict[real_name] for name, real_name in real_names.items()}
     in_file = _find_tensors(content)
 
@@ -61,7 +61,8 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + ".*")
 
 
-def _without_compile_prefix(name: str) -> str:
+def without_compile_prefix(name: str) -> str:
+    """Returns the name that a tensor has where no layer is compiled."""
     return _COMPILE_PREFIX.sub("", name)
 
 
@@ -73,7 +74,7 @@ def _find_tensors(content: dict[str, Any]) -> Tensors:
             state_dict = content[key]
             break
     return {
-        _without_compile_prefix(str(name)): value
+        without_compile_prefix(str(name)): value
         for name, value in state_dict.items()
         if isinstance(value, torch.Tensor)
     }

@@ -13,6 +13,7 @@ from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.runs.checkpoints import fingerprint
 from trainer_app.runs.folder import check_version
+from trainer_app.training.checkpoint import load_guard
 from trainer_app.training.checkpoint.state import KEY
 
 _CHUNK_BYTES = 2**28
@@ -30,6 +31,7 @@ def read_checkpoint(path: str, trust: bool, group: Group, for_training: bool) ->
     for key in needed:
         if key not in checkpoint:
             raise Refused(f"ckpt_path={path} has no {key}.\n{fix}")
+    load_guard.remove(checkpoint)
     return checkpoint
 
 

@@ -1,4 +1,4 @@
-"""Turns a checkpoint's content into plain data, and copies it so that training can go on.
+"""Tells plain data from other content of a checkpoint, and copies one so that training can go on.
 
 Plain data is what `torch.load(weights_only=True)` opens.
 """
@@ -12,10 +12,6 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
-from trainer_app.config import secrets
-
-_HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
-_HYPERPARAMETER_TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.Tensor, torch.dtype, torch.device)
 
 
@@ -29,27 +25,6 @@ def is_plain_data(value: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def simplify(checkpoint: dict[str, Any]) -> list[str]:
-    """Turns the checkpoint's hyperparameters into plain data in place, with secrets masked.
-
-    It leaves out those for which that is not possible, and returns their names.
-    """
-    left_out = []
-    for key in _HYPERPARAMETER_KEYS:
-        if key not in checkpoint:
-            continue
-        kept = {}
-        for name, value in checkpoint[key].items():
-            try:
-                kept[name] = secrets.mask(_to_plain_data(value))
-            except TypeError:
-                left_out.append(str(name))
-        checkpoint[key] = kept
-    for key in _HYPERPARAMETER_TYPE_KEYS:
-        checkpoint.pop(key, None)
-    return left_out
 
 
 def _to_plain_data(value: Any) -> Any:

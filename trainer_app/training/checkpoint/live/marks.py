@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.checkpoint.live import values
 
@@ -40,6 +41,8 @@ def describe(value: Any) -> str:
     Checkpoints store this text, and a resume compares it.
     """
     type_name = type(value).__name__
+    if type(value) is AttributeDict:  # which was a plain dict in an earlier release
+        return f"a dict of {len(value):,}"
     if isinstance(value, enum.Enum):
         return f"{type_name}.{value.name}"
     if values.is_dense(value) or isinstance(value, np.ndarray):

@@ -5,7 +5,7 @@ else becomes a tuple that begins with a tag. Checkpoints store these, so they mu
 
     ("list" | "tuple" | "set" | "fset" | "size", items)
     ("deque", items, maxlen)
-    ("dict" | "ordered" | "counter", keys, values)
+    ("dict" | "ordered" | "counter" | "attributes", keys, values)
     ("default", keys, values, name of the default factory or None)
     ("tensor", tensor, was on the CPU)
     ("array", bytes as a tensor, dtype, shape, is a scalar)
@@ -23,6 +23,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainer_app.config.attribute_dict import AttributeDict
+
 SCALAR_TYPES = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, type] = {
     "list": list,
@@ -31,7 +33,12 @@ _SEQUENCES: dict[str, type] = {
     "fset": frozenset,
     "size": torch.Size,
 }
-_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_MAPPINGS: dict[str, type] = {
+    "dict": dict,
+    "ordered": OrderedDict,
+    "counter": Counter,
+    "attributes": AttributeDict,
+}
 _TAGS = {cls: tag for tag, cls in (_SEQUENCES | _MAPPINGS).items()}
 _DEFAULT_FACTORIES: dict[str, type] = {cls.__name__: cls for cls in (int, float, list, set, dict)}
 # A tensor counts as so many items, since it takes that much longer to look at.
@@ -296,7 +303,9 @@ def fill(target: Any, value: Any) -> bool:
     array_types = torch.Tensor | np.ndarray
     if isinstance(target, array_types) and isinstance(value, array_types):
         return _fill_array(target, value)
-    if type(target) is not type(value):
+    # An earlier release gave the config's mappings to the user's code as plain dicts.
+    is_earlier_mapping = type(target) is AttributeDict and type(value) is dict
+    if type(target) is not type(value) and not is_earlier_mapping:
         return False
     if isinstance(target, list | deque):
         target.clear()
