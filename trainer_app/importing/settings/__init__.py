@@ -1,0 +1,1 @@
+"""Maps the parts of a source to our keys."""

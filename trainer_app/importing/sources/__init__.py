@@ -1,0 +1,1 @@
+"""Reads a LightningCLI file or a Hydra project into a `Source`."""
