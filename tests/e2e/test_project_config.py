@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from tests.oracle import Plain, arguments, layout
 from tests.project.toy import recorded
@@ -139,6 +140,12 @@ def test_links_to_the_built_data_module(app, convert):
     links = ["+model.dims=${datamodule:dims}", "+model.shape=${datamodule:shape}", "+model.tag=w${datamodule:width}"]
     app.train(*WITH_DATA_MODULE, "model._target_=configured.Keeps", *links, *convert, "trainer.max_steps=1")
     assert recorded(app.cwd, "arguments") == [{"dims": "(4, 1)", "shape": "Shape(rows=50)", "tag": "'w16'"}]
+
+
+def test_texts_stay_texts(app):
+    run = app.train(*KEEPS, "+model.template='\\${x.y}'", "+model.tag='1e-4'")
+    assert recorded(app.cwd, "arguments") == [{"template": "'${x.y}'", "tag": "'1e-4'"}]
+    assert OmegaConf.load(run.path / "config.yaml").model.tag == "1e-4"
 
 
 def test_a_link_to_a_data_set_leaves_the_run_the_same(app):

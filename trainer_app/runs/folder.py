@@ -1,6 +1,7 @@
 """A run's folder, and the files that describe the run."""
 
 import os
+import re
 import shutil
 import uuid
 from contextlib import suppress
@@ -23,6 +24,15 @@ _MARKS_FILE = ".run.json"
 _ALLOWED_BEFORE_A_RUN = ("logs", "predictions", "lost+found")
 # All that a start makes before it has passed its checks, besides hidden files and Slurm's log.
 _DISPOSABLE = ("logs", "wandb", "tensorboard")
+
+
+class _ConfigDumper(yaml.SafeDumper):
+    """Also quotes a text such as 1e-4, which OmegaConf would read as a number."""
+
+
+_ConfigDumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+.0123456789")
+)
 
 
 @dataclass(frozen=True)
@@ -178,7 +188,7 @@ class RunFolder:
             references=references.record(to_keys or {}, saved),
             folder_references=references.record(references.to_folder(raw), saved),
         )
-        text = yaml.safe_dump(saved, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(saved, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
         write_text(self.root / "config.yaml", text)
 
     def read(self, name: str) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def unbox(box: _Box) -> Any:
     return box.value
 
 
+def _boxed(value: Any) -> dict[str, Any]:
+    """Returns a node that Hydra builds into this very value."""
+    return {"_target_": f"{__name__}.unbox", "_args_": [_Box(value)]}
+
+
 def for_hydra(node: dict[str, Any], key: str, datamodule: object | None) -> dict[str, Any]:
     """Returns the node at `key` as `hydra.utils.instantiate` is to get it."""
     rewriter = _Rewriter(datamodule)
@@ -84,13 +89,16 @@ class _Rewriter:
         if link := late.LINK.fullmatch(value):
             linked = self._follow(link[1], key)
             if is_built:
-                return {"_target_": f"{__name__}.unbox", "_args_": [_Box(linked)]}
+                return _boxed(linked)
             return linked
 
         def as_text(link: re.Match[str]) -> str:
             return str(self._follow(link[1], key))
 
-        return resolving.escape(late.LINK.sub(as_text, value))
+        text = late.LINK.sub(as_text, value)
+        if is_built and "${" in text:  # Hydra resolves twice, so escaping is not enough
+            return _boxed(text)
+        return resolving.escape(text)
 
     def _follow(self, path: str, key: str) -> Any:
         """Returns the data module's attribute at a dotted path, or for no path the data module."""
