@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from trainer_app.__main__ import run as run_command_line
+
 ROOT = Path(__file__).parent.parent
 PROJECT = ROOT / "tests" / "project"  # a user's own code
 COMMAND = [sys.executable, "-m", "trainer_app"]
@@ -34,7 +36,7 @@ _server.set_forkserver_preload(
 )
 
 
-def _forked(arguments, cwd, env, out, err):
+def _forked(function, arguments, cwd, env, out, err):
     gc.freeze()  # a collection would copy the pages of all that the server has imported
     os.setsid()
     os.chdir(cwd)
@@ -43,10 +45,8 @@ def _forked(arguments, cwd, env, out, err):
     sys.path.insert(0, str(PROJECT))
     for fd, path in (1, out), (2, err):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), fd)
-    from trainer_app.__main__ import run
-
     sys.argv[:] = ["trainer_app"]
-    sys.exit(run(arguments))
+    sys.exit(function(*arguments))
 
 
 def until(condition, seconds=60, what="the condition", every=0.02):
@@ -154,8 +154,12 @@ class App:
         return files
 
     def start(self, *arguments, env=None, cwd=None):
+        return self.call(run_command_line, list(map(str, arguments)), env=env, cwd=cwd)
+
+    def call(self, function, *arguments, env=None, cwd=None):
+        """Starts a process that calls an importable function, and exits with what that returns."""
         files = self._files()
-        work = (list(map(str, arguments)), cwd or self.cwd, self.env(**env or {}), *files)
+        work = (function, arguments, cwd or self.cwd, self.env(**env or {}), *files)
         process = _server.Process(target=_forked, args=work)
         process.start()
         return Started(process.pid, lambda: process.exitcode, *files)

@@ -7,7 +7,7 @@ SCRIPT = """
 import sys
 from types import SimpleNamespace
 
-import trainer_app.__main__
+import trainer_app.commands.command_line
 from trainer_app.commands import serving
 
 for name in "train", "evaluate", "predict", "verify", "doctor":

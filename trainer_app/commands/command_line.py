@@ -12,11 +12,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from trainer_app import importing
-from trainer_app.commands import dispatch
+from trainer_app.commands import dispatch, primary_config
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
 from trainer_app.compat.hydra import headers_read_after_a_bom
-from trainer_app.config import compose, primary, saved, verbatim
+from trainer_app.config import compose, saved, verbatim
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.starters import remote_agent
 from trainer_app.protocol import streams
@@ -65,19 +65,25 @@ def under_hydra(arguments: list[str], run_job: Callable[[DictConfig], Outcome]) 
     Hydra calls no task for its own flags, such as --help, nor for a sweep that `Sweep` runs.
     """
     outcome = Outcome("finished")
+    refusal: Exception | None = None
 
     def task(composed: DictConfig) -> None:
-        nonlocal outcome
-        outcome = run_job(composed)
+        nonlocal outcome, refusal
+        try:
+            outcome = run_job(composed)
+        except (Failed, Ended, *compose.ERRORS) as error:
+            refusal = error  # Hydra would print the overrides before it, secrets included
 
     arguments = importing.for_hydra(arguments)
     sys.argv[1:] = saved.deferred(arguments)
     # With this, Hydra raises its errors, where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
-        with primary.folder(arguments) as folder, headers_read_after_a_bom():
+        with primary_config.folder(arguments) as folder, headers_read_after_a_bom():
             decorate = hydra.main(config_path=str(folder), config_name="config", version_base="1.3")
             decorate(task)()
+        if refusal:
+            raise refusal
     except compose.ERRORS as error:
         raise compose.explain(error) from None
     return outcome

@@ -8,11 +8,11 @@ from typing import Any
 
 from trainer_app.commands import plan, rehearse, serving
 from trainer_app.commands.job import Job
-from trainer_app.errors import Failed
+from trainer_app.errors import Failed, Refused
 from trainer_app.launch import capacity, environment
 from trainer_app.launch.starters import remote, remote_agent
 from trainer_app.plan.topology import Topology, detect
-from trainer_app.protocol import streams
+from trainer_app.protocol import forking, streams
 from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.runs.naming import OUTPUTS
@@ -25,6 +25,8 @@ def execute(job: Job, console: Console, topology: Topology | None = None) -> Out
             return _report(job)
         if job.config.command == "import":
             return _import(job, console)
+        if job.config.command == "export":
+            return _export(job, console)
         return _launch(job, topology or check(job, console), console)
     except Failed as error:
         return _conclude(error, console)
@@ -33,6 +35,11 @@ def execute(job: Job, console: Console, topology: Topology | None = None) -> Out
 def check(job: Job, console: Console) -> Topology:
     """Refuses all that can be refused without starting anything, and returns the topology."""
     topology = detect(job.config, os.environ)
+    if job.config.command == "doctor" and topology.role != "ssh" and not forking.is_allowed():
+        raise Refused(
+            "command=doctor forks its checks, which this process cannot.\n"
+            "Run it from the command line, on Linux."
+        )
     if topology.index != 0:
         return topology
     for warning in environment.secret_warnings(job.config):
@@ -90,6 +97,16 @@ def _import(job: Job, console: Console) -> Outcome:
 
     importing.run(job.config, job.arguments, console)
     return Outcome("finished")
+
+
+def _export(job: Job, console: Console) -> Outcome:
+    """Exports in one process here, whatever layout or launcher the command names."""
+    from trainer_app.commands import export
+
+    local_job = export.on_one_cpu(job)
+    if local_job is None:  # another process of the launcher's does it
+        return Outcome("finished")
+    return serving.serve(local_job, export.ONE_PROCESS, console)
 
 
 def _launch(job: Job, topology: Topology, console: Console) -> Outcome:

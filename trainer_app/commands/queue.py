@@ -28,6 +28,7 @@ class _Queued:
     """A job that is in the queue, and the folders that were created for it."""
 
     submitted: SubmittedJob
+    folder: Path
     created: list[Path]
     only_logs: bool  # its folder holds Slurm's logs and no run
 
@@ -82,7 +83,7 @@ def _submit(
             finished = results.already_finished(job, RunFolder(folder))
             if finished:
                 console.conclude(finished)
-                return finished
+                return replace(finished, run_dir=str(folder))
         if not only_logs:
             job = job.with_config(run_dir=str(folder))
         submitted = submit(work, job.to_json(), folder, parameters)
@@ -92,13 +93,13 @@ def _submit(
         console.conclude(outcome)
         return outcome
     console.line(f"submitted job {submitted.id} · {folder}")
-    return _Queued(submitted, created, only_logs)
+    return _Queued(submitted, folder, created, only_logs)
 
 
 def _without_waiting(entry: _Queued | Outcome) -> Outcome:
     if isinstance(entry, Outcome):
         return entry
-    return Outcome("finished", result=JobSubmitted())
+    return Outcome("finished", result=JobSubmitted(), run_dir=str(entry.folder))
 
 
 def _collect(

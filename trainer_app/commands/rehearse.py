@@ -2,6 +2,7 @@
 
 import functools
 
+from trainer_app import given
 from trainer_app.commands import plan, serving
 from trainer_app.commands.job import Job
 from trainer_app.errors import Refused
@@ -19,6 +20,10 @@ def run(job: Job, topology: Topology, console: Console) -> Outcome:
     nodes = topology.count
     devices = topology.devices or 1
     real_commands = plan.commands_for_real_nodes(job, nodes)
+    if given.is_named_in(config.raw):
+        real_commands = (
+            "Run this script on each node, with launcher.master_addr and launcher.node_rank."
+        )
     if config.launcher.kind == "auto" and local.on_slurm_cluster():
         raise Refused(
             f"trainer.num_nodes={nodes}, but this is a Slurm login node and no job is running.\n"

@@ -17,7 +17,7 @@ from typing import Any
 _ALIASES = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
 
-def _real_name(name: str) -> str | None:
+def real_name(name: str) -> str | None:
     """Returns the module that `name` is an alias of, if it is one."""
     package = ".".join(name.split(".")[:2])
     if package not in _ALIASES:
@@ -29,14 +29,14 @@ class _AliasImporter(MetaPathFinder, Loader):
     """Answers the import of an alias with the real module."""
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if _real_name(fullname) is None:
+        if real_name(fullname) is None:
             return None
         return ModuleSpec(fullname, self)
 
     def exec_module(self, module: ModuleType) -> None:
-        real_name = _real_name(module.__name__)
-        assert real_name is not None
-        sys.modules[module.__name__] = importlib.import_module(real_name)
+        target = real_name(module.__name__)
+        assert target is not None
+        sys.modules[module.__name__] = importlib.import_module(target)
 
 
 def _unload_lightning() -> dict[str, ModuleType]:

@@ -28,6 +28,11 @@ def log_replaced(log: Callable[..., None]) -> AbstractContextManager[None]:
     return replaced(pl.LightningModule, "log", torch.compiler.disable(method))
 
 
+def reduce_with_trainer(module: pl.LightningModule) -> tuple[Any, ...]:
+    """Returns how to pickle a module together with its Trainer, which it would leave out."""
+    return object.__new__, (type(module),), module.__getstate__() | {"_trainer": module._trainer}
+
+
 def signals_left_alone(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Keeps Lightning from installing its SIGTERM handler, which runs a collective."""
     return replaced(trainer._signal_connector, "register_signal_handlers", lambda: None)

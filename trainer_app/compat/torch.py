@@ -1,6 +1,7 @@
 """The private parts of torch."""
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from trainer_app.compat.patching import replaced
 
 # The attributes in which a recurrent layer keeps second references to its parameters.
 RNN_WEIGHT_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
@@ -25,6 +30,31 @@ def pin_memory(batch: Any) -> Any:
 def show_dataset_to_worker(dataset: Any) -> None:
     """Makes `get_worker_info().dataset` give that data set, in a worker. The field is read-only."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def pretend_process_group(rank: int, world_size: int) -> None:
+    """Makes `dist.get_rank()` and its like answer in a process that belongs to no group."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def stop_workers(iterator: Any) -> None:
+    """Ends the workers of a DataLoader's iterator, also those that would persist."""
+    if isinstance(iterator, _MultiProcessingDataLoaderIter):
+        iterator._shutdown_workers()
+
+
+@contextmanager
+def worker_watch_undone() -> Iterator[None]:
+    """Takes back the SIGCHLD handler that the first DataLoader with workers installs for good."""
+    handler = signal.getsignal(signal.SIGCHLD)
+    with replaced(signal_handling, "_SIGCHLD_handler_set", signal_handling._SIGCHLD_handler_set):
+        try:
+            yield
+        finally:
+            if signal.getsignal(signal.SIGCHLD) is not handler:
+                signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
 
 
 def edit_count(tensor: torch.Tensor) -> int:
@@ -112,7 +142,9 @@ def make_gloo_threads_yield() -> None:
     in use, it wakes up, displaces that very worker, and spins away a whole time slice. Under
     SCHED_BATCH it gets the same share of the processor, but displaces nothing when it wakes.
     """
-    for thread in Path("/proc/self/task").iterdir():
+    if not hasattr(os, "sched_setscheduler") or not hasattr(os, "SCHED_BATCH"):
+        return
+    for thread in Path("/proc/self/task").glob("*"):
         with suppress(OSError):  # the thread has ended, or a sandbox forbids this
             if (thread / "comm").read_bytes().strip() == b"gloo_tcp_loop":
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

@@ -1,6 +1,7 @@
 """Runs the loading of microbatches, in this process or in a DataLoader's workers."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from trainer_app.compat.torch import pin_memory
+from trainer_app.compat.torch import pin_memory, stop_workers
+from trainer_app.data.spawned import worker_context
 from trainer_app.errors import Failed
 from trainer_app.protocol import signals
 
@@ -16,6 +18,8 @@ from trainer_app.protocol import signals
 PADDING_SAMPLES = 2
 
 WorkerInit = Callable[[int], None]
+
+_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass
@@ -90,7 +94,7 @@ def make_dataloader(
 ) -> data.DataLoader[Any]:
     """Returns a DataLoader that yields the items of `dataset` as they are, without batching them.
 
-    Its workers are forked, end with this process, and run `worker_init` when they start.
+    Its workers end with this process, and run `worker_init` when they start.
     """
 
     def start_worker(worker_id: int) -> None:
@@ -101,9 +105,9 @@ def make_dataloader(
     collate: Callable[[Any], Any] = _unchanged
     if settings.pin:
         collate = _Pinnable
-    start_method = None
+    context = None
     if settings.workers:
-        start_method = "fork"
+        context = worker_context()
     # Torch's advice on the number of workers would contradict the number that was chosen.
     warnings.filterwarnings("ignore", "This DataLoader will create")
     return data.DataLoader(
@@ -115,7 +119,7 @@ def make_dataloader(
         pin_memory=settings.pin,
         persistent_workers=settings.persistent and settings.workers > 0,
         worker_init_fn=start_worker,
-        multiprocessing_context=start_method,
+        multiprocessing_context=context,
         generator=torch.Generator().manual_seed(settings.seed),
     )
 
@@ -128,10 +132,18 @@ def iterate(loader: Iterable[Any]) -> Iterator[Any]:
     """
     with signals.blocked():
         iterator = iter(loader)
+    if isinstance(loader, data.DataLoader):
+        _iterators.add(iterator)
     for item in iterator:
         if isinstance(item, Failed):
             raise item
         yield item
+
+
+def stop_all_workers() -> None:
+    """Ends the workers of every loader, in a process that outlives its run."""
+    for iterator in list(_iterators):
+        stop_workers(iterator)
 
 
 class _RequestSampler:

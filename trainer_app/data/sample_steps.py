@@ -197,8 +197,11 @@ class IndexedStepSource(SampleStepSource):
         if cannot_draw or not self.settings.workers:
             return source.has_drawn_per_batch
 
+        fetch = Fetch(source, self.seed)
+        request = self._trial_request(Position(), size=2)
+
         def make_a_batch() -> bool:
-            self._load_trial_batch(Position(), size=2)
+            fetch.load(request)
             return source.has_drawn_per_batch
 
         return bool(trial.in_child(make_a_batch))
@@ -224,8 +227,11 @@ class IndexedStepSource(SampleStepSource):
         return (order[place] for place in range(start, len(order)))
 
     def _load_trial_batch(self, position: Position, size: int) -> Any:
+        return Fetch(self.source, self.seed).load(self._trial_request(position, size))
+
+    def _trial_request(self, position: Position, size: int) -> Request:
         indices = itertools.islice(itertools.cycle(self._upcoming_indices(position)), size)
-        return Fetch(self.source, self.seed).load(Request(self._epoch_of_order, list(indices)))
+        return Request(self._epoch_of_order, list(indices))
 
     def _all_batches(self) -> Iterator[Any]:
         fetch = Fetch(self.source, self.seed)

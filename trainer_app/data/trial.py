@@ -1,6 +1,5 @@
-"""Tries the user's data out in a forked process, which leaves this one's objects as they were."""
+"""Tries the user's data out in another process, which leaves this one's objects as they were."""
 
-import multiprocessing
 import os
 import queue
 import threading
@@ -12,20 +11,23 @@ import psutil
 import torch
 
 from trainer_app.data.generators import HeldGenerators
-from trainer_app.protocol import signals
+from trainer_app.data.spawned import worker_context
+from trainer_app.protocol import forking, signals
 
 T = TypeVar("T")
 
 
 def in_child(function: Callable[[], T]) -> T | None:
-    """Returns what the function returns in a forked process, or None if it fails there.
+    """Returns what the function returns in a child process, or None if it fails there.
 
     It fails if it needs CUDA. An error in the user's code is left for the real reading to raise.
     """
-    context = multiprocessing.get_context("fork")
+    context = worker_context()
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send_result, args=(function, sender))
-    offsets = _offsets_of_open_files()
+    offsets = {}
+    if forking.is_allowed():
+        offsets = _offsets_of_open_files()
     with signals.blocked():
         child.start()
     sender.close()

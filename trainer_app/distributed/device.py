@@ -1,6 +1,7 @@
 """A rank's device. All that differs between the CPU and an accelerator is asked of this class."""
 
 import resource
+import sys
 
 import torch
 
@@ -35,7 +36,8 @@ class Device:
 
     def peak_memory(self) -> int:
         """Returns the most bytes that this process has had in use on the device."""
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 class CudaDevice(Device):

@@ -1,8 +1,8 @@
 """An agent: the process that answers for one node, or one rank, from the roll call to the end.
 
-It never computes and never touches CUDA, so that it can fork ranks as often as a restart or a
-sweep needs. Every agent of a job runs the same command, and so makes the same calls in the same
-order.
+An agent that forks never computes and never touches CUDA, so that it can fork ranks as often as a
+restart or a sweep needs. Every agent of a job runs the same command, and so makes the same calls
+in the same order.
 """
 
 import socket
@@ -14,7 +14,7 @@ from pathlib import Path
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed
 from trainer_app.launch import environment
-from trainer_app.launch.ranks.process_starters import ForkStarter
+from trainer_app.launch.ranks import process_starters
 from trainer_app.launch.ranks.runner import RankRunner
 from trainer_app.launch.rendezvous.joining import JoinSettings, Membership, Rendezvous
 from trainer_app.launch.rendezvous.rounds import Rounds
@@ -100,7 +100,8 @@ def _build_agent(
     time_limit = None
     if is_first:
         time_limit = TimeLimit(config.launcher.grace)
-    ranks = RankRunner(topology, membership, rounds, stop_requests, ForkStarter(), time_limit)
+    starter = process_starters.for_this_process()
+    ranks = RankRunner(topology, membership, rounds, stop_requests, starter, time_limit)
     return Agent(config, topology, console, settings, stop_requests, membership, rounds, ranks)
 
 

@@ -1,10 +1,9 @@
 """How many ranks one machine can be asked to start."""
 
+import os
 import resource
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
@@ -28,14 +27,14 @@ def check_count(nodes: int, devices: int) -> None:
 
 
 def check_here(nodes: int, devices: int) -> None:
-    """Refuses ranks that this machine has no memory or descriptors for, before any is forked."""
+    """Refuses ranks that this machine has no memory or descriptors for, before any starts."""
     check_count(nodes, devices)
     _check_memory(nodes, devices)
     _check_open_files(nodes, devices)
 
 
 def _check_memory(nodes: int, devices: int) -> None:
-    limits = [psutil.virtual_memory().total]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for file in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))

@@ -11,9 +11,24 @@ from typing import Any, TypeVar
 
 import psutil
 
-from trainer_app.protocol import signals
+from trainer_app.launch.spawning import SpawnedProcess
+from trainer_app.protocol import forking, signals
+from trainer_app.runs.files import has_proc
 
 T = TypeVar("T")
+
+
+Child = BaseProcess | SpawnedProcess
+
+
+def start(function: Callable[..., Any], *args: Any) -> Child:
+    """Calls an importable function in a child, which is forked if it can be and else spawned.
+
+    The child starts with the stop signals blocked. It gets the sockets that are among `args`.
+    """
+    if forking.is_allowed():
+        return fork(function, *args)
+    return SpawnedProcess(function, args)
 
 
 def fork(function: Callable[..., Any], *args: Any) -> BaseProcess:
@@ -43,18 +58,23 @@ def fork(function: Callable[..., Any], *args: Any) -> BaseProcess:
 
 
 def call_in_child(function: Callable[[], T]) -> T:
-    """Returns a function's value from a forked child, which leaves this process untouched."""
+    """Returns a function's value from a forked child, so that this process stays fit to fork.
+
+    A process that does not fork calls the function itself.
+    """
+    if not forking.is_allowed():
+        return function()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function).result()
 
 
-def end(process: BaseProcess) -> None:
+def end(process: Child) -> None:
     """Kills a child and all that it started."""
     descendants = []
-    if process.exitcode is None:
+    if process.exitcode is None and has_proc():
         with suppress(psutil.Error):
             descendants = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
+    process.kill()
     for descendant in descendants:
         with suppress(psutil.Error):
             descendant.kill()

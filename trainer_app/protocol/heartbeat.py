@@ -42,11 +42,9 @@ class Heartbeat(ctypes.Structure):
     ]
 
     @classmethod
-    def shared(cls, timeout: float) -> "Heartbeat":
-        """Returns a heartbeat in memory that forked processes share with this one."""
-        heartbeat = cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
-        heartbeat.mark(Phase.CONNECTING, timeout)
-        return heartbeat
+    def shared(cls, descriptor: int = -1) -> "Heartbeat":
+        """Returns a heartbeat that is shared with forks, and with all who map the same file."""
+        return cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
 
     def mark(self, phase: Phase, timeout: float | None) -> None:
         """Records progress, and the seconds allowed until the next. None allows any time."""

@@ -1,10 +1,10 @@
 """All that a rank is told, and its ways of answering."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from trainer_app.config.schema import Config
 from trainer_app.protocol import messages
-from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.console import Event, Progress, Text
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
 
@@ -34,6 +34,13 @@ class Place:
         return self.nodes * self.devices
 
 
+class Listener(Protocol):
+    """What a rank speaks to: the channel to its agent, or the agent's own output."""
+
+    def send(self, message: Event | messages.Report) -> None:
+        """Passes a message on."""
+
+
 class Rank:
     """What an entry function gets in a rank's process.
 
@@ -41,7 +48,7 @@ class Rank:
     """
 
     def __init__(
-        self, place: Place, config: Config, heartbeat: Heartbeat, channel: Channel
+        self, place: Place, config: Config, heartbeat: Heartbeat, channel: Listener
     ) -> None:
         self.place = place
         self.config = config

@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -25,8 +26,11 @@ def handled(
 ) -> Iterator[None]:
     """Calls `handler` with the number of each signal that comes during the block.
 
-    Under nohup, SIGHUP stays ignored.
+    Under nohup, SIGHUP stays ignored. Outside the main thread, which gets no signals, it does
+    nothing.
     """
+    if threading.current_thread() is not threading.main_thread():
+        numbers = ()
     previous_handlers = {}
     for number in numbers:
         if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
@@ -86,7 +90,12 @@ def name(number: int) -> str:
         return f"signal {number}"
 
 
+def can_die_with_parent() -> bool:
+    """Returns whether `die_with_parent` does anything here. It needs Linux."""
+    return sys.platform == "linux" and hasattr(ctypes.CDLL(None), "prctl")
+
+
 def die_with_parent() -> None:
-    """Has the kernel kill this process when its parent ends. It does nothing outside Linux."""
-    if sys.platform == "linux":
+    """Has the kernel kill this process when its parent ends, where the kernel can."""
+    if can_die_with_parent():
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,10 +1,11 @@
 """The user's objects: the module, the data module and the callbacks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from trainer_app import given
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.training import instantiate
@@ -35,6 +36,11 @@ class Project:
     def build(cls, config: Config) -> "Project":
         """Instantiates all three."""
         instantiate.import_modules(config)
+        given.receive()
+        if config.command != "train":  # a run's weights can be used without its given callbacks
+            nodes = config.callbacks.items()
+            kept = {key: node for key, node in nodes if node and not given.is_left_out(node)}
+            config = replace(config, callbacks=kept)
         datamodule = instantiate.datamodule(config)
         module = instantiate.model(config, datamodule)
         keys = [key for key, node in config.callbacks.items() if node]
@@ -54,8 +60,10 @@ class Project:
     def require_method(self, config: Config, method: str, *alternatives: str) -> None:
         """Refuses a module that has neither the method nor one of the alternatives."""
         if not any(is_overridden(name, self.module) for name in (method, *alternatives)):
-            target = config.model["_target_"]
-            raise Refused(f"model._target_={target} has no {method}().\nAdd one.")
+            name = f"model._target_={config.model['_target_']}"
+            if config.model["_target_"] == given.TARGET:
+                name = f"the given {type(self.module).__name__}"
+            raise Refused(f"{name} has no {method}().\nAdd one.")
 
     def has_data(self, split: str) -> bool:
         """Returns whether there is a loader for the split."""

@@ -11,8 +11,10 @@ from pytorch_lightning.utilities import disable_possible_user_warnings, rank_zer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app.compat import torch as torch_compat
+from trainer_app.compat.hydra import accepted_by_omegaconf
 from trainer_app.compat.lightning_names import one_lightning
 from trainer_app.compat.patching import replaced
+from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.data import seeds
 from trainer_app.distributed.group import Group
 from trainer_app.protocol.heartbeat import Phase
@@ -73,6 +75,7 @@ def open_session(rank: Rank) -> Iterator[Session]:
     with ExitStack() as patches:
         patches.enter_context(one_lightning())
         patches.enter_context(_lightning_quietened())
+        patches.enter_context(accepted_by_omegaconf(AttributeDict))
         group = Group(rank.place)
         rank.mark(Phase.STARTING, slow=True)
 

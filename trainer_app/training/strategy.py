@@ -77,6 +77,10 @@ class RankStrategy(DDPStrategy):
 
     # Setting up
 
+    @property
+    def launcher(self) -> None:
+        """None, since the ranks are running. Lightning would refuse DDP's own in a notebook."""
+
     def setup_environment(self) -> None:
         """Refuses what cannot run here. All callbacks are known now, and no other hook has run."""
         stock_differences.check_before_setup(self._user_hooks.callbacks(), self.lightning_module)

@@ -19,10 +19,11 @@ from trainer_app.data.copying import copy_arrays
 from trainer_app.data.generators import HeldGenerators
 from trainer_app.data.packing import digest, pack
 from trainer_app.data.samplers import known_length
+from trainer_app.data.spawned import worker_context
 from trainer_app.data.whole.batch import LoaderGroup
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
-from trainer_app.protocol import signals
+from trainer_app.protocol import forking, signals
 
 _END = object()
 _NOT_READ = object()
@@ -97,6 +98,8 @@ class IteratedLoaders:
             if isinstance(member, DataLoader) and self.can_be_tried:
                 # Workers that persist carry their random state on, which no resume could restore.
                 vars(member)["persistent_workers"] = False
+            if isinstance(member, DataLoader) and member.num_workers and not forking.is_allowed():
+                member.multiprocessing_context = worker_context()
         self._used_generators: list[int] = []
         if self.can_be_tried:
             self._used_generators = trial.generators_used(loaders.members, self._first_batch)
@@ -183,7 +186,7 @@ class IteratedLoaders:
         by_rank = group.all_gather((digests, varies))
         if any(digests is None for digests, _ in by_rank):
             raise Refused(
-                f"{key} cannot be read in a forked process, so its ranks cannot be compared.\n{fix}"
+                f"{key} cannot be read in another process, so its ranks cannot be compared.\n{fix}"
             )
         if any(varies for _, varies in by_rank):
             raise Refused(

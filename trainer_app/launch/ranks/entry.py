@@ -17,13 +17,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from trainer_app import given
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import environment
 from trainer_app.protocol import signals
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
-from trainer_app.protocol.messages import OutOfMemory
+from trainer_app.protocol.messages import OutOfMemory, TrainResult
 from trainer_app.protocol.outcome import Outcome, is_out_of_memory
 from trainer_app.protocol.rank import Place, Rank
 
@@ -78,6 +79,7 @@ def main(
     _redirect_streams(descriptors)
     environment.set_rank_variables(description.place, description.interface)
     _keep_freed_memory()
+    _set_torch_threads()
     rank = Rank(description.place, description.config, heartbeat, channel)
 
     def request_stop(number: int) -> None:
@@ -96,8 +98,10 @@ def main(
 def run_task(rank: Rank, entry: EntryFunction, task: Any) -> Outcome:
     """Calls the entry function, and turns whatever it raises into an outcome."""
     try:
-        _set_torch_threads()
-        return entry(rank, task)
+        outcome = entry(rank, task)
+        if rank.begun and isinstance(outcome.result, TrainResult):
+            given.hand_back(rank.place.local_rank)
+        return outcome
     except Failed as error:
         if isinstance(error, Refused) and rank.begun:
             return Outcome("failed", str(error), "error")

@@ -6,20 +6,18 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Literal, TextIO, cast
+from typing import Literal, cast
 
-from trainer_app.config import secrets
 from trainer_app.launch.ranks.entry import RankDescription, describe_rank
 from trainer_app.launch.ranks.facts import RunFacts
+from trainer_app.launch.ranks.output import RankOutput
 from trainer_app.launch.ranks.process_starters import ProcessStarter
 from trainer_app.launch.rendezvous.messages import ENDED, SUSPENDED, Position
 from trainer_app.protocol import signals
 from trainer_app.protocol.channel import READ_SIZE
-from trainer_app.protocol.console import Console, Event, Progress, Text
+from trainer_app.protocol.console import Console, Text
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Outcome
 
@@ -72,11 +70,8 @@ class RankHandle:
         self.outcome: Outcome | None = None
         self._name = describe_rank(description.place)
         self._is_rank_zero = description.place.rank == 0
-        self._console = console
         self._facts = facts
-        self._log_file = _open_log(log_folder, description.place.rank)
-        self._log = Console(self._log_file)
-        self._failure_is_logged = False
+        self._output = RankOutput(description.place.rank, console, log_folder, facts)
         self._process = starter.start(description)
         self.heartbeat = self._process.heartbeat
         self._open_streams = [
@@ -138,27 +133,23 @@ class RankHandle:
         self._process.kill()
         self._drain()
         self._process.close()
-        with suppress(OSError):
-            self._log_file.close()
+        self._output.close()
         if self._is_rank_zero:
             self._facts.record_position(self.heartbeat)
 
     def _read_output(self, stream: _OutputStream) -> None:
         if output := stream.read():
-            self._show(output)
+            self._output.send(output)
         else:
             self._open_streams.remove(stream)
 
     def _read_messages(self) -> None:
         channel = self._process.channel
         for message in channel.receive():
-            match message:
-                case Outcome():
-                    self._record(message)
-                case Text() | Progress():
-                    self._show(message)
-                case _:
-                    self._facts.record(message)
+            if isinstance(message, Outcome):
+                self._record(message)
+            else:
+                self._output.send(message)
         if channel.unreadable:  # its outcome can no longer arrive, so the job would wait for ever
             error = f"{self._name} sent a message that cannot be read: {channel.unreadable}."
             self._record(Outcome("failed", error, "error"))
@@ -174,24 +165,9 @@ class RankHandle:
             for descriptor in ready:
                 readers[descriptor]()
 
-    def _show(self, event: Event) -> None:
-        if isinstance(event, Text):
-            event = replace(event, text=secrets.mask(event.text))
-        self._log.show(event)
-        if self._is_rank_zero:
-            self._console.show(event)
-
     def _record(self, outcome: Outcome) -> None:
         """Keeps the outcome. A failure is logged at once: we may not live to end the rank."""
-        self.outcome = replace(
-            outcome,
-            error=secrets.mask(outcome.error),
-            trace=secrets.mask(outcome.trace),
-            text=secrets.mask(outcome.text),
-        )
-        if outcome.error and not self._failure_is_logged:
-            self._failure_is_logged = True
-            self._log.conclude(self.outcome)
+        self.outcome = self._output.conclude(outcome)
 
     def _describe_crash(self, status: int) -> str:
         if status >= 0:
@@ -200,9 +176,3 @@ class RankHandle:
         if -status == signal.SIGKILL:
             hint = "The kernel does that when the machine runs out of memory."
         return f"{self._name} was killed by {signals.name(-status)}.\n{hint}"
-
-
-def _open_log(folder: Path | None, rank: int) -> TextIO:
-    if folder is None:
-        return open(os.devnull, "a", encoding="utf-8")
-    return open(folder / f"rank-{rank}.log", "a", encoding="utf-8")

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trainer_app.protocol import forking
+
 
 @contextmanager
 def preloading() -> Iterator[None]:
@@ -15,6 +17,9 @@ def preloading() -> Iterator[None]:
     """
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    if not forking.is_allowed():
+        yield
+        return
     gc.disable()
     try:
         yield

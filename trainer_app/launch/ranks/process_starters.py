@@ -1,9 +1,14 @@
 """Starts a rank from its description. Nothing else knows what kind of process a rank runs in."""
 
+import ctypes
+import functools
 import os
 import socket
+import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import astuple
 from multiprocessing.connection import wait
 
 import psutil
@@ -11,9 +16,11 @@ import psutil
 from trainer_app.launch import processes
 from trainer_app.launch.ranks import entry
 from trainer_app.launch.ranks.entry import Descriptors, RankDescription
+from trainer_app.launch.spawning import SpawnedProcess
+from trainer_app.protocol import forking
 from trainer_app.protocol.channel import READ_SIZE, Channel
 from trainer_app.protocol.console import Event
-from trainer_app.protocol.heartbeat import Heartbeat
+from trainer_app.protocol.heartbeat import Heartbeat, Phase
 from trainer_app.protocol.messages import Report
 from trainer_app.protocol.outcome import Outcome
 
@@ -68,13 +75,53 @@ class ForkStarter(ProcessStarter):
 
     def start(self, description: RankDescription) -> RankProcess:
         """Forks a rank."""
-        return _ForkedRank(description)
+        heartbeat = Heartbeat.shared()
+        fork = functools.partial(processes.fork, entry.main, description, heartbeat)
+        return _ChildRank(description, heartbeat, fork)
 
 
-class _ForkedRank(RankProcess):
-    def __init__(self, description: RankDescription) -> None:
+class SpawnStarter(ProcessStarter):
+    """Starts each rank as a fresh interpreter, which imports torch for itself."""
+
+    def start(self, description: RankDescription) -> RankProcess:
+        """Spawns a rank."""
+        with tempfile.TemporaryFile() as memory:
+            memory.truncate(ctypes.sizeof(Heartbeat))
+
+            def spawn(channel: Channel, descriptors: Descriptors) -> processes.Child:
+                inherited = [memory.fileno(), *astuple(descriptors)]
+                if description.place.listener is not None:
+                    inherited.append(description.place.listener)
+                arguments = (description, memory.fileno(), channel, descriptors)
+                output = (descriptors.stdout, descriptors.stderr)
+                return SpawnedProcess(_enter_spawned, arguments, inherited, output)
+
+            return _ChildRank(description, Heartbeat.shared(memory.fileno()), spawn)
+
+
+def _enter_spawned(
+    description: RankDescription, memory: int, channel: Channel, descriptors: Descriptors
+) -> None:
+    entry.main(description, Heartbeat.shared(memory), channel, descriptors)
+
+
+def for_this_process() -> ProcessStarter:
+    """Returns the starter that forks if this process may, and else the one that spawns."""
+    if forking.is_allowed():
+        return ForkStarter()
+    return SpawnStarter()
+
+
+class _ChildRank(RankProcess):
+    def __init__(
+        self,
+        description: RankDescription,
+        heartbeat: Heartbeat,
+        start: Callable[[Channel, Descriptors], processes.Child],
+    ) -> None:
         connect_timeout = max(description.config.launcher.timeout, _MIN_CONNECT_TIMEOUT)
-        self.heartbeat = Heartbeat.shared(connect_timeout)
+        self.heartbeat = heartbeat
+        heartbeat.mark(Phase.CONNECTING, connect_timeout)
         agent_socket, rank_socket = socket.socketpair()
         self.channel = Channel(agent_socket, FromRank)
         self.stdout, rank_stdout = os.pipe()
@@ -83,25 +130,23 @@ class _ForkedRank(RankProcess):
         rank_stdin = _open_stdin(description.place.rank)
 
         descriptors = Descriptors(rank_stdin, rank_stdout, rank_stderr, rank_stack)
-        self._process = processes.fork(
-            entry.main, description, self.heartbeat, Channel(rank_socket), descriptors
-        )
+        self._process = start(Channel(rank_socket), descriptors)
         rank_socket.close()
-        for descriptor in rank_stdin, rank_stdout, rank_stderr, rank_stack:
+        for descriptor in astuple(descriptors):
             os.close(descriptor)
 
     def exit_status(self) -> int | None:
         return self._process.exitcode
 
     def is_suspended(self) -> bool:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):  # the latter on a Linux without /proc
             return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         return False
 
     def python_stack(self) -> str:
         stack = b""
-        with suppress(psutil.Error):
-            psutil.Process(self._process.pid).send_signal(entry.DUMP_STACK_SIGNAL)
+        if self._process.pid and self.exit_status() is None:
+            os.kill(self._process.pid, entry.DUMP_STACK_SIGNAL)
             while wait([self._stack], _STACK_TIMEOUT):
                 data = os.read(self._stack, READ_SIZE)
                 if not data:

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer_app.config.schema import Config
 from trainer_app.launch import hardware
+from trainer_app.launch.ranks import in_process
 from trainer_app.launch.ranks.entry import EntryFunction, RankDescription
 from trainer_app.launch.ranks.facts import RunFacts
 from trainer_app.launch.ranks.handles import RankHandle
@@ -115,15 +116,20 @@ class RankRunner:
         client.forget_failure()
         self._stop_requests.stop_interrupting()
 
+        interface = self._membership.interface
+        descriptions = [RankDescription(place, config, entry, task, interface) for place in places]
         ranks: list[RankHandle] = []
         try:
-            for place in places:
-                description = RankDescription(
-                    place, config, entry, task, self._membership.interface
-                )
-                ranks.append(RankHandle(self._starter, description, console, log_folder, facts))
-            supervisor = Supervisor(ranks, client, self._stop_requests, console, saves, time_limit)
-            outcome = supervisor.run()
+            if host := in_process.host.get():
+                [description] = descriptions
+                rank = in_process.InProcessRank(description, self._stop_requests, saves)
+                outcome = rank.run(host, console, log_folder, facts, time_limit)
+            else:
+                for description in descriptions:
+                    ranks.append(RankHandle(self._starter, description, console, log_folder, facts))
+                outcome = Supervisor(
+                    ranks, client, self._stop_requests, console, saves, time_limit
+                ).run()
             # Ranks stay up until all agents are done: others may still be reading what they sent.
             return self._rounds.finish_ranks(type(task).__name__, outcome)
         except Ended as ended:

@@ -114,10 +114,7 @@ class Supervisor:
         for rank in self._ranks:
             rank.heartbeat.signal = rank.heartbeat.signal or number
         if self._saves:
-            text = f"{signals.name(number)}: saving after this step."
-            if number == signal.SIGINT:
-                text += " Press Ctrl-C again to end at once."
-            self._console.line(text)
+            announce_stop(self._console, number)
 
     def _worst_failure(self) -> Outcome | None:
         failures = [rank.outcome for rank in self._ranks if rank.outcome and rank.outcome.error]
@@ -140,6 +137,14 @@ class Supervisor:
         self._next_status = self._last_tick + STATUS_INTERVAL
         overdue = all(rank.outcome or rank.heartbeat.overdue for rank in self._ranks)
         self._client.send(RankStatus(overdue, self._furthest_behind().position()))
+
+
+def announce_stop(console: Console, number: int) -> None:
+    """Says that a signal has come, and what follows."""
+    text = f"{signals.name(number)}: saving after this step."
+    if number == signal.SIGINT:
+        text += " Press Ctrl-C again to end at once."
+    console.line(text)
 
 
 def end_ranks(ranks: list[RankHandle], stop_requests: StopRequests) -> None:

@@ -30,7 +30,10 @@ def next_token(topology: Topology) -> str:
     """Returns the token by which the agents of this process's next job know their server.
 
     A sweep meets once per job, and an agent that is ahead must not join the job before.
+    A rehearsal's agents are started for one job, and are told its port.
     """
+    if topology.launcher == "rehearsal":
+        return topology.launcher
     return f"{topology.token}#{next(_job_numbers)}"
 
 

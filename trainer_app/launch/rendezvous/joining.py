@@ -7,7 +7,6 @@ import socket
 import time
 from dataclasses import dataclass
 from importlib import metadata
-from multiprocessing.process import BaseProcess
 
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
@@ -74,7 +73,7 @@ class Rendezvous:
         self._settings = settings
         self._listener = listener
         self._token = discovery.next_token(topology)
-        self._server: BaseProcess | None = None
+        self._server: processes.Child | None = None
         self._client: RendezvousClient | None = None
 
     def join(self) -> Membership:
@@ -129,13 +128,13 @@ class Rendezvous:
             network.check_interface(names, "GLOO_SOCKET_IFNAME")
 
     def _start_server(self) -> int | None:
-        """Forks the server and returns its port, or returns None if every port is taken."""
+        """Starts the server and returns its port, or returns None if every port is taken."""
         loopback = network.is_loopback(self._topology.address)
         listener = self._listener or network.listen(self._topology.ports, loopback)
         if listener is None:
             return None
         with listener:
-            self._server = processes.fork(_run_server, listener, self._token, self._settings)
+            self._server = processes.start(_run_server, listener, self._token, self._settings)
             return network.port_of(listener)
 
     def _connect(self, hosted_port: int | None, started: float) -> RendezvousClient:

@@ -29,22 +29,25 @@ def on_slurm_cluster() -> bool:
 
 
 def run(serve: Serve, topology: Topology, console: Console) -> Outcome:
-    """Serves as node 0, and forks an agent for every other node.
+    """Serves as node 0, and starts an agent for every other node.
 
     Import what the ranks need first, so that the nodes share it.
     """
     listener = network.listen([0], loopback=True)
     assert listener is not None
     first_node = replace(topology, role="agent", ports=(network.port_of(listener),))
-
-    def serve_other_node(index: int) -> None:
-        listener.close()
-        serve(replace(first_node, index=index), QuietConsole(), None)
-
-    other_nodes = [processes.fork(serve_other_node, index) for index in range(1, topology.count)]
+    other_nodes = [
+        processes.start(_serve_other_node, serve, replace(first_node, index=index), listener)
+        for index in range(1, topology.count)
+    ]
     try:
         return serve(first_node, console, listener)
     finally:
         for node in other_nodes:
             node.join(_EXIT_TIMEOUT)
             processes.end(node)
+
+
+def _serve_other_node(serve: Serve, topology: Topology, listener: socket.socket) -> None:
+    listener.close()
+    serve(topology, QuietConsole(), None)

@@ -17,6 +17,7 @@ from typing import IO, Any
 from trainer_app.errors import Refused
 from trainer_app.launch import processes
 from trainer_app.plan.topology import Topology
+from trainer_app.protocol import forking
 from trainer_app.protocol.channel import FrameReader, frame
 from trainer_app.protocol.console import Console, Event
 from trainer_app.protocol.outcome import Outcome
@@ -64,6 +65,8 @@ def taking_orders() -> Iterator[tuple[dict[str, Any], Topology]]:
     else:
         index = orders.index
         max_silence = _MAX_SSH_SILENCE
+    if not forking.is_allowed():
+        raise Refused("a node that ssh or srun starts needs Linux, with fork and /proc.")
     watcher = processes.fork(_watch_lifeline, stdin, os.getpid(), max_silence, orders.grace)
     try:
         yield orders.job, replace(orders.topology, index=index)

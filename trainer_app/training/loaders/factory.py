@@ -16,6 +16,7 @@ from trainer_app.data.whole.iterated import IteratedLoaders
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import plural
+from trainer_app.protocol import forking
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.training.project import Project
@@ -179,8 +180,12 @@ class LoaderFactory:
             for source in loaded:
                 source.start_worker(worker_id)
 
-        cost = workers.probe(items, start_worker)
-        number, reason = workers.choose(cost, items_per_batch, self._rank.place.cores)
+        if forking.is_allowed():
+            cost = workers.probe(items, start_worker)
+            number, reason = workers.choose(cost, items_per_batch, self._rank.place.cores)
+        else:  # A spawned worker takes seconds to start, and so would the measurement.
+            number = max(source.loader.num_workers for source in loaded)
+            reason = "not measured, since workers are spawned here"
         if number == 0 and any(source.worker_init for source in loaded):
             return WorkerCount(1, "its loader has a worker_init_fn")
         return WorkerCount(number, reason)
