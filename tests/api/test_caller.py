@@ -65,7 +65,7 @@ def test_a_hydra_application_is_left_as_it_was():
     torch.set_num_threads(2)
     signal.signal(signal.SIGTERM, lambda *_: None)
 
-    @hydra.main(config_path=None, config_name="config", version_base="1.3")
+    @hydra.main(config_path=os.getcwd(), config_name="config", version_base="1.3")
     def application(config):
         logging.root.addHandler(logging.FileHandler("own.log", "w"))
         model, data = fresh(), toy.Points()

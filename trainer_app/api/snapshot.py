@@ -63,7 +63,8 @@ class Snapshot:
             if value.flags.writeable and value.flags.owndata and self._can_afford(value.nbytes):
                 self._restorers.append(partial(np.copyto, value, value.copy()))
         elif isinstance(value, torch.Generator | np.random.RandomState):
-            self._restorers.append(partial(value.set_state, value.get_state()))
+            state: Any = value.get_state()
+            self._restorers.append(partial(value.set_state, state))
         elif isinstance(value, np.random.Generator):
             source = value.bit_generator
             self._restorers.append(partial(setattr, source, "state", source.state))

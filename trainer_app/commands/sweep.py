@@ -113,6 +113,12 @@ class Sweep:
         """
         return Path(self._scratch.name)
 
+    @property
+    def _direction(self) -> object:
+        """The sweeper's "minimize" or "maximize", if it has one."""
+        direction = self._master.hydra.sweeper.get("direction")
+        return getattr(direction, "name", direction)  # Optuna's is an enum.
+
     def run_grid(self, loader: Any, arguments: list[str], batch_size: int | None) -> None:
         """Runs every combination, with no more than `batch_size` jobs in the queue at once."""
         jobs = self._get_jobs(loader)
@@ -132,12 +138,10 @@ class Sweep:
         specs = [JobSpec(number, overrides) for number, overrides in enumerate(batch, first_number)]
         self._run_batch(jobs, specs, max_queued=len(specs))
 
-        direction = self._master.hydra.sweeper.get("direction")
-        direction = getattr(direction, "name", direction)  # Optuna's is an enum.
         returns = []
         for spec in specs:
             result = self._results[jobs.name(spec)]
-            returns.append(sweep_results.job_return(result, spec.overrides, direction))
+            returns.append(sweep_results.job_return(result, spec.overrides, self._direction))
         return returns
 
     def conclude(self) -> int:
@@ -259,7 +263,7 @@ class Sweep:
         _stop_if_signalled(outcomes)
 
     def _show_table(self) -> None:
-        text = "\n" + sweep_results.format_table(self._results)
+        text = "\n" + sweep_results.format_table(self._results, self._direction)
         path = self._folder.path
         if path is not None and path.exists():
             text += f"\nin {path}; give that as run_dir to continue or to report"

@@ -16,7 +16,7 @@ from omegaconf.basecontainer import BaseContainer
 
 from trainer_app.compat.patching import replaced
 
-_PER_APPLICATION = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
+_PER_APPLICATION: tuple[type, ...] = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
 _HYDRAS_RESOLVERS = ("now", "hydra", "python_version")
 _HYDRAS_CONFIGS = ("hydra", "_dummy_empty_config_.yaml")
 

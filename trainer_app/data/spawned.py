@@ -70,7 +70,7 @@ class _Process(SpawnProcess):
 
 
 class _Context(SpawnContext):
-    Process = _Process  # type: ignore[assignment]
+    Process = _Process
 
 
 def _without_its_file(main_module: ModuleType) -> ModuleType:
