@@ -32,7 +32,7 @@ def means(text):
 def test_seeds_are_ranked_by_their_mean_in_the_table_and_the_report(app):
     losses = {lr: [Plain(lr=lr, seed=seed).val_loss for seed in (1, 2)] for lr in (0.01, 0.05)}
     ranked = sorted(losses, key=lambda lr: statistics.mean(losses[lr]))
-    command = [*SWEEP, "+model.lr=0.01,0.05", "seed=1,2", "name=toy-${seed}"]
+    command = [*SWEEP, "+model.lr=0.01,0.05", "seed=1,2", "+fold=${seed}", "+part=${fold}", "name=toy-${part}"]
     done = app.run(*command)
     assert list(means(done.out).items()) == [
         (f"model.lr-{lr}_seed-*", [f"{statistics.mean(losses[lr]):.6g}", f"{statistics.stdev(losses[lr]):.3g}", "2"])
@@ -44,7 +44,7 @@ def test_seeds_are_ranked_by_their_mean_in_the_table_and_the_report(app):
 
 def test_a_seed_that_diverges_is_named_in_the_table_and_the_report(app):
     done = app.run(*SWEEP, "seed=1,0", env={"TOY_FAULT": "nan:2:0"}, expect=1)
-    assert means(done.out) == {"seed-*": [f"{Plain().val_loss:.6g}", "-", *"1 of 2 seed 1 diverged".split()]}
+    assert means(done.out) == {"seed-*": [f"{Plain().val_loss:.6g}", "-", "1", "of", "2", "seed", "1", "diverged"]}
     assert "Seed 1 diverged at step 3." in app.run("command=report", "run_dir=sweep").out
 
 

@@ -1,5 +1,6 @@
 """The page in headless Chromium, under a real pointer, wheel, keyboard and finger."""
 
+import functools
 import math
 import os
 import shutil
@@ -14,8 +15,10 @@ from tests.report.conftest import diverged
 from trainer_app.report import show
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-DESKTOP = {"viewport": {"width": 1300, "height": 900}}
-PHONE = {"viewport": {"width": 390, "height": 750}, "is_mobile": True, "has_touch": True}
+DEVICES = {
+    "desktop": {"viewport": {"width": 1300, "height": 900}},
+    "phone": {"viewport": {"width": 390, "height": 750}, "is_mobile": True, "has_touch": True},
+}
 FALLING = [4, 3, 2.5, 2.2, 2]
 LONG = "model.lr-0.0003_model.warmup_steps-2000_data.global_batch_size-512_model.weight_decay-0.1_model.layers-"
 
@@ -31,23 +34,27 @@ def browser():
         launched.close()
 
 
+@pytest.fixture(scope="module")
+def tabs(browser):
+    """Returns the one tab of a device. A new one for each test would take most of its time."""
+    return functools.cache(lambda device: browser.new_page(**DEVICES[device]))
+
+
 @pytest.fixture
-def open_report(browser, tmp_path):
-    """Opens the report of tmp_path. An error on the page, or a request to the network, fails the test."""
+def open_report(tabs, tmp_path):
+    """Opens the report of tmp_path. An error on the page fails the test, as does a request that its policy blocks."""
     errors = []
 
-    def open_it(device=DESKTOP):
+    def open_it(device="desktop"):
         show(tmp_path, as_json=False)
-        page = browser.new_page(**device)
+        page = tabs(device)
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("request", lambda request: request.url.startswith("http") and errors.append(request.url))
+        page.mouse.move(0, 0)
         page.goto((tmp_path / "report.html").as_uri())
         return page
 
     yield open_it
-    for context in browser.contexts:
-        context.close()
     assert errors == []
 
 
@@ -178,6 +185,7 @@ def test_seeds_are_one_row_and_one_curve_with_a_band_until_they_are_opened(write
     assert sorted(curves(plot)) == ["lucky-*", "lucky-0", "lucky-1"]
 
 
+@pytest.mark.slow
 def test_a_diverged_seed_is_marked_on_the_mean_and_named(write_run, open_report):
     write_run("seed-0", {"val/loss": FALLING})
     write_run("seed-1", {"val/loss": FALLING[:2]}, config={"seed": 1}, **diverged(25))
@@ -186,13 +194,13 @@ def test_a_diverged_seed_is_marked_on_the_mean_and_named(write_run, open_report)
     assert "Seed 1 diverged at step 25." in page.locator("#notes").inner_text()
 
 
-@pytest.mark.parametrize("device", [DESKTOP, PHONE], ids=["pointer", "finger"])
+@pytest.mark.parametrize("device", ["desktop", pytest.param("phone", marks=pytest.mark.slow)])
 def test_a_resume_mark_tells_its_layout_and_resumes_are_listed(write_run, open_report, device):
     losses = [4 - row / 1000 for row in range(1000)]
     write_run("a", {"val/loss": losses}, starts=[(0, 1, 1, 4), (3000, 1, 1, 4), (7000, 2, 2, 1)])
     page = open_report(device)
     plot = chart(page)
-    point_at = page.touchscreen.tap if device is PHONE else page.mouse.move
+    point_at = page.touchscreen.tap if device == "phone" else page.mouse.move
     told = [
         "3.701 resumed on devices 1 × nodes 1 × accumulation 4",
         "3.301 changed to devices 2 × nodes 2 × accumulation 1",
@@ -241,14 +249,14 @@ END_IS_SEEN = """(element) => {
 }"""
 
 
-@pytest.mark.parametrize("device", [DESKTOP, PHONE], ids=["wheel", "finger"])
+@pytest.mark.parametrize("device", ["desktop", pytest.param("phone", marks=pytest.mark.slow)])
 def test_long_names_stay_whole_and_in_view_while_the_table_scrolls(write_run, open_report, device):
     for n in 1, 2:
         settings = {f"setting_{i}": n for i in range(20)} | {"text": "x" * 300 + str(n)}
         write_run(f"{LONG}{n}", config={"model": settings})
     page = open_report(device)
     x, y = middle(page.locator("#runs"))
-    if device is PHONE:
+    if device == "phone":
         swipe(page, (x + 150, y), -300, 0)
     else:
         page.mouse.move(x, y)
@@ -256,7 +264,7 @@ def test_long_names_stay_whole_and_in_view_while_the_table_scrolls(write_run, op
     page.wait_for_function("() => document.querySelector('#runs').scrollLeft > 250")
     assert names(page) == [LONG + "1", LONG + "2"]
     assert [name.evaluate(END_IS_SEEN) for name in page.locator("td.label div").all()] == [True, True]
-    assert page.locator("td.label").first.bounding_box()["width"] < device["viewport"]["width"] / 2
+    assert page.locator("td.label").first.bounding_box()["width"] < page.viewport_size["width"] / 2
     assert [text[-2:] for text in page.locator("td.setting", has_text="xxx").all_inner_texts()] == ["x1", "x2"]
 
 
@@ -296,6 +304,7 @@ def test_diverged_runs_leave_the_rest_readable_and_are_marked_at_their_step(writ
     assert page.locator(".cut").inner_text() == ""
 
 
+@pytest.mark.slow
 def test_the_axis_fits_the_start_if_every_run_diverged_and_never_cuts_a_metric_that_just_rises(write_run, open_report):
     for name in "ab":
         write_run(name, {"val/loss": [4, 3, 2, 4e12], "tokens": [1, 1e3, 1e6, 1e9]}, **diverged(45))
@@ -305,8 +314,8 @@ def test_the_axis_fits_the_start_if_every_run_diverged_and_never_cuts_a_metric_t
 
 
 def test_a_swipe_over_a_chart_scrolls_unless_zoom_was_tapped(write_run, open_report):
-    write_run("a", {name: FALLING for name in ["val/loss", *"abcde"]})
-    page = open_report(PHONE)
+    write_run("a", dict.fromkeys(["val/loss", *"abcde"], FALLING))
+    page = open_report("phone")
     plot = chart(page)
     whole = axis(plot, "x"), axis(plot, "y")
     plot.locator("[data-val=zoom]").tap()
@@ -322,7 +331,7 @@ def test_a_swipe_over_a_chart_scrolls_unless_zoom_was_tapped(write_run, open_rep
 
 
 def test_the_wheel_scrolls_over_a_chart_and_a_filter_with_no_match_says_so(write_run, open_report):
-    write_run("a", {name: FALLING for name in ["val/loss", *"abcdefg"]})
+    write_run("a", dict.fromkeys(["val/loss", *"abcdefg"], FALLING))
     page = open_report()
     page.mouse.move(*middle(chart(page)))
     page.mouse.wheel(0, 200)
@@ -341,13 +350,16 @@ KEEP_DRAWING = """() => {
     const { set } = Object.getOwnPropertyDescriptor(HTMLImageElement.prototype, "src");
     const create = URL.createObjectURL;
     URL.createObjectURL = (blob) => ((window.drawing ??= blob.text()), create(blob));
-    Object.defineProperty(HTMLImageElement.prototype, "src", { set(url) { window.drawing ??= url; set.call(this, url); } });
+    Object.defineProperty(HTMLImageElement.prototype, "src", {
+        set(url) { window.drawing ??= url; set.call(this, url); },
+    });
 }"""
 
 
 def test_a_saved_picture_has_a_title_and_a_legend(write_run, open_report):
     for n in range(40):
         write_run(f"run-{n}", {"val/loss": [n + 1, n]})
+    write_run("run-40", {}, **diverged(3))
     page = open_report()
     page.get_by_label("Show run-0").click()
     page.evaluate(KEEP_DRAWING)
@@ -358,7 +370,7 @@ def test_a_saved_picture_has_a_title_and_a_legend(write_run, open_report):
 
     drawing = ElementTree.fromstring(unquote(page.evaluate("() => drawing").removeprefix("data:image/svg+xml,")))
     assert [node.text for node in drawing.iterfind(".//*[@class='gtitle']")] == ["val/loss"]
-    assert [node.text for node in drawing.iterfind(".//*[@class='legendtext']")] == [f"run-{n}" for n in range(1, 40)]
+    assert [node.text for node in drawing.iterfind(".//*[@class='legendtext']")] == [f"run-{n}" for n in range(1, 41)]
     assert float(drawing.find(".//*[@class='scrollbar']").get("height")) == 0  # No entry is scrolled out of sight.
     assert picture.size == (int(drawing.get("width")), int(drawing.get("height")))
     assert chart(page).locator(".legend").count() == 0

@@ -71,9 +71,8 @@ class Columns:
         """Returns the column of the step that each run has reached."""
         return _column("step", [_step_cell(row) for row in self._rows])
 
-    def settings(self) -> list[Column]:
-        """Returns a column for each config key in which the runs differ."""
-        keys = self._comparison.differing_keys
+    def settings(self, keys: list[str]) -> list[Column]:
+        """Returns a column for each of some config keys."""
         return [_column(key, [_setting_cell(row, key) for row in self._rows]) for key in keys]
 
     def best(self, metric: str, title: str) -> Column:

@@ -6,8 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from trainer_app.config import late
 from trainer_app.report.bands import Band
 from trainer_app.report.run import Run
 
@@ -19,6 +21,7 @@ _INCIDENTAL_KEY = re.compile(
 )
 _SEED_KEY = re.compile(r"seed|random_state|rng", re.IGNORECASE)
 _PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:)?([\w.]+)\s*[},]")
 _DIGITS = re.compile(r"\d+")
 
 
@@ -40,9 +43,9 @@ class Group:
 def group_by_seed(runs: list[Run]) -> list[Group]:
     """Returns groups that hold each run once.
 
-    A value such as `name=gpt-${seed}` is saved resolved. So a number in a text, or the value of
-    a key such as `data.split_seed`, may differ if it equals the seed in every run that is
-    otherwise alike.
+    A value such as `name=gpt-${seed}` is compared as it was written, where the run has recorded
+    that. A shell's loop leaves no record. So a number in a text, or the value of a key such as
+    `data.split_seed`, may also differ if it equals the seed in every run that is otherwise alike.
     """
     groups = [Group([run]) for run in runs if run.seed is None]
     seeded = [run for run in runs if run.seed is not None]
@@ -83,19 +86,36 @@ def _settings(run: Run) -> _Settings:
             return int(value)
         return value
 
-    config = {key: value for key, value in run.config.items() if _defines_run(run, key)}
+    as_written = run.config | _references_to_seed_or_folder(run)
+    config = {key: value for key, value in as_written.items() if _defines_run(run, key, value)}
     without_numbers = json.dumps(take_numbers("", config))
     return _Settings(numbers, without_numbers)
 
 
-def _defines_run(run: Run, key: str) -> bool:
-    value = run.config[key]
+def _references_to_seed_or_folder(run: Run) -> dict[str, Any]:
+    """Returns the values that follow from those two, directly or through other keys."""
+    # A variable's value is part of the config, and the text does not show it.
+    texts = {key: text for key, text in run.references.items() if "oc.env" not in str(text)}
+    found = {key: text for key, text in texts.items() if late.names_folder(text)}
+    sources = {"seed"}
+    while sources:
+        followers = {
+            key: text
+            for key, text in texts.items()
+            if key not in found and sources.intersection(_REFERENCE.findall(str(text)))
+        }
+        found |= followers
+        sources = set(followers)
+    return found
+
+
+def _defines_run(run: Run, key: str, value: Any) -> bool:
     if _INCIDENTAL_KEY.fullmatch(key) or value == {}:
         return False
     if key == "ckpt_path":
         # Going on from a checkpoint of its own is a resume. Another run's is a different start.
         path = _without_own_folder(run, key, str(value))
-        return value not in (None, "best", "last") and not path.startswith("${run_dir}")
+        return value not in (None, "best", "last") and not late.names_folder(path)
     if key == "imports":
         return bool(value)  # Earlier releases saved no such key.
     return True
@@ -107,11 +127,11 @@ def _without_own_folder(run: Run, key: str, text: str) -> str:
         return text
     for folder in (os.path.abspath(run.folder), run.config.get("run_dir")):
         if isinstance(folder, str) and f"{text}/".startswith(f"{folder}/"):
-            return "${run_dir}" + text.removeprefix(folder)
+            return late.RUN_DIR + text.removeprefix(folder)
     return text
 
 
-def _partition_by_numbers(runs: list[Run], numbers: dict[Any, list[str]]) -> list[list[Run]]:
+def _partition_by_numbers(runs: list[Run], numbers: dict[Path, list[str]]) -> list[list[Run]]:
     """Splits runs by their numbers, apart from those that are the seed in all of them."""
 
     def is_seed(run: Run, index: int) -> bool:

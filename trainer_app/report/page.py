@@ -116,7 +116,7 @@ def _table_data(comparison: Comparison, columns: Columns) -> list[dict[str, Any]
         ("count", columns.counts()),
         ("status", [columns.statuses()]),
         ("result", [columns.steps(), *main_scores, *columns.speeds()]),
-        ("setting", columns.settings()),
+        ("setting", columns.settings(comparison.differing_keys)),
         ("result", other_scores),
     ]
     return [_column_data(column, kind) for kind, group in groups for column in group]

@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from trainer_app.config import references
 from trainer_app.config.compare import flatten
 from trainer_app.errors import Refused
 from trainer_app.report.curves import thin_all
@@ -22,7 +23,7 @@ from trainer_app.report.history import Series, read_history
 from trainer_app.report.metrics import Summary, summarize, summarize_one
 from trainer_app.report.text import one_line
 from trainer_app.runs import lock, scores
-from trainer_app.runs.folder import check_version
+from trainer_app.runs.folder import RunFolder, check_version
 
 LAYOUT = "devices {devices} × nodes {num_nodes} × accumulation {accumulate_grad_batches}"
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -50,6 +51,7 @@ class Run:
         started: When its latest job wrote config.yaml, in seconds.
         global_step: The step that it has reached.
         config: Its config, by dotted key.
+        references: Those of its values that were interpolations, as they were written.
         metrics: The summary of each metric.
         curves: The thinned series of the metrics that get a curve.
         curves_left_out: The metrics for which the page has no points left.
@@ -63,6 +65,7 @@ class Run:
     started: float = 0.0
     global_step: int | None = None
     config: dict[str, Any] = field(default_factory=dict)
+    references: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Summary] = field(default_factory=dict)
     curves: dict[str, Series] = field(default_factory=dict)
     curves_left_out: set[str] = field(default_factory=set)
@@ -119,7 +122,9 @@ def read_run(folder: Path) -> Run:
     # The lock comes first: a run that ends meanwhile writes its result before it unlocks.
     is_running = lock.holder(folder) is not None
     with _noting_faults(folder / "config.yaml", run.faults, required=not is_running) as path:
-        run.config = _read_config(path)
+        saved = _expect_mapping(yaml.load(path.read_text(encoding="utf-8"), _YAML_LOADER))
+        run.config = _flat_json(saved)
+        run.references = _read_references(folder, saved)
         run.started = path.stat().st_mtime
     with _noting_faults(folder / "plan.json", run.faults) as path:
         run.resumes = _read_resumes(path)
@@ -168,11 +173,16 @@ def _noting_faults(path: Path, faults: list[str], required: bool = False) -> Ite
         faults.append(f"{path.name}: {one_line(str(error))}")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    config = _expect_mapping(yaml.load(path.read_text(encoding="utf-8"), _YAML_LOADER))
+def _flat_json(config: dict[str, Any]) -> dict[str, Any]:
     # YAML has dates and .inf, and strict JSON has not. This round trip makes them text.
     as_json = json.dumps(config, default=str)
     return flatten(json.loads(as_json, parse_constant=str))
+
+
+def _read_references(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
+    marks = RunFolder(folder).marks()
+    records = marks.get("references", {}) | marks.get("folder_references", {})
+    return references.still_valid(records, saved)
 
 
 def _read_resumes(path: Path) -> list[Resume]:

@@ -33,7 +33,7 @@ def print_table(comparison: Comparison) -> None:
     seeds = [seed for row in rows for seed in row.seeds]
 
     console.print(Text(visible(comparison.headline())), end="\n\n")
-    settings = Columns(comparison, rows).settings()
+    settings = Columns(comparison, rows).settings(comparison.differing_keys)
     if seeds:
         settings = [column for column in settings if len(set(column.texts)) > 1]
     _print_rows(console, comparison, rows, settings)
@@ -42,8 +42,7 @@ def print_table(comparison: Comparison) -> None:
 
     if seeds:
         console.print(Text("\nEach seed", style="bold"))
-        settings = Columns(comparison, seeds).settings()
-        settings = [column for column in settings if column.title == "seed"]
+        settings = Columns(comparison, seeds).settings(_keys_that_differ_in_a_row(comparison))
         _print_rows(console, comparison, seeds, settings)
 
     errors = {}
@@ -51,6 +50,14 @@ def print_table(comparison: Comparison) -> None:
         for single in row.seeds or [row]:
             errors[single.place] = one_line(single.runs[0].error or "")
     _print_list(console, "Errors", errors)
+
+
+def _keys_that_differ_in_a_row(comparison: Comparison) -> list[str]:
+    def differs(key: str, row: Row) -> bool:
+        return any(run.config.get(key) != row.runs[0].config.get(key) for run in row.runs)
+
+    keys = comparison.differing_keys
+    return [key for key in keys if any(differs(key, row) for row in comparison.rows)]
 
 
 def _print_rows(
