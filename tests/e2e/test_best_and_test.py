@@ -66,6 +66,7 @@ def test_a_stopped_run_is_not_tested(app):
     assert app.train(*task).json("evaluate-test")["metrics"]["test/loss"] == loss_after(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "status"), [("raise", 1), ("SIGTERM", 143)])
 def test_a_test_that_is_cut_short_leaves_the_run_finished(app, fault, status):
     task = [*arguments(model="tested.Faulty"), TEST_DATA, "test=true"]
@@ -84,16 +85,19 @@ def test_what_cannot_be_tested_is_refused_before_training(app):
     assert "enable_checkpointing" in app.refused(*TASK, "test=true", "+trainer.enable_checkpointing=false")
 
 
+@pytest.mark.slow
 def test_a_job_tests_its_own_checkpoint_that_holds_objects(app):
     run = app.train(*arguments(model="modules.Pickling"), TEST_DATA, "test=true")
     assert run.result["metrics"]["test/loss"] == loss_after(2)
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_a_test_score(app):
     said = app.run("-m", *arguments(), TEST_DATA, "test=true", "objective=test/loss", "+model.lr=0.05", "run_dir=s").out
     assert ["finished", "10", f"{Plain(val=11).val_loss:.6g}"] in [line.split()[-3:] for line in said.splitlines()]
 
 
+@pytest.mark.slow
 def test_nodes_without_a_shared_folder(app):
     meet = ["trainer.num_nodes=2", "launcher.master_addr=127.0.0.1", f"launcher.master_port={free_port()}"]
     nodes = []
@@ -136,6 +140,7 @@ def test_a_file_of_that_name_comes_first(app, run):
     assert run.json("evaluate-val")["global_step"] == 10
 
 
+@pytest.mark.slow
 def test_predictions_of_another_checkpoint_are_never_mixed_in(app, run):
     command = ["command=predict", "run_dir=run", "+data.predict_dataset={_target_:toy.Points,size:3}"]
     assert "best.ckpt · step 5" in app.run(*command, "ckpt_path=best").out
@@ -151,6 +156,7 @@ def test_best_rewinds_once(app, run):
     assert [path.name for path in run.path.glob("checkpoints/set-aside-*")] == ["set-aside-1"]
 
 
+@pytest.mark.slow
 def test_last_continues(app, run):
     assert "already finished" in app.train(*TASK, "ckpt_path=last").said
     assert "continuing from step 10" in app.train(*TASK, "ckpt_path=last", "trainer.max_epochs=3").said

@@ -24,14 +24,13 @@ TANH = "+model.activation={_target_:hydra.utils.get_class,path:torch.nn.Tanh}"
 
 
 @pytest.fixture
-def exported(monkeypatch, app):
+def exported(monkeypatch):
     monkeypatch.syspath_prepend(PROJECT)
-    monkeypatch.chdir(app.cwd)
     return importlib.import_module("exported")
 
 
-def assert_is_the_trained_model(exported, module, step=10):
-    torch.testing.assert_close(exported.predict(module), torch.load(f"predicted-{step}.pt"))
+def assert_is_the_trained_model(app, exported, module, step=10):
+    torch.testing.assert_close(exported.predict(module), torch.load(app.cwd / f"predicted-{step}.pt"))
 
 
 def export(app, *more, into="run", **options):
@@ -55,71 +54,115 @@ def test_a_class_argument_never_loads_as_its_default(app, exported):
         with pytest.raises(Exception, match="command=export"):
             cls.load_from_checkpoint(path)
         assert_is_the_trained_model(
-            exported, cls.load_from_checkpoint(path, activation=torch.nn.Tanh, _instantiator=None)
+            app, exported, cls.load_from_checkpoint(path, activation=torch.nn.Tanh, _instantiator=None)
         )
         assert "with weights_only=False" in app.run("command=export", f"ckpt_path={path}").text
-        assert_is_the_trained_model(exported, cls.load_from_checkpoint("run/export/model.ckpt", weights_only=False))
+        assert_is_the_trained_model(
+            app, exported, cls.load_from_checkpoint(app.cwd / "run/export/model.ckpt", weights_only=False)
+        )
     assert not (app.cwd / "outputs").exists()
 
 
-@pytest.mark.parametrize("scaler", ["Scaler", "ScalerModule"])
+@pytest.mark.parametrize("scaler", ["Scaler", pytest.param("ScalerModule", marks=pytest.mark.slow)])
 def test_a_normaliser_is_exported_as_it_was_fitted(app, exported, scaler):
     app.train(*arguments(model="exported.Normalising"), f"+model.normaliser._target_=exported.{scaler}")
     with pytest.raises(Exception, match="command=export ckpt_path=PATH trust_checkpoint=true"):
-        exported.Normalising.load_from_checkpoint("run/checkpoints/last.ckpt")
+        exported.Normalising.load_from_checkpoint(app.cwd / "run/checkpoints/last.ckpt")
     assert "trust_checkpoint=true" in app.refused("command=export", "run_dir=run")
     export(app, "trust_checkpoint=true")
-    loaded = exported.Normalising.load_from_checkpoint("run/export/model.ckpt", weights_only=False)
+    loaded = exported.Normalising.load_from_checkpoint(app.cwd / "run/export/model.ckpt", weights_only=False)
     assert (loaded.normaliser.scale, loaded.hparams.gain) == (0.25, 0.25)
-    assert_is_the_trained_model(exported, loaded)
+    assert_is_the_trained_model(app, exported, loaded)
 
 
-@pytest.mark.parametrize("convert", [[], ["+model._convert_=none"]])
+@pytest.mark.slow
+def test_a_network_that_is_a_hyperparameter_and_is_changed_in_setup(app, exported):
+    task = [*arguments(model="exported.Wrapping"), "+model.net._target_=toy.network"]
+    app.train(*task, "+model.change=compile")
+    export(app)
+    assert_is_the_trained_model(
+        app, exported, exported.Wrapping.load_from_checkpoint(app.cwd / "run/export/model.ckpt", weights_only=False)
+    )
+
+    app.train(*task, "+model.change=append", into="longer")
+    assert "lacks the values of net" in export(app, "trust_checkpoint=true", into="longer")
+    with pytest.raises(Exception, match="net=VALUE"):
+        exported.Wrapping.load_from_checkpoint(app.cwd / "longer/export/model.ckpt", strict=False)
+
+
+@pytest.mark.slow
+def test_another_config_never_gives_another_model_in_silence(app, exported):
+    app.train(*arguments(model="exported.ClassArgument"), into="other")
+    app.train(*arguments(model="exported.ClassArgument"), TANH)
+    export(app, "ckpt_path=run/checkpoints/last.ckpt", into="other")
+    assert_is_the_trained_model(
+        app,
+        exported,
+        exported.ClassArgument.load_from_checkpoint(app.cwd / "other/export/model.ckpt", weights_only=False),
+    )
+    assert "other values for model.activation.path" in export(app, "model.activation.path=torch.nn.GELU")
+
+
+@pytest.mark.slow
+def test_layers_that_need_the_trainer_are_exported(app):
+    run = app.train(*arguments(model="exported.NeedsTrainer"))
+    assert "configure_model() fails" in export(app)
+    assert load_file(run.path / "export/model.safetensors").keys() == run.checkpoint()["state_dict"].keys()
+
+
+@pytest.mark.parametrize("convert", [[], pytest.param(["+model._convert_=none"], marks=pytest.mark.slow)])
 def test_a_config_argument_loads_back(app, exported, convert):
     app.train(*arguments(model="exported.ConfigArgument"), "+model.cfg={lr:0.05,net:{slope:0.3}}", *convert)
     export(app)
     for path, weights_only in ("checkpoints/last.ckpt", True), ("export/model.ckpt", not convert):
-        loaded = exported.ConfigArgument.load_from_checkpoint(f"run/{path}", weights_only=weights_only)
+        loaded = exported.ConfigArgument.load_from_checkpoint(app.cwd / f"run/{path}", weights_only=weights_only)
         assert loaded.hparams.cfg.lr == 0.05
         assert isinstance(loaded.hparams.cfg, dict if weights_only else DictConfig)
-        assert_is_the_trained_model(exported, loaded)
+        assert_is_the_trained_model(app, exported, loaded)
 
 
+@pytest.mark.slow
 def test_a_data_module_is_guarded_and_exported(app, exported):
     module = "+data.module={_target_:exported.Data,transform:{_target_:hydra.utils.get_method,path:torch.tanh}}"
     app.train("model=custom", "model._target_=exported.Base", "data=custom", module, "trainer.max_steps=1")
     with pytest.raises(Exception, match="transform=VALUE"):
-        exported.Data.load_from_checkpoint("run/checkpoints/last.ckpt")
-    assert_is_the_trained_model(exported, exported.Base.load_from_checkpoint("run/checkpoints/last.ckpt"), step=1)
+        exported.Data.load_from_checkpoint(app.cwd / "run/checkpoints/last.ckpt")
+    assert_is_the_trained_model(
+        app, exported, exported.Base.load_from_checkpoint(app.cwd / "run/checkpoints/last.ckpt"), step=1
+    )
     export(app)
     assert (
-        exported.Data.load_from_checkpoint("run/export/model.ckpt", weights_only=False).hparams.transform is torch.tanh
+        exported.Data.load_from_checkpoint(app.cwd / "run/export/model.ckpt", weights_only=False).hparams.transform
+        is torch.tanh
     )
 
 
+@pytest.mark.slow
 def test_an_export_holds_no_secret(app):
     env = {"MY_TOKEN": "s3cret-for-this-test"}
     run = app.train(*arguments(model="exported.Anything", value=env["MY_TOKEN"]), env=env)
-    assert "hold a secret" in export(app, env=env)
+    assert "holds a secret" in export(app, env=env)
     assert not [path for path in run.path.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_awkward_weights(app, exported):
     run = app.train(*arguments(model="exported.Awkward"))
     assert "second._orig_mod.weight" in run.checkpoint()["state_dict"]
     assert "lacks counter._extra_state" in export(app)
 
-    loaded = exported.Awkward.load_from_checkpoint("run/export/model.ckpt")
+    loaded = exported.Awkward.load_from_checkpoint(app.cwd / "run/export/model.ckpt")
     assert loaded.counter.calls == 7
-    assert_is_the_trained_model(exported, loaded)
-    state_dict = torch.load("run/export/model.ckpt")["state_dict"]
+    assert_is_the_trained_model(app, exported, loaded)
+    state_dict = torch.load(app.cwd / "run/export/model.ckpt")["state_dict"]
     assert state_dict["tied.weight"].data_ptr() == state_dict["first.weight"].data_ptr()
     assert not state_dict["transposed"].is_contiguous()
     del state_dict["counter._extra_state"]
-    torch.testing.assert_close(load_file("run/export/model.safetensors"), state_dict, rtol=0, atol=0)
+    torch.testing.assert_close(load_file(app.cwd / "run/export/model.safetensors"), state_dict, rtol=0, atol=0)
     assert len({path.stat().st_mode for path in (run.path / "export").iterdir()}) == 1
 
 
+@pytest.mark.slow
 def test_the_averaged_weights_are_exported_as_evaluate_scores_them(app):
     run = app.train(*arguments(), "+callbacks.ema={_target_:pytorch_lightning.callbacks.EMAWeightAveraging,decay:0.8}")
     app.run("command=evaluate", "run_dir=run")
@@ -157,6 +200,7 @@ def test_any_checkpoint_is_exported_and_no_earlier_export_is_lost(app, run):
     assert sorted(path.name for path in run.path.glob("*export*")) == ["export"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_stock_lightning_trains_on_from_an_export(app, run):
     export(app)
@@ -173,6 +217,7 @@ def test_the_training_command_exports_here_whatever_its_launcher(app, run):
     assert weights(run).equal(run.weights)
 
 
+@pytest.mark.slow
 def test_only_the_first_process_of_a_launcher_exports(app, run):
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     export(app, env=env | {"RANK": 1})
@@ -181,6 +226,7 @@ def test_only_the_first_process_of_a_launcher_exports(app, run):
     assert weights(run).equal(run.weights)
 
 
+@pytest.mark.slow
 def test_a_run_is_exported_while_it_trains(app):
     task = [*arguments(epochs=1000), "checkpoint.every_n_steps=2", "run_dir=run"]
     training = app.start(*task, env={"TOY_DELAY": 0.1})
@@ -192,6 +238,7 @@ def test_a_run_is_exported_while_it_trains(app):
     assert (weights(app["run"]) - Plain(steps=step, epochs=None).weights).abs().max() < 1e-9
 
 
+@pytest.mark.slow
 def test_an_export_that_fails_leaves_the_earlier_one(app, run):
     export(app)
     before = {path: path.read_bytes() for path in (run.path / "export").iterdir()}
@@ -216,6 +263,7 @@ def test_refusals(app, run):
         assert "in use" in app.refused("command=export", "run_dir=run")
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_is_exported_to_another_folder(app):
     shutil.copytree(ROOT / "tests/stored/format-1", app.cwd / "run")
     for _ in range(2):

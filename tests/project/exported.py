@@ -87,6 +87,27 @@ class Normalising(Base):
         return self.normaliser(x) * self.hparams.gain
 
 
+class Wrapping(Base):
+    def __init__(self, change, net=None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = net
+
+    def setup(self, stage):
+        if self.hparams.change == "compile":
+            self.net = torch.compile(self.net, backend="eager")
+        else:
+            self.net.append(nn.Linear(1, 1))
+
+    def forward(self, x):
+        return self.net(x.double())
+
+
+class NeedsTrainer(Base):
+    def configure_model(self):
+        self.third = nn.Linear(1, self.trainer.max_epochs)
+
+
 class Mode(enum.Enum):
     SOFT = 1
     HARD = 2

@@ -45,6 +45,8 @@ def _find_model(job: Job, console: Console) -> _Model:
         candidates.append(RunFolder(Path(config.run_dir).expanduser()))
     if source_run := run_that_holds(Path(checkpoint)):
         candidates.append(source_run)
+    if config.command == "export":  # Its run_dir only says where the files go.
+        candidates.reverse()
     runs = (folder for folder in candidates if folder.read("plan"))
     saved_config = next((folder.read_config() for folder in runs), None)
     if not saved_config:

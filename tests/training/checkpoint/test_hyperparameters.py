@@ -18,7 +18,7 @@ from trainer_app.errors import Refused
 from trainer_app.training.checkpoint import hyperparameters, load_guard
 from trainer_app.training.project import Project
 
-pytestmark = pytest.mark.filterwarnings("ignore:Attribute")
+pytestmark = pytest.mark.filterwarnings("ignore:Attribute", "ignore:The `srun` command")
 SECRET = "s3cret-for-this-test"
 Point = collections.namedtuple("Point", "x y")
 
@@ -120,6 +120,11 @@ def test_a_secret_is_never_stored_and_its_mask_never_loads(exported, wrap):
         assert SECRET.encode() not in pathlib.Path(name).read_bytes()
         with pytest.raises(Exception, match="value=VALUE"):
             exported.Anything.load_from_checkpoint(name)
+
+
+def test_an_object_that_is_built_from_a_mask_is_not_exported(exported):
+    save(exported.Anything(exported.Settings(token=SECRET)))
+    assert export(exported.Anything(exported.Settings(token="${oc.env:UNSET_TOKEN}"))).lacking == ["value"]
 
 
 def test_a_dictconfig_is_read_by_attribute_and_is_one_again_in_the_export(exported):

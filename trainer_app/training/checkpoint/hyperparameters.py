@@ -158,7 +158,7 @@ class Completion:
     """The names of the hyperparameters that an export has to say something about."""
 
     untracked: list[str] = field(default_factory=list)  # built anew, and may have changed
-    lacking: list[str] = field(default_factory=list)  # a secret, or not to be pickled
+    lacking: list[str] = field(default_factory=list)  # the export asks for these too
 
 
 def complete(checkpoint: dict[str, Any], project: Project, trust: bool) -> Completion:
@@ -187,13 +187,17 @@ def _complete_owner(
         names = [name for name in built if name not in values and not plain.is_plain(built[name])]
         argument = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_NAME)
         record = LeftOut(names=names, changed={}, untracked=names, argument=argument)
+    lacking = {}
     for name in record["names"]:
-        values[name] = _recover(name, record, built, owner, trust)
+        try:
+            values[name] = _recover(name, record, built, owner, trust)
+        except KeyError:  # A hook had added layers to it.
+            lacking[name] = built.get(name)
     if record["argument"]:
         checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = record["argument"]
 
     kept, others = _split(values)
-    lacking = {name: value for name, value in others.items() if not objects.can_be_saved(value)}
+    lacking |= {name: value for name, value in others.items() if not objects.can_be_saved(value)}
     kept |= {name: value for name, value in others.items() if name not in lacking}
     masked = _write(checkpoint, owner, kept)
     for name in kept.keys() - others.keys():

@@ -11,6 +11,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from trainer_app.config import secrets
+from trainer_app.training.checkpoint.pretrained import without_compile_prefix
 
 _MAX_BYTES = 16 * 2**20  # of an object that every save pickles; a larger one is likely a data set
 _PROTOCOL = 2  # torch.save's
@@ -36,7 +37,10 @@ def dump(value: Any, owner: object = None) -> Pickled | None:
 
 
 def load(pickled: Pickled, owner: object = None) -> Any:
-    """Undoes `dump`, and sets the attributes of the owner's submodules. This can run any code."""
+    """Undoes `dump`, and sets the attributes of the owner's submodules. This can run any code.
+
+    It raises KeyError if the owner lacks a submodule that it had then.
+    """
     return _Unpickler(pickled, _submodules(owner)).load()
 
 
@@ -54,15 +58,17 @@ def can_be_saved(value: Any) -> bool:
 
 
 def _submodules(owner: object) -> dict[str, nn.Module]:
-    if isinstance(owner, nn.Module):
-        return dict(owner.named_modules(remove_duplicate=False))
-    return {}
+    """Returns them by the names that they have whether or not a hook has compiled one."""
+    if not isinstance(owner, nn.Module):
+        return {}
+    # A compiled layer comes after its wrapper, and so takes the wrapper's place.
+    return {without_compile_prefix(f".{name}."): module for name, module in owner.named_modules()}
 
 
 def _public_attributes(module: nn.Module) -> dict[str, dict[str, Any]]:
     """Returns those of the module and of each one inside it. A metric's are only its counts."""
     attributes = {}
-    for path, inner in module.named_modules():
+    for path, inner in _submodules(module).items():
         if not isinstance(inner, Metric):
             attributes[path] = {
                 name: value
@@ -107,7 +113,8 @@ class _Pickler(pickle.Pickler):
         except Exception:  # An object's own __reduce__ or __getstate__ may raise anything.
             return False
         text = "\n".join(self._texts)
-        return bool(secrets.mask(text) == text)
+        # A mask stands in the value itself where the secret's variable is not set.
+        return not secrets.masked_names(secrets.mask(text))
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, str | PurePath):
@@ -137,8 +144,9 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> Any:
         match reference:
             case "submodule", name, attributes:
+                inner = _submodules(self._submodules[name])
                 for path, values in attributes.items():
-                    vars(self._submodules[name].get_submodule(path)).update(values)
+                    vars(inner[path]).update(values)
                 return self._submodules[name]
             case "parameter", number, requires_grad:
                 if not isinstance(self._tensors[number], nn.Parameter):  # tied ones stay one

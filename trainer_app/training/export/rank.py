@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 import safetensors
 
+from trainer_app.config.compare import differences
 from trainer_app.errors import Failed
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import ExportResult, ExportTask
@@ -43,13 +45,40 @@ def _stock_checkpoint(
     trust = session.rank.config.trust_checkpoint
     module = session.project.module
     checkpoint = read_checkpoint(path, trust, session.group, for_training=False)
-    checkpoint.pop(state.KEY, None)
+    saved_model = checkpoint.pop(state.KEY, {}).get("model")
 
-    module.configure_model()
+    _configure_model(session.rank, module)
     checkpoint["state_dict"] = weights.named_as_in(module, checkpoint["state_dict"])
+    if saved_model != session.rank.config.raw["model"]:
+        weights.check_related(module, checkpoint["state_dict"])
+        _warn_of_changes(session.rank, saved_model)
     # A submodule may be a hyperparameter too, or a Hugging Face model.
     weights.share_with(module, checkpoint["state_dict"])
     return checkpoint, hyperparameters.complete(checkpoint, session.project, trust)
+
+
+def _configure_model(rank: Rank, module: pl.LightningModule) -> None:
+    """Calls the hook as `load_from_checkpoint` does. The files are written even if it fails."""
+    try:
+        module.configure_model()
+    except Exception as error:
+        rank.warn(
+            f"configure_model() fails without a Trainer or without setup(): {error!r}.\n"
+            "So it will in load_from_checkpoint. Build the model yourself, and load the state dict."
+        )
+
+
+def _warn_of_changes(rank: Rank, saved_model: dict[str, Any] | None) -> None:
+    """Names the keys in which the model's config is not the one that was trained."""
+    if saved_model is None:
+        return
+    given = {"model": rank.config.raw["model"]}
+    if changed := differences({"model": saved_model}, given, matters=lambda key: True):
+        rank.warn(
+            f"the checkpoint was trained with other values for {', '.join(changed)}.\n"
+            "The export has the checkpoint's plain hyperparameters, but builds any Python objects "
+            "among them, and a Hugging Face model, from the values given now."
+        )
 
 
 def _warn_of_hyperparameters(rank: Rank, completion: hyperparameters.Completion) -> None:
@@ -61,8 +90,9 @@ def _warn_of_hyperparameters(rank: Rank, completion: hyperparameters.Completion)
         )
     if completion.lacking:
         rank.warn(
-            "these hyperparameters hold a secret or cannot be pickled, so the export lacks their "
-            f"values: {', '.join(completion.lacking)}.\nPass them to load_from_checkpoint."
+            f"the export lacks the values of {', '.join(completion.lacking)}: each holds a secret, "
+            "cannot be pickled, or has layers that a hook added.\n"
+            "Pass them to load_from_checkpoint."
         )
 
 

@@ -11,7 +11,7 @@ from trainer_app.training.checkpoint.pretrained import without_compile_prefix
 
 
 def named_as_in(module: nn.Module, state_dict: Weights) -> Weights:
-    """Returns the state dict under the module's names, and refuses one that has none of them.
+    """Returns the state dict under the module's names.
 
     The names differ where a hook has wrapped a layer in `torch.compile`.
     """
@@ -19,14 +19,19 @@ def named_as_in(module: nn.Module, state_dict: Weights) -> Weights:
     own_names = {without_compile_prefix(name): name for name in own_state}
     new_names = {name: own_names.get(without_compile_prefix(name), name) for name in state_dict}
     renamed: Any = OrderedDict((new_names[name], value) for name, value in state_dict.items())
-    if own_state and state_dict and own_state.keys().isdisjoint(renamed):
-        raise of_another_model(
-            f"it has {next(iter(state_dict))}, and the model has {next(iter(own_state))}."
-        )
     if list(renamed) == list(state_dict):
         return state_dict
     vars(renamed).update(vars(own_state))  # The layers' versions are kept by name too.
     return renamed
+
+
+def check_related(module: nn.Module, state_dict: Weights) -> None:
+    """Refuses a state dict that has none of the module's names."""
+    own_state = module.state_dict()
+    if own_state and state_dict and own_state.keys().isdisjoint(state_dict):
+        raise of_another_model(
+            f"it has {next(iter(state_dict))}, and the model has {next(iter(own_state))}."
+        )
 
 
 def share_with(module: nn.Module, state_dict: Weights) -> None:
