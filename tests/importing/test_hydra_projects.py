@@ -3,6 +3,7 @@
 import pytest
 from omegaconf import OmegaConf
 
+from tests.harness import COMMAND
 from tests.oracle import Plain
 
 CODE = """
@@ -316,6 +317,31 @@ def test_structured_configs_and_a_source_folder_are_found(project):
     assert imported.file["model"] == {"_target_": "zoo.Net", "lr": 0.25}
     assert imported.command.startswith("PYTHONPATH=src:")
     assert "no train_dataloader()" in imported.warnings
+
+
+@pytest.mark.slow
+def test_a_resolver_is_found_in_code_that_lies_elsewhere_and_only_the_chosen_callback_is_taken(project, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    registering = (
+        "from omegaconf import OmegaConf as O\ngetattr(O, 'register_new' + '_resolver')('half', lambda x: x / 2)"
+    )
+    (tmp_path / "elsewhere" / "far.py").write_text(f"from toy import Net\n{registering}")
+    project.write(
+        {
+            "far.yaml": """
+                model: {_target_: far.Net, lr: '${half:${train.lr}}'}
+                stock:
+                  timer: {_target_: pytorch_lightning.callbacks.Timer}
+                  stop: {_target_: pytorch_lightning.callbacks.EarlyStopping, monitor: a}
+                train: {lr: 1, max_steps: 5, precision: bf16, callbacks: ['${stock.timer}']}
+            """
+        }
+    )
+    env = {"PYTHONPATH": f"{tmp_path / 'elsewhere'}:{project.app.env()['PYTHONPATH']}"}
+    started = project.app.shell(*COMMAND, "command=import", "source=far.yaml", env=env).wait()
+    file = OmegaConf.to_container(OmegaConf.load(project.app.cwd / "conf/experiment/far.yaml"))
+    assert (file["imports"], list(file["callbacks"]), file["train"]) == (["far"], ["timer"], {"lr": 1})
+    assert "left out stock.stop:" in started.out
 
 
 def test_files_as_windows_saves_them_give_the_same_experiment(project):

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import itertools
 import sys
 import textwrap
 import typing
@@ -47,6 +48,21 @@ def load_module(name: str) -> Any:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise DoesNotImport(_cause(error)) from None
+
+
+def modules_of(paths: list[str]) -> list[str]:
+    """Returns the modules that dotted paths lead into, without Lightning's and torch's.
+
+    Nothing is imported, so a module is told from a class by its first letter.
+    """
+    modules = []
+    for path in paths:
+        names = itertools.takewhile(lambda name: not name[:1].isupper(), path.split(".")[:-1])
+        module = ".".join(names)
+        top = module.partition(".")[0]
+        if top.isidentifier() and top not in (*_LIGHTNING, "torch", *sys.stdlib_module_names):
+            modules.append(module)
+    return list(dict.fromkeys(modules))
 
 
 def _cause(error: BaseException) -> str:

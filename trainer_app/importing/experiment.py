@@ -5,7 +5,15 @@ from typing import Any
 
 from trainer_app.errors import Refused
 from trainer_app.importing.notes import Notes
-from trainer_app.importing.tree import Key, Tree, Unresolved, children, dotted, is_within
+from trainer_app.importing.tree import (
+    Key,
+    Tree,
+    Unresolved,
+    children,
+    dotted,
+    is_interpolation,
+    is_within,
+)
 
 
 class Experiment:
@@ -60,8 +68,12 @@ class Experiment:
     def unaccounted(self, key: Key = ()) -> list[Key]:
         """Returns the source's keys that have a value, and that nothing has dealt with."""
         value = self.source.get(key)
-        if key in self._accounted_for or value in (None, {}, []):
+        if self.source.origin(key) in self._accounted_for or key in self._accounted_for:
             return []
+        if value in (None, {}, []):
+            return []
+        if isinstance(value, list) and all(map(is_interpolation, value)):
+            return [each for n in range(len(value)) for each in self.unaccounted((*key, n))]
         if key and not any(is_within(each, key) for each in self._accounted_for):
             return [key]
         return [each for name, _ in children(value) for each in self.unaccounted((*key, name))]

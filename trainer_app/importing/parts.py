@@ -84,8 +84,8 @@ def find(source: Source, notes: Notes) -> Parts:
         parts.data = _only(data_modules, "LightningDataModule", source)
     parts.trainer = next(iter(found["trainer"]), None) or _plain_trainer_settings(tree)
     parts.seed = _seed(tree)
-    parts.callbacks = found["callback"]
-    parts.loggers = found["logger"]
+    parts.callbacks = _chosen(tree, found["callback"], (*(parts.trainer or ()), "callbacks"))
+    parts.loggers = _chosen(tree, found["logger"], (*(parts.trainer or ()), "logger"))
     for key in found[None]:
         _check_is_not_a_broken_part(tree, key, notes)
     for key in filter(None, (parts.module, parts.data)):
@@ -123,6 +123,14 @@ def _outermost(tree: Tree, keys: list[Key]) -> list[Key]:
     keys = [key for key in keys if key not in arguments]
     aliases = [tree.origin((name,)) for name in tree.root if isinstance(tree.root[name], str)]
     return [key for key in keys if key in aliases] or keys
+
+
+def _chosen(tree: Tree, keys: list[Key], argument: Key) -> list[Key]:
+    """Where the Trainer's argument refers to some of the nodes, drops those that it does not."""
+    places = [tree.origin(key) for key, _ in walk(tree.get(argument), argument)]
+    if not any(place in keys and not is_within(place, argument) for place in places):
+        return keys
+    return [key for key in keys if key in places]
 
 
 def _only(keys: list[Key], kind: str, source: Source) -> Key:

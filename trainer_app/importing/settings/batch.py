@@ -91,8 +91,8 @@ def _batch_size(
     names = [name for name in sizes if name in code.size_names]
     if not names:
         names = [name for name in sizes if _BATCH_SIZE.search(name)]
-        names = [name for name in names if not _NOT_TRAINING.search(name)]
         names = [name for name in names if "train" in name] or names
+    names = [name for name in names if not _NOT_TRAINING.search(name)]
     if len({sizes[name][0] for name in names}) != 1 or code.changes_size:
         return None
     size, found_key = sizes[names[0]]

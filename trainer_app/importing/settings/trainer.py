@@ -12,7 +12,7 @@ from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import Parts, class_of
 from trainer_app.importing.settings import nodes
 from trainer_app.importing.settings.layout import Layout
-from trainer_app.importing.tree import Key, children, dotted, is_node
+from trainer_app.importing.tree import Key, children, dotted, is_interpolation, is_node
 
 _OUR_FIELDS = {field.name: field.metadata for field in declared_fields(TrainerConfig)}
 _KINDS = {name: metadata["kind"] for name, metadata in _OUR_FIELDS.items()} | PASSED_ON
@@ -35,11 +35,19 @@ def add(experiment: Experiment, parts: Parts, layout: Layout) -> None:
     if parts.trainer:
         _check_class(experiment, parts.trainer)
         for name in nodes.arguments(experiment.source.get(parts.trainer, {})):
-            if name not in _READ_ELSEWHERE:
+            if name not in _READ_ELSEWHERE and _is_for_the_trainer(parts.trainer, name):
                 _add_setting(experiment, (*parts.trainer, name), layout)
         for name in ("_target_", "_partial_", "_convert_", "_recursive_"):
             experiment.account_for((*parts.trainer, name))
+        for name in ("callbacks", "logger"):
+            if is_interpolation(experiment.source.get((*parts.trainer, name))):
+                experiment.account_for((*parts.trainer, name))  # What it names is found by class.
     _add_length(experiment, parts)
+
+
+def _is_for_the_trainer(section: Key, name: str) -> bool:
+    """A section such as `train` may also hold a learning rate, which is not for the Trainer."""
+    return "trainer" in dotted(section) or classes.accepts(pl.Trainer, name)
 
 
 def _check_class(experiment: Experiment, key: Key) -> None:

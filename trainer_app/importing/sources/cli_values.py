@@ -160,6 +160,8 @@ class Converter:
 
     def _full_path(self, name: str, base: Any, key: str) -> str:
         """Returns the path of a class that is given by its name alone, as a subclass of `base`."""
+        if name.startswith("__main__.") and self._script:
+            return self._script.path_of(name.removeprefix("__main__."))
         if "." in name:
             return name
         for path in self._paths_of_classes_named(name):
@@ -197,7 +199,7 @@ class Converter:
                 f"{name} is defined in {' and '.join(map(str, defining))}.\n"
                 "Give the whole path of the one that you mean."
             )
-        paths += [f"{file.module}.{name}" for file in defining if file.is_safe_to_import]
+        paths += [file.path_of(name) for file in defining]
         for package in _LIBRARY_PACKAGES:
             if hasattr(sys.modules.get(package) or classes.load_module(package), name):
                 paths.append(f"{package}.{name}")

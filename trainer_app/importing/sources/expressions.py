@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer_app.config import resolving
-from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.sources.python_files import PythonFile, called_name
 from trainer_app.importing.tree import ABSENT
@@ -23,13 +22,7 @@ def dotted_path(expression: ast.expr, file: PythonFile) -> str:
         raise NotConstant
     name = expression.id
     if name in file.definitions:
-        if not file.is_safe_to_import:
-            raise Refused(
-                f"{name} is defined in {file}, which cannot be imported without starting to train."
-                '\nPut its last lines under `if __name__ == "__main__":`, in a file named as a '
-                "Python module is."
-            )
-        return f"{file.module}.{name}"
+        return file.path_of(name)
     if name in file.imported:
         return file.imported[name]
     for path in file.imported.values():

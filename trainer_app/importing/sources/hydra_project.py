@@ -55,6 +55,8 @@ def read(
     for key, value in walk(tree.root):
         if isinstance(value, Path):
             tree.set(key, {"_target_": "pathlib.Path", "_args_": [str(value)]})
+        elif script and isinstance(value, str) and value.startswith("__main__."):
+            tree.set(key, script.path_of(value.removeprefix("__main__.")))
     notes.leave_out("hydra", "run_dir, launcher and -m take its place")
     if variables := hydra_node["job"].get("env_set"):
         tree.root["hydra_env_set"] = variables

@@ -3,8 +3,10 @@
 import ast
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -12,6 +14,7 @@ from omegaconf import OmegaConf
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.sources.python_files import ProjectFiles, PythonFile, calls
+from trainer_app.importing.tree import is_node, walk
 
 _RESOLVER = re.compile(r"(?<!\\)\$\{\s*([\w.-]+)\s*:")
 _VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
@@ -35,6 +38,9 @@ def variables_in(value: Any) -> list[str]:
 class Providers:
     """Imports those modules, and remembers which provides what.
 
+    A file is tried if its text says that it provides a name. Failing that, the script is, and then
+    the modules of the config's classes, since any of them may import a library that does.
+
     Attributes:
         script_only: Resolvers that the project registers only once its script runs.
     """
@@ -42,10 +48,11 @@ class Providers:
     def __init__(self, files: ProjectFiles, typed: list[str]) -> None:
         self._files = files
         self._typed = typed
-        self._by_resolver: dict[str, str] = {}
-        self._by_variable: dict[str, str] = {}
+        self._by_resolver: dict[str, list[str]] = {}
+        self._by_variable: dict[str, list[str]] = {}
         self._failures: list[str] = []
         self._script: PythonFile | None = None
+        self._last_resorts: list[str] = []
         self.script_only: dict[str, PythonFile] = {}
         for name in typed:
             try:
@@ -55,21 +62,33 @@ class Providers:
                     f"imports names {name}, which does not import: {error}.\n"
                     "Check the spelling; the current directory is importable."
                 ) from None
+        self._given_variables = set(os.environ)
 
     def provide(self, config: Any, script: PythonFile | None) -> None:
         """Imports what the interpolations of a config need, as far as it can be found."""
         self._script = script
+        targets = [node["_target_"] for _, node in walk(config) if is_node(node)]
+        self._files.add_packages_of(targets)
+        self._last_resorts = self._importable([script] if script else [])
+        self._last_resorts += classes.modules_of(targets)
         for name in variables_in(config):
-            self._provide_variable(name)
+            self._provide_variable(name, config)
         for name in resolvers_in(config):
             self._provide_resolver(name)
 
     def modules_for(self, config: Any) -> list[str]:
         """Returns the `imports` of a config."""
-        found = [self._by_variable.get(name) for name in variables_in(config)]
-        found += [self._by_resolver.get(name) for name in resolvers_in(config)]
-        found += [name for name in self._imported_for_effect() if f"'{name}." not in str(config)]
-        return list(dict.fromkeys([*self._typed, *filter(None, found)]))
+        modules = list(self._typed)
+        for name in variables_in(config):
+            modules += self._by_variable.get(name, [])
+        for name in resolvers_in(config):
+            modules += self._by_resolver.get(name, [])
+        modules += [name for name in self._imported_for_effect() if f"'{name}." not in str(config)]
+        return list(dict.fromkeys(modules))
+
+    def failures(self) -> str:
+        """Returns lines on the modules that looked like providers, but did not import."""
+        return "".join(f"\n{failure}" for failure in dict.fromkeys(self._failures))
 
     def _imported_for_effect(self) -> list[str]:
         """Returns the project's modules that the script imports only so that they run."""
@@ -78,40 +97,46 @@ class Providers:
         own = [file.module for file in self._files.imported_by(self._script)]
         return [name for name in self._script.imported_for_effect if name in own]
 
-    def failures(self) -> str:
-        """Returns lines on the modules that looked like providers, but did not import."""
-        return "".join(f"\n{failure}" for failure in dict.fromkeys(self._failures))
-
-    def _provide_variable(self, name: str) -> None:
+    def _provide_variable(self, name: str, config: Any) -> None:
+        quoted = rf"""['"]{name}['"]"""
         patterns = [
-            rf"""environ\[['"]{name}['"]\]\s*=[^=]""",
-            rf"""setdefault\(\s*['"]{name}['"]""",
+            rf"environ\[{quoted}\]\s*=[^=]",
+            rf"environ\.(setdefault|update)\([^)]*\b{name}\b",
         ]
         if name == "PROJECT_ROOT":
             patterns.append(_SETS_ROOT)
         dotenv = self._files.root / ".env"
         if dotenv.is_file() and name in dotenv.read_text(errors="replace"):
             patterns.append(_LOADS_DOTENV)
-        candidates = self._in_order(self._files.containing("|".join(patterns)))
-        if module := self._import_until(candidates, lambda: name in os.environ):
-            self._by_variable[name] = module
+        naming = self._in_order(self._files.containing("|".join(patterns)))
+        is_set = partial(os.environ.__contains__, name)
+        found = self._import_until(self._importable(naming), is_set)
+        is_required = re.search(rf"oc\.env\s*:\s*{name}\s*\}}", str(config))
+        if not found and is_required and name not in self._given_variables:
+            found = self._try_last_resorts(is_set)
+        self._by_variable[name] = found
 
     def _provide_resolver(self, name: str) -> None:
         registering = self._in_order(self._files.containing("|".join(_REGISTERING)))
         naming = [file for file in registering if re.search(rf"""['"]{name}['"]""", file.text)]
-        if self._typed and OmegaConf.has_resolver(name) and not naming:
+        is_registered = partial(OmegaConf.has_resolver, name)
+        if self._typed and is_registered() and not naming:
             return
-        candidates = naming or registering
-        if self._script:
-            candidates = [*candidates, self._script]  # It may import a library that registers it.
-        if module := self._import_until(candidates, lambda: OmegaConf.has_resolver(name)):
-            self._by_resolver[name] = module
-            return
+        found = self._import_until(self._importable(naming), is_registered)
+        self._by_resolver[name] = found or self._try_last_resorts(is_registered)
         for file in naming:
-            self._register_as_in(file, name)
-            if OmegaConf.has_resolver(name):
+            if not is_registered():
+                self._register_as_in(file, name)
                 self.script_only[name] = file
-                return
+
+    def _try_last_resorts(self, is_done: Callable[[], bool]) -> list[str]:
+        if is_done():  # An earlier import has done it, and which one can no longer be told.
+            return [name for name in self._last_resorts if name in sys.modules] + self._used()
+        return self._import_until(self._last_resorts, is_done)
+
+    def _used(self) -> list[str]:
+        lists = [*self._by_variable.values(), *self._by_resolver.values()]
+        return [name for names in lists for name in names]
 
     def _in_order(self, files: list[PythonFile]) -> list[PythonFile]:
         """Puts first the files that the script imports, then the script, then the rest."""
@@ -120,25 +145,28 @@ class Providers:
         used = [*self._files.imported_by(self._script), self._script]
         return [file for file in used if file in files] + [f for f in files if f not in used]
 
-    def _import_until(self, files: list[PythonFile], is_done: Callable[[], bool]) -> str | None:
-        for file in files:
-            if not file.module or not file.is_safe_to_import:
-                continue
+    @staticmethod
+    def _importable(files: list[PythonFile]) -> list[str]:
+        return [file.module for file in files if file.module and file.is_safe_to_import]
+
+    def _import_until(self, modules: list[str], is_done: Callable[[], bool]) -> list[str]:
+        """Returns the first module after whose import `is_done` holds, in a list."""
+        for module in modules:
             try:
-                classes.load_module(file.module)
+                classes.load_module(module)
             except classes.DoesNotImport as error:
-                self._failures.append(f"{file} may provide it, but does not import: {error}.")
+                self._failures.append(f"{module} may provide it, but does not import: {error}.")
                 continue
             if is_done():
-                return file.module
-        return None
+                return [module]
+        return []
 
     def _register_as_in(self, file: PythonFile, name: str) -> None:
         """Runs just the call that registers a resolver, which importing the file does not reach."""
         namespace: dict[str, Any] = {"OmegaConf": OmegaConf}
-        if file.module and file.is_safe_to_import:
+        for module in self._importable([file]):
             with suppress(classes.DoesNotImport):
-                namespace |= vars(classes.load_module(file.module))
+                namespace |= vars(classes.load_module(module))
         for call in calls(file.syntax, *_REGISTERING):
             if call.args and getattr(call.args[0], "value", None) == name:
                 with suppress(Exception):  # It may need a local variable.

@@ -1,6 +1,7 @@
 """Finds a project's Python files, and reads them without running them."""
 
 import ast
+import importlib.util
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from trainer_app.errors import Refused
+from trainer_app.importing import classes
 
 _ROOT_MARKS = (".git", ".project-root", "pyproject.toml", "setup.py")
 _SKIPPED_FOLDERS = ("__pycache__", "site-packages", "node_modules", "outputs", "wandb", "build")
@@ -127,6 +129,20 @@ class PythonFile:
         """False for a script that starts to train when it is imported, or that has no name."""
         return self.module is not None and not any(map(self._trains, self._run_on_import()))
 
+    def path_of(self, name: str) -> str:
+        """Returns the import path of something that the file defines."""
+        if self.module is None:
+            raise Refused(
+                f"{name} is defined in {self}, which has no import name.\n"
+                "Name that file and its folders with letters, digits and _."
+            )
+        if not self.is_safe_to_import:
+            raise Refused(
+                f"{name} is defined in {self}, which would start to train when it is imported.\n"
+                'Put the lines that train under `if __name__ == "__main__":`.'
+            )
+        return f"{self.module}.{name}"
+
     def _run_on_import(self) -> Iterator[ast.stmt]:
         for statement in self.syntax.body:
             is_guarded = isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
@@ -169,6 +185,21 @@ class ProjectFiles:
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))
                 self._added.append(folder)
+
+    def add_packages_of(self, paths: list[str]) -> None:
+        """Adds the files of the project's packages that lie elsewhere, such as on PYTHONPATH."""
+        for top in dict.fromkeys(name.partition(".")[0] for name in classes.modules_of(paths)):
+            spec = None if top == "__main__" else importlib.util.find_spec(top)
+            if spec is None:
+                continue
+            location = Path(next(iter(spec.submodule_search_locations or []), spec.origin or ""))
+            is_installed = any(name.endswith("-packages") for name in location.parts)
+            if is_installed or not location.is_absolute() or location.is_relative_to(self.root):
+                continue
+            if location.parent not in self.import_roots:
+                self.import_roots.append(location.parent)
+            found = _python_paths(location) if location.is_dir() else location.parent.glob("*.py")
+            self._paths += [path for path in found if path not in self._paths]
 
     def file(self, path: Path) -> PythonFile:
         """Returns the file at a path."""
