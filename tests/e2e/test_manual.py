@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.harness import ROOT
+from tests.launch.helpers import free_port
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +25,9 @@ IN_FULL = [
     "restored-state.md",
     "other-weights.md",
     "logging.md",
+    "config.md",
+    "repeating.md",
+    "walkthrough.md",
 ]
 
 
@@ -39,11 +43,11 @@ def commands(text):
 
 
 def save_files(app, name):
-    """Saves the page's experiment file, and each module whose first line gives its file name."""
+    """Saves the page's experiment file, and each file whose first line gives its name."""
     for language, text in blocks(ROOT / "docs" / name):
-        module = re.match(r"# (\w+\.py)\n", text)
-        if module:
-            (app.cwd / module[1]).write_text(text)
+        named = re.match(r"# (\w+\.(?:py|yaml))\n", text)
+        if named:
+            (app.cwd / named[1]).write_text(text)
         elif language == "yaml":
             (app.cwd / "conf" / "experiment").mkdir(parents=True)
             (app.cwd / "conf" / "experiment" / "mine.yaml").write_text(text)
@@ -79,12 +83,55 @@ def test_own_code_is_trained_evaluated_and_predicted_with(app):
     assert app.shell(sys.executable, "-c", reader + "print(len(outputs))").wait().out == "1800\n"
 
 
+def test_the_walkthrough_gives_one_run_from_one_device_to_two_nodes(app):
+    page = ROOT / "docs" / "walkthrough.md"
+    save_files(app, page.name)
+    *on_one_machine, first_node, second_node, ssh, slurm, continuing, report = [
+        command for language, text in blocks(page) if language for command in commands(text)
+    ]
+    shown = [text for language, text in blocks(page) if not language]
+    for command, lines in zip(on_one_machine, shown, strict=True):
+        assert lines in app.run(*command).out
+
+    port = f"launcher.master_port={free_port()}"
+    nodes = [
+        app.start(*(each.replace("HOST0", "127.0.0.1") for each in node), port) for node in (first_node, second_node)
+    ]
+    for node in nodes:
+        node.wait()
+    for name in ("two", "rehearsal", "nodes"):
+        assert (app[f"runs/{name}"].weights - app["runs/one"].weights).abs().max() < 1e-4
+    for command in (ssh, slurm):
+        assert "2 nodes × 4 devices" in app.run(*command, "command=plan").out
+    assert "continuing from step 48 of 64" in app.run(*continuing).out
+    assert "rehearsal" in app.run(*report).out
+
+
+@pytest.mark.slow
+def test_the_walkthroughs_project_trains_under_stock_lightning(app):
+    save_files(app, "walkthrough.md")
+    (command,) = [text for _, text in blocks(ROOT / "docs" / "walkthrough.md") if text.startswith("python rings.py")]
+    app.shell(sys.executable, *shlex.split(command)[1:]).wait()
+    assert [path.name for path in app.cwd.rglob("*.ckpt")] == ["epoch=2-step=48.ckpt"]
+
+
 def test_the_example_callback_keeps_its_count_across_a_resume(app):
     assert "counted 3 steps" in follow(app, "restored-state.md")[-1]
 
 
 @pytest.mark.parametrize(
-    "name", ["module.md", "loaders.md", "batches.md", "same-run.md", "resuming.md", "other-weights.md", "logging.md"]
+    "name",
+    [
+        "module.md",
+        "loaders.md",
+        "batches.md",
+        "same-run.md",
+        "resuming.md",
+        "other-weights.md",
+        "logging.md",
+        "config.md",
+        "repeating.md",
+    ],
 )
 def test_a_page_works_from_top_to_bottom(app, name):
     save_files(app, "getting-started.md")
@@ -96,7 +143,7 @@ OTHERS = [
     for page in PAGES
     if page.name not in IN_FULL
     for number, command in enumerate(c for language, text in blocks(page) if language for c in commands(text))
-    if not {"--config-dir", "--help"} & set(command) and "$" not in str(command)
+    if not {"--config-dir", "--help", "command=import"} & set(command) and "$" not in str(command)
 ]
 
 
