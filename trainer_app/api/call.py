@@ -29,6 +29,7 @@ from trainer_app.protocol import forking
 from trainer_app.protocol.console import Console, Event
 from trainer_app.protocol.messages import (
     EvaluateResult,
+    ExportResult,
     JobSubmitted,
     Origin,
     RunSummary,
@@ -108,8 +109,7 @@ class _Call:
         else:
             with spawned_ranks.supplied(config, given, topology) as folder:
                 outcome = dispatch.execute(job, self._console)
-                is_sound = outcome.status in ("finished", "stopped")
-                has_weights = is_sound and spawned_ranks.take_weights(folder, given.model)
+                has_weights = spawned_ranks.take_weights(folder, given.model)
 
         has_finished_before = outcome.status == "finished" and not has_weights
         if config.command == "train" and given.model is not None and has_finished_before:
@@ -209,13 +209,15 @@ def _run_dir(outcome: Outcome) -> Path | None:
 def _result(outcome: Outcome) -> Result:
     run_dir = _run_dir(outcome)
     checkpoint = None
+    step = 0
     if run_dir:
-        checkpoint = next(iter(checkpoints.candidates(RunFolder(run_dir).checkpoints)), None)
+        folder = RunFolder(run_dir)
+        checkpoint = next(iter(checkpoints.candidates(folder.checkpoints)), None)
+        step = folder.read("result").get("global_step", 0)
 
     status: Any = outcome.status
-    step = 0
     match outcome.result:
-        case RunSummary() | TrainResult():
+        case RunSummary() | TrainResult() | ExportResult():
             step = outcome.result.step
         case EvaluateResult():
             step = outcome.result.global_step

@@ -9,6 +9,8 @@ import io
 import multiprocessing
 import pickle
 import sys
+import threading
+import warnings
 from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnContext, SpawnProcess
@@ -24,6 +26,7 @@ from trainer_app.errors import Failed
 from trainer_app.protocol import forking, pickling
 
 _SHARED_FROM_BYTES = 2**20
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 # What belongs to the rank itself. A data module leads to all of it, through the methods we replace.
 _STAYS_IN_THE_RANK = ("trainer_app.training.", "trainer_app.distributed.", "trainer_app.launch.")
 _TRAINER_VALUES = (
@@ -100,7 +103,9 @@ def _call(packed: tuple[bytes, tuple[int, int] | None, torch.dtype]) -> None:
     torch.set_default_dtype(dtype)
     if place:
         pretend_process_group(*place)
-    target, args = pickle.loads(content)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the rank has shown what importing these warns of
+        target, args = pickle.loads(content)
     target(*args)
 
 
@@ -135,11 +140,21 @@ class _WorkerPickler(pickling.Pickler):
 
     def _reduce(self, value: Any) -> Any:
         kind = type(value)
+        if kind in _LOCKS:
+            return _LOCKS[kind], ()
+        if kind is io.BufferedReader and isinstance(value.name, str):
+            return _reopen, (value.name, value.tell())
         if kind in self.dispatch_table:
             return self.dispatch_table[kind](value)
         if kind in self._process_reducers and not _is_cheaper_to_copy(value):
             return self._process_reducers[kind](value)
         return value.__reduce_ex__(4)
+
+
+def _reopen(path: str, offset: int) -> io.BufferedReader:
+    file = open(path, "rb")  # noqa: SIM115
+    file.seek(offset)
+    return file
 
 
 def _is_cheaper_to_copy(value: Any) -> bool:
@@ -155,6 +170,10 @@ def _is_cheaper_to_copy(value: Any) -> bool:
     return value.nbytes() < _SHARED_FROM_BYTES and not value.is_shared()
 
 
+class NotSent(Failed):
+    """Loading the data needs an object that stayed in the rank."""
+
+
 class _Absent:
     """Stands in a worker for an object that could not be sent there."""
 
@@ -164,7 +183,7 @@ class _Absent:
         self._kind = kind
 
     def _fail(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Failed(
+        raise NotSent(
             f"loading the data needs a {self._kind}, which cannot be sent to a spawned worker.\n"
             "Set data.num_workers=0, or create that object where it is first used."
         )

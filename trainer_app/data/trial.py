@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -11,10 +12,15 @@ import psutil
 import torch
 
 from trainer_app.data.generators import HeldGenerators
-from trainer_app.data.spawned import worker_context
+from trainer_app.data.spawned import NotSent, worker_context
 from trainer_app.protocol import forking, signals
 
 T = TypeVar("T")
+
+_NOT_TRIED = (
+    "the data holds an object that cannot be pickled, so it cannot be tried out in another "
+    "process. Random generators of its own may then be left unseeded."
+)
 
 
 def in_child(function: Callable[[], T]) -> T | None:
@@ -32,8 +38,11 @@ def in_child(function: Callable[[], T]) -> T | None:
         child.start()
     sender.close()
     try:
-        result: T = receiver.recv()
-        return result
+        result: T | NotSent = receiver.recv()
+        if not isinstance(result, NotSent):
+            return result
+        warnings.warn(_NOT_TRIED, stacklevel=1)
+        return None
     except EOFError:
         return None
     finally:
@@ -57,6 +66,8 @@ def _send_result(function: Callable[[], Any], sender: Connection) -> None:
         signals.die_with_parent()
         torch.set_num_threads(1)  # The parent's pool of threads does not survive a fork.
         sender.send(function())
+    except NotSent as error:
+        sender.send(error)
     finally:
         os._exit(0)
 
