@@ -65,8 +65,8 @@ def test_a_batch_that_followed_from_the_layout_is_kept(app):
 
 def test_a_rewind_is_no_part_of_what_is_repeated(app):
     task = [*arguments(), "checkpoint.every_n_steps=4"]
-    app.train(*task)
-    app.train(*task, "ckpt_path=run/checkpoints/step-8.ckpt")
+    earlier, _ = sorted((app.train(*task).path / "checkpoints").glob("step-*"), key=lambda path: path.stat().st_mtime)
+    app.train(*task, f"ckpt_path={earlier}")
     assert min(app.train("config_from=run", into="again").curve("train/loss")) == 1
 
 

@@ -66,8 +66,8 @@ def _users_files() -> dict[str, Path]:
     files = {}
     for name, module in list(sys.modules.items()):
         # Not getattr, which would make a lazy module import itself.
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_source = isinstance(file, str) and file.endswith(".py") and os.path.isabs(file)
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        is_source = file.endswith(".py") and os.path.isabs(file)
         if is_source and not file.startswith(prefixes) and "site-packages" not in file:
             files[name] = Path(file).resolve()
     return files

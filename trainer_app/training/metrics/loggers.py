@@ -145,8 +145,9 @@ def _tensorboard(folder: RunFolder, step: int) -> TensorBoardLogger:
 
 def _build(node: dict[str, Any], key: str, folder: RunFolder) -> Logger:
     """Builds a logger from its node, on every rank as in stock Lightning."""
+    hint = "Give a subclass of Lightning's Logger."
     try:
-        logger = instantiate_as(Logger, node, key, "Give a subclass of Lightning's Logger.")
+        logger = instantiate_as(Logger, node, key, hint)  # type: ignore[type-abstract]
     except ModuleNotFoundError as error:  # Lightning's loggers look for their packages only now
         raise Refused(f"{key} needs a package: {error}\nInstall it.") from None
     if isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == folder.path.resolve():
