@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import trainer_app
 from tests.api.helpers import TOY, fresh, gap, in_own_process, weights_of
+from tests.harness import ROOT
 from tests.oracle import Plain, arguments
 from tests.project import toy
 
@@ -97,6 +99,29 @@ def test_an_interrupt_saves_and_the_same_call_goes_on():
     assert trainer_app.run(*call, model=model, data=loader).status == "finished"
     assert gap(model, Plain()) < 1e-9 and model.temperature == 2**-10
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+class Impatient(Watcher):
+    def on_train_batch_end(self, trainer, *rest):
+        super().on_train_batch_end(trainer, *rest)
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+
+@in_own_process
+def test_a_second_interrupt_ends_at_once_and_leaves_the_objects_as_given():
+    model, callback = fresh(), Impatient()
+    result = trainer_app.run(*TOY, model=model, data=toy.Points(), callbacks=[callback])
+    assert (result.status, result.checkpoint) == ("stopped", None)
+    assert weights_of(model).equal(weights_of(fresh())) and not callback.seen
+
+
+@in_own_process
+def test_the_manuals_example():
+    [code] = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "python.md").read_text())
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        exec(code, {"__name__": "__main__"})
+    assert shown.getvalue().splitlines()[-1] == code.splitlines()[-1].partition("# ")[2]
 
 
 class Cramped(toy.Net):

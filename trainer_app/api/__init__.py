@@ -1,6 +1,7 @@
 """`trainer_app.run`: the command line's twin for scripts and notebooks."""
 
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +30,7 @@ def run(
     """
     if sys.platform == "win32":
         raise RunError(NOT_ON_WINDOWS, exit_status=2)
-    from trainer_app.api import call  # late, since it imports torch and needs POSIX
+    with warnings.catch_warnings():  # importing Lightning adds a filter
+        from trainer_app.api import call  # late, since it imports torch and needs POSIX
 
     return call.run(overrides, model, data, callbacks)

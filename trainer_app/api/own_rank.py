@@ -28,7 +28,7 @@ class OwnRank:
     """A context in which the job's rank runs in this process, as often as it is started.
 
     A start after a failed one finds the objects as they were given. Unless training ends well,
-    the model is left so too.
+    they are left so too.
 
     Attributes:
         exception: What the last start raised, unless that was one of our own messages.
@@ -41,8 +41,7 @@ class OwnRank:
         self._config = config
         self._objects = objects
         self._stack = ExitStack()
-        self._model_as_given: Snapshot | None = None
-        self._others_as_given: Snapshot | None = None
+        self._as_given: Snapshot | None = None
         self._must_reset = False
 
     def __enter__(self) -> "OwnRank":
@@ -52,8 +51,8 @@ class OwnRank:
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
-        if self._must_reset and self._model_as_given:
-            self._model_as_given.restore()
+        if self._must_reset and self._as_given:
+            self._as_given.restore()
 
     def _host(self, entry: EntryFunction, rank: Rank, task: Any) -> Outcome:
         self._prepare_objects()
@@ -68,32 +67,21 @@ class OwnRank:
             stack.enter_context(twins_in_place(self._objects.by_key.values()))
             try:
                 outcome = entry(rank, task)
-            except Interrupted:  # a second Ctrl-C, which is not to cost the steps so far
-                self._note_end(trains, rank)
-                raise
             except BaseException as error:
-                if not isinstance(error, Failed):
+                if not isinstance(error, Failed | Interrupted):
                     self.exception = error
                 raise
-        if not outcome.error:
-            self._note_end(trains, rank)
-        return outcome
-
-    def _note_end(self, trains: bool, rank: Rank) -> None:
-        if trains and rank.begun:
+        if trains and rank.begun and not outcome.error:
             self.has_trained = True
             self._must_reset = False
+        return outcome
 
     def _prepare_objects(self) -> None:
         """Notes the objects' state before the first start, and brings it back after a failure."""
-        if self._model_as_given is None or self._others_as_given is None:
-            by_key = self._objects.by_key
-            others = [value for key, value in by_key.items() if key != "model"]
-            self._model_as_given = Snapshot([self._objects.model])
-            self._others_as_given = Snapshot(others)
+        if self._as_given is None:
+            self._as_given = Snapshot(self._objects.by_key.values())
         elif self._must_reset:
-            self._others_as_given.restore()
-            self._model_as_given.restore()
+            self._as_given.restore()
             if self.exception:  # its frames hold the memory that may just have run out
                 traceback.clear_frames(self.exception.__traceback__)
             self.exception = None

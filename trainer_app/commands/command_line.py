@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from trainer_app import importing
-from trainer_app.commands import dispatch, primary_config
+from trainer_app.commands import completion, dispatch, primary_config
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
 from trainer_app.compat.hydra import headers_read_after_a_bom
@@ -75,7 +75,7 @@ def under_hydra(arguments: list[str], run_job: Callable[[DictConfig], Outcome]) 
             refusal = error  # Hydra would print the overrides before it, secrets included
 
     arguments = importing.for_hydra(arguments)
-    sys.argv[1:] = saved.deferred(arguments)
+    sys.argv[1:] = saved.deferred(completion.with_config_dir(arguments))
     # With this, Hydra raises its errors, where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
