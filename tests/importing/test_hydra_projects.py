@@ -221,6 +221,12 @@ def test_callbacks_and_loggers_are_mapped_and_secrets_stay_out(project):
     project.app.run(*imported.command.split()[3:], "command=plan", env=variables)
 
 
+def test_the_projects_logger_file_is_not_mixed_with_the_built_in_one_of_its_name(project):
+    project.write({"conf/logger/mlflow.yaml": "mlflow: {_target_: pytorch_lightning.loggers.MLFlowLogger, prefix: a}"})
+    logger = project.imported(SOURCE, "+logger=mlflow").file["logger"]
+    assert logger == {"mlflow": {"_target_": "pytorch_lightning.loggers.MLFlowLogger", "prefix": "a"}}
+
+
 def test_every_interpolation_keeps_its_meaning(project):
     choice = experiment(
         project,
@@ -249,6 +255,7 @@ def test_every_interpolation_keeps_its_meaning(project):
     assert imported.file["model"]["text"] == "1e-4"
 
 
+@pytest.mark.slow
 def test_what_the_script_passes_by_hand_is_imported(project):
     project.write(
         {
@@ -292,6 +299,7 @@ def test_what_the_script_passes_by_hand_is_imported(project):
     assert imported.train("trainer.devices=1").result["global_step"] == 21
 
 
+@pytest.mark.slow
 def test_structured_configs_and_a_source_folder_are_found(project):
     project.write(
         {

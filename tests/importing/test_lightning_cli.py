@@ -170,6 +170,7 @@ def test_overrides_are_read_as_lightning_cli_reads_them(project):
         "--model.loss",
         "SQUARE",
         "optimizer=SGD",
+        "optimizer.momentum='0.5'",
         "trainer.callbacks+=LearningRateMonitor",
         "trainer.callbacks.log_momentum=true",
         "lr_scheduler=null",
@@ -177,7 +178,7 @@ def test_overrides_are_read_as_lightning_cli_reads_them(project):
     assert file["trainer"]["max_epochs"] == 5
     assert file["data"]["global_batch_size"] == 24
     assert file["model"]["module"]["loss"]["path"] == "parts.Loss.SQUARE"
-    assert file["model"]["optimizer"] == {"_target_": "torch.optim.SGD", "_partial_": True, "lr": 0.01}
+    assert file["model"]["optimizer"] == {"_target_": "torch.optim.SGD", "_partial_": True, "lr": 0.01, "momentum": 0.5}
     assert file["callbacks"]["learning_rate_monitor"]["log_momentum"] is True
     assert "lr_scheduler" not in file["model"]
 
@@ -246,6 +247,53 @@ def test_a_script_is_read_without_being_run_and_what_it_hides_is_said(project):
 
     assert "script=main.py" in project.refused(SOURCE)
     assert project.imported(SOURCE, "script=main.py").file["trainer"]["gradient_clip_val"] == 0.3
+
+
+ONE_FILE = """
+    import pytorch_lightning as pl
+    import toy
+    import torch
+    from jsonargparse import lazy_instance
+    from pytorch_lightning.cli import LightningCLI, instantiate_class
+
+    class Whole(toy.Net):
+        def __init__(
+            self,
+            optimizer_init: dict,
+            batch_size: int = 5,
+            extra: torch.nn.Module = lazy_instance(torch.nn.Linear, in_features=2, out_features=3),
+        ):
+            super().__init__()
+            self.save_hyperparameters(ignore="extra")
+
+        def configure_optimizers(self):
+            return instantiate_class(self.parameters(), self.hparams.optimizer_init)
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(toy.Points(20), self.hparams.batch_size)
+
+    class Linking(LightningCLI):
+        def add_arguments_to_parser(self, parser):
+            parser.add_optimizer_args(torch.optim.SGD, link_to="model.init_args.optimizer_init")
+
+    if __name__ == "__main__":
+        Linking(pl.LightningModule, subclass_mode_model=True)
+"""
+
+
+def test_a_project_in_one_file_with_its_own_loader_and_a_linked_optimizer_trains(project):
+    source = """
+        model: {class_path: __main__.Whole, init_args: {extra: {init_args: {out_features: 4}}}}
+        optimizer: {lr: 0.5}
+        trainer: {devices: 1, max_epochs: 1, precision: 64}
+    """
+    project.write({"whole.py": ONE_FILE, "whole.yaml": source})
+    imported = project.imported("whole.yaml", "script=whole.py")
+    model = imported.file["model"]
+    assert model["_target_"] == "whole.Whole"
+    assert model["optimizer_init"]["init_args"] == {"lr": 0.5}
+    assert (model["extra"]["in_features"], model["extra"]["out_features"]) == (2, 4)
+    assert imported.train().result["global_step"] == 4
 
 
 @pytest.mark.parametrize(

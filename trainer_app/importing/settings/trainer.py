@@ -6,6 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment
 
+from trainer_app.config import verbatim
 from trainer_app.config.schema import PASSED_ON, TrainerConfig, declared_fields
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
@@ -72,6 +73,8 @@ def _add_setting(experiment: Experiment, key: Key, layout: Layout) -> None:
         return
 
     value = experiment.value(key)
+    if isinstance(value, str) and verbatim.read_number(value) is not None:
+        value = verbatim.read_number(value)  # It was quoted, or came from a variable.
     if name == "check_val_every_n_epoch" and value is None:
         experiment.copy(key, ("trainer", name))
     elif value is None or nodes.is_default(pl.Trainer, name, value):

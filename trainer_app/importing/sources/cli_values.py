@@ -18,6 +18,8 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+from trainer_app.config import verbatim
+from trainer_app.config.kinds import MODULE
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.classes import EMPTY
@@ -48,7 +50,12 @@ class Converter:
         if not isinstance(value, dict):
             raise Refused(f"{key} is {value!r}.\nGive it a class_path and init_args.")
         if "class_path" in value:
-            path = self._full_path(str(value["class_path"]), base, key)
+            if not MODULE.accepts(value["class_path"]):
+                raise Refused(
+                    f"{key} has {value['class_path']!r} as its class_path.\n"
+                    "Give a class, as in my.module.Class."
+                )
+            path = self._full_path(value["class_path"], base, key)
         else:
             path = base_path or classes.path_of(base)
         arguments = self.merger.arguments(value)
@@ -65,7 +72,10 @@ class Converter:
             parameter = parameters.get(name, classes.Parameter(EMPTY, EMPTY))
             if is_object(item) and hasattr(parameter.default, "lazy_get_init_data"):
                 item = self.merger.merge(parameter.default.lazy_get_init_data().as_dict(), item)
-            node[name] = self.convert(item, parameter.hint, f"{key}.{name}")
+            hint = parameter.hint
+            if name == "betas" and classes.is_librarys(target):
+                hint = list[float]  # torch takes a list too, which is easier to read and override
+            node[name] = self.convert(item, hint, f"{key}.{name}")
         return node
 
     def convert(self, value: Any, hint: Any, key: str) -> Any:
@@ -91,6 +101,10 @@ class Converter:
         inner = typing.get_args(hint)
         if kind is typing.Literal and value in inner or kind is type(value) and not inner:
             return value
+        if kind in (int, float) and isinstance(value, str):
+            number = verbatim.read_number(value)  # LightningCLI reads a quoted number as a number.
+            if number is not None:
+                return self._as(hint, number, key)
         if kind is float and type(value) is int:
             return float(value)
         if kind is str and type(value) in (int, float):

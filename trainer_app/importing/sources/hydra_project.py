@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
@@ -64,22 +65,33 @@ def read(
 
 
 def _find_script(path: Path, files: ProjectFiles) -> PythonFile | None:
-    """Returns the file whose `@hydra.main` names the config. One that trains is preferred."""
-    scripts = []
+    """Returns the file whose `@hydra.main` names the config, or else a config beside it.
+
+    Users choose the latter with --config-name. Among several files, one that trains is preferred.
+    """
+    naming_it, naming_a_sibling = [], []
     for file in files.containing(r"\bhydra\b"):
         for call in calls(file.syntax, "main"):
             name = arguments_of(call, "config_path", "config_name").get("config_name")
-            if Path(str(getattr(name, "value", ""))).stem == path.stem:
-                scripts.append(file)
-    training = [file for file in scripts if calls(file.syntax, "fit") or "train" in file.path.stem]
+            stem = Path(str(getattr(name, "value", ""))).stem
+            if stem == path.stem:
+                naming_it.append(file)
+            elif (path.parent / f"{stem}.yaml").exists():
+                naming_a_sibling.append(file)
+    scripts = naming_it or naming_a_sibling
+    training = [file for file in scripts if file.path.stem in ("train", "run", "main")]
+    training += [file for file in scripts if calls(file.syntax, "fit") or "train" in file.path.stem]
     return next(iter(training or scripts), None)
 
 
 def _register_structured_configs(files: ProjectFiles, script: PythonFile | None) -> None:
     """Imports the modules that put configs into Hydra's ConfigStore."""
+    # Our own options of this group would be merged into the project's files of the same names.
+    ConfigStore.instance().repo.pop("logger", None)
     storing = files.containing(r"\bConfigStore\b")
     if script and storing:
-        storing = [file for file in [*files.imported_by(script), script] if file in storing]
+        used = [*files.imported_by(script), script]
+        storing = [file for file in used if file in storing] or storing
     for file in storing:
         if file.module and file.is_safe_to_import:
             with suppress(classes.DoesNotImport):  # Composing then names the missing config.
@@ -91,7 +103,7 @@ def _compose(path: Path, overrides: list[str]) -> DictConfig:
         with _hydra_in(path.parent), headers_read_after_a_bom():
             return _compose_without_missing_plugins(path.name, overrides)
     except compose.ERRORS as error:
-        lines = str(error).strip().partition("\n\nConfig search path")[0]
+        lines = str(error).strip().partition("Config search path")[0].strip()
         if error.__cause__ and str(error.__cause__) not in lines:
             lines += "\n" + str(error.__cause__).partition("\n")[0]
         raise Refused(

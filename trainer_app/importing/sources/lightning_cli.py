@@ -176,6 +176,8 @@ def _convert(
         root[key] = _section(content, key, pl.Callback, script, converter)
     for role in ("optimizer", "lr_scheduler"):
         key = script.optimizer_keys.get(role, role)
+        if key in script.optimizer_links:
+            continue
         if node := _section(content, key, _BASES[role], script, converter):
             root[key] = as_partial(node)
             source.optimizer[role] = (key,)
