@@ -115,6 +115,29 @@ def test_the_walkthroughs_project_trains_under_stock_lightning(app):
     assert [path.name for path in app.cwd.rglob("*.ckpt")] == ["epoch=2-step=48.ckpt"]
 
 
+def test_bash_completes_keys_and_the_users_own_experiments(app, tmp_path):
+    (install,) = [text for _, text in blocks(ROOT / "docs" / "getting-started.md") if "install=bash" in text]
+    save_files(app, "own-code.md")
+    program = tmp_path / "bin" / "trainer-app"
+    program.parent.mkdir()
+    program.write_text(f"#!{sys.executable}\nfrom trainer_app.__main__ import main\nmain()\n")
+    program.chmod(0o755)
+    # This is what bash does at a tab: it calls the function that `complete` has for the program.
+    script = (
+        install
+        + """
+        for COMP_LINE in "$@"; do
+            COMP_POINT=${#COMP_LINE} COMP_CWORD=$(($(wc -w <<<"$COMP_LINE") - 1))
+            $(complete -p trainer-app | sed 's/.*-F \\([^ ]*\\).*/\\1/')
+            echo "${COMPREPLY[@]}"
+        done
+    """
+    )
+    lines = ["trainer-app data.glo", "trainer-app --config-dir conf experiment=m"]
+    started = app.shell("bash", "-c", script, "bash", *lines, env={"PATH": f"{program.parent}:{app.env()['PATH']}"})
+    assert started.wait().out.split() == ["data.global_batch_size=", "experiment=mine"]
+
+
 def test_the_example_callback_keeps_its_count_across_a_resume(app):
     assert "counted 3 steps" in follow(app, "restored-state.md")[-1]
 
