@@ -64,7 +64,8 @@ def _start_run(rank: Rank, folder: RunFolder, sweep: str | None) -> Any:
         first_line = str(error).partition("\n")[0]
         mode = "offline"
         why_offline = f"W&B cannot be reached ({first_line})"
-        wandb.teardown()
+        if wandb.run is None:  # else it is the Python caller's own, which would end too
+            wandb.teardown()
         run = _init(rank, folder, sweep, mode)
 
     upload = f"To upload: wandb sync {folder.path}/wandb/offline-run-*"
@@ -99,6 +100,7 @@ def _init(rank: Rank, folder: RunFolder, sweep: str | None, mode: Any) -> Any:
         tags=config.tags,
         dir=folder.path,
         mode=mode,
+        reinit="create_new" if wandb.run else "default",  # a Python caller may have its own
         settings=settings,
     )
 

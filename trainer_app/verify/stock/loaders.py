@@ -13,6 +13,7 @@ from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torch.utils import data
 
 from trainer_app.config.schema import Config
+from trainer_app.data.spawned import worker_context
 from trainer_app.plan.batch import unless_auto
 from trainer_app.training.project import Project
 from trainer_app.verify.stock.trace import SideTask
@@ -78,7 +79,7 @@ def _limit_workers(loader: data.DataLoader[Any]) -> None:
     """Leaves at most one worker, since several would decide the order of an iterable's samples."""
     if loader.num_workers > 0:
         loader.num_workers = 1
-        loader.multiprocessing_context = "fork"  # seeded data cannot be pickled
+        loader.multiprocessing_context = worker_context()  # plain pickle fails on seeded data
 
 
 def _set_batches(loader: data.DataLoader[Any], batch_size: int | None, drop_last: bool) -> None:
