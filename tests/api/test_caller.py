@@ -24,8 +24,9 @@ from torch.utils.data import DataLoader
 
 import trainer_app
 from tests.api.helpers import TOY, fresh, gap, in_own_process
-from tests.oracle import Plain
+from tests.oracle import Plain, arguments
 from tests.project import toy
+from tests.wandb_files import offline_runs
 
 
 def state():
@@ -115,6 +116,40 @@ def test_classes_of_the_other_lightning_package_train_and_stay_its_own():
     stock = lightning.Trainer(max_steps=1, logger=False, precision="64-true", callbacks=callbacks)
     stock.fit(model, data)
     assert "loss" in stock.callback_metrics
+
+
+SETTINGS = """
+import os, sys
+os.environ["OWN_LR"] = "0.02"
+os.environ.setdefault("OWN_TOKEN", "a-long-secret")
+sys.path.append("own")
+"""
+
+
+@in_own_process
+def test_what_an_imported_module_sets_holds_in_the_next_call():
+    Path("settings.py").write_text(SETTINGS)
+    import_path = list(sys.path)
+    overrides = [*arguments(lr="'${oc.decode:${oc.env:OWN_LR,0.05}}'"), "imports=[settings]", "+launcher.env.OURS=1"]
+    for _ in range(2):
+        result = trainer_app.run(*overrides)
+        assert abs(result.metrics["val/loss"] - Plain(lr=0.02).val_loss) < 1e-9
+    assert "OWN_TOKEN" in os.environ and "OURS" not in os.environ
+    assert sys.path == [*dict.fromkeys(import_path), "own"]
+
+
+@in_own_process
+def test_the_callers_own_wandb_run_stays_open_and_gets_none_of_ours():
+    import wandb
+
+    own = wandb.init(mode="offline", dir=".")
+    trainer_app.run(*TOY, "logger=wandb", "logger.mode=offline", "run_dir=run", model=fresh(), data=toy.Points())
+    assert wandb.run is own
+    wandb.log({"mine": 1})
+    wandb.teardown()
+    (ours,), (callers,) = offline_runs(Path("run")), offline_runs(Path())
+    assert ours.closed and [row["trainer/global_step"] for row in ours.rows] == [10]
+    assert [row["mine"] for row in callers.rows] == [1]
 
 
 def test_importing_the_package_imports_nothing_else():

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import trainer_app
 from tests.api.helpers import TOY, fresh, gap, in_own_process, weights_of
@@ -203,3 +203,22 @@ def test_overrides_alone_work_from_a_thread():
     thread.join()
     model = toy.Net.load_from_checkpoint(results[0].checkpoint)
     assert gap(model, Plain()) < 1e-6  # it loads as float32
+
+
+def doubled(samples):
+    x, *rest = default_collate(samples)
+    return 2 * x, *rest
+
+
+@in_own_process
+def test_given_data_keeps_the_data_settings_of_the_run_that_is_scored_or_repeated():
+    model, data = fresh(), {"train": toy.Points(), "val": toy.Points(7)}
+    trained = trainer_app.run(*TOY, f"data.collate_fn={__name__}.doubled", "run_dir=run", model=model, data=data)
+    scored = trainer_app.run("command=evaluate", "run_dir=run", model=model, data=data["val"])
+    assert scored.metrics["val/loss"] == pytest.approx(trained.metrics["val/loss"], abs=1e-9)
+
+    loader = DataLoader(toy.Points(), 5, shuffle=True, collate_fn=doubled)
+    for same_data in data, loader:
+        again = fresh()
+        trainer_app.run("config_from=run", model=again, data=same_data)
+        assert torch.equal(weights_of(again), weights_of(model))

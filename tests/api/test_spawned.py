@@ -31,6 +31,8 @@ class Net(toy.Net):
 result = trainer_app.run(*arguments(model="__main__.Net"), "trainer.num_nodes=2", "launcher=local")
 weights = torch.load(result.checkpoint)["state_dict"].values()
 assert (torch.cat([each.flatten() for each in weights]) - Plain().weights).abs().max() < 1e-9
+scored = trainer_app.run("command=evaluate", f"ckpt_path={result.checkpoint}", "trainer.devices=2")
+assert abs(scored.metrics["val/loss"] - Plain().val_loss) < 1e-9
 """
 
 
@@ -82,3 +84,27 @@ def test_a_loaders_workers_are_spawned_and_end_with_the_call():
     assert {tuple(record[1:]) for record in records} == {(2, 1)}
     assert not any(psutil.pid_exists(record[0]) for record in records)
     assert multiprocessing.get_start_method(allow_none=True) == "forkserver"  # which started this process
+
+
+class Batches(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(DataLoader(toy.Points(), 12))
+
+
+@in_own_process
+def test_a_loader_whose_workers_run_already_trains_and_keeps_them():
+    loader = DataLoader(Batches(), None, num_workers=1, persistent_workers=True, multiprocessing_context="forkserver")
+    assert len(list(loader)) == 5
+    before = dict(vars(loader))
+
+    class Holding(pl.LightningDataModule):
+        def train_dataloader(self):
+            return loader
+
+    for has_group in False, True:  # with one, the rank is spawned and the loader pickled
+        if has_group:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model = fresh()
+        trainer_app.run("trainer.max_epochs=1", "trainer.precision=64-true", model=model, data=Holding())
+        assert gap(model, Plain(epochs=1, order=lambda epoch: range(50))) < 1e-9
+        assert vars(loader) == before and len(list(loader)) == 5

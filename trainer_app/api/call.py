@@ -15,7 +15,7 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 
 from trainer_app.api import caller_state, spawned_ranks, weights
-from trainer_app.api.objects import GivenObjects
+from trainer_app.api.objects import CUSTOM_DATA, GivenObjects, with_given_data
 from trainer_app.api.own_rank import OwnRank
 from trainer_app.api.result import Result, RunError
 from trainer_app.commands import command_line, dispatch
@@ -170,6 +170,15 @@ class _PythonJob(Job):
     @property
     def origin(self) -> Origin:
         return Origin(self.command(), self.config.references)
+
+    def adopt(self, saved_config: dict[str, Any]) -> dict[str, Any]:
+        """Given data replaces the run's own, and leaves its settings, such as data.collate_fn."""
+        typed_keys = Job(self.config, self.typed).overridden
+        if "data" not in self.given or "data" in typed_keys or "experiment" in typed_keys:
+            return super().adopt(saved_config)
+        arguments = [argument for argument in self.arguments if argument != CUSTOM_DATA]
+        raw = Job(self.config, arguments).adopt(saved_config)
+        return raw | {"data": with_given_data(raw["data"], self.config.raw["data"])}
 
     def command(self, *without: str, **changes: object) -> str:
         command = Job(self.config, self.typed).command(*without, **changes)

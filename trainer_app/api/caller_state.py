@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -13,23 +13,53 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from trainer_app.compat.hydra_state import hydra_set_aside
 from trainer_app.compat.patching import replaced
-from trainer_app.compat.torch import worker_watch_undone
+from trainer_app.compat.torch import loaders_workers_set_aside, worker_watch_undone
+from trainer_app.config import secrets
 from trainer_app.data import loading, seeds
+
+# What the current call puts back when it ends.
+_environment: dict[str, str] = {}
+_import_path: list[str] = []
 
 
 @contextmanager
 def preserved() -> Iterator[None]:
     """Surrounds a whole call."""
+    _environment.clear()
+    _environment.update(os.environ)
+    _import_path[:] = sys.path
     with ExitStack() as stack:
-        stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(_restore_environment, _environment)
         stack.enter_context(replaced(sys, "argv", sys.argv[:1] or [""]))
-        stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        stack.callback(sys.path.__setitem__, slice(None), _import_path)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(hydra_set_aside())
         stack.enter_context(seeds.preserved())
+        stack.enter_context(loaders_workers_set_aside())
         yield
+
+
+@contextmanager
+def lasting(job_variables: Collection[str]) -> Iterator[None]:
+    """Lets the variables and import paths that the block sets outlast the call.
+
+    It is for importing the user's modules, which the next call would not run again.
+    `job_variables` are those of launcher.env.
+    """
+    environment = dict(os.environ)
+    import_path = list(sys.path)
+    yield
+    for name, value in os.environ.items():
+        # A module's secrets are here already, if resolving the config has needed them.
+        is_modules_secret = secrets.looks_secret(name) and name not in job_variables
+        if is_modules_secret or environment.get(name) != value:
+            _environment[name] = value
+    added = [path for path in sys.path if sys.path.count(path) > import_path.count(path)]
+    if added:
+        kept = [path for path in sys.path if path in _import_path or path in added]
+        _import_path[:] = dict.fromkeys(kept)
 
 
 @contextmanager

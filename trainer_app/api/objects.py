@@ -17,8 +17,9 @@ from trainer_app.api.description import describe
 from trainer_app.commands.job import key_of, split
 from trainer_app.config.kinds import SPLITS
 from trainer_app.errors import Refused
-from trainer_app.given import TARGET
+from trainer_app.given import TARGET, is_named_in
 
+CUSTOM_DATA = "data=custom"
 _DATA_KEYS = ("data.module", "data.collate_fn", *(f"data.{name}_dataset" for name in SPLITS))
 _WHOLE_CONFIGS = ("experiment", "config_from", "data")  # each says which data to use
 
@@ -74,12 +75,12 @@ class GivenObjects:
         if self._data is not None:
             if not _has_datasets(self._data):
                 _refuse_overrides(overrides, "data", _DATA_KEYS)
-            if "data" not in keys:
-                added.append("data=custom")
+            if "data" not in keys and "config_from" not in keys:  # it would drop that run's batch
+                added.append(CUSTOM_DATA)
         elif self.model is not None and not any(key in _WHOLE_CONFIGS for key in keys):
             uses_saved_data = {"command=evaluate", "command=predict", "command=export"}
             if uses_saved_data.isdisjoint(overrides):
-                added.append("data=custom")  # the model's own loaders, and not the built-in text
+                added.append(CUSTOM_DATA)  # the model's own loaders, and not the built-in text
         return arguments + [override for override in added if override not in overrides]
 
     def describe_in(self, composed: DictConfig) -> None:
@@ -119,12 +120,22 @@ class GivenObjects:
             composed.data.module = None
             self.by_key |= {f"data.{name}_dataset": value for name, value in by_split.items()}
             return
-        for name in SPLITS:
-            composed.data[f"{name}_dataset"] = None
+        for key in _DATA_KEYS:
+            composed.data[key.removeprefix("data.")] = None
         if not is_module:
             _check_loaders(by_split)
             data = GivenLoaders(by_split, self.model)
         self.by_key["data.module"] = data
+
+
+def with_given_data(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's data section, with the data that this call's own section stands for."""
+    data = dict(saved)
+    for key in _DATA_KEYS:
+        name = key.removeprefix("data.")
+        if own["module"] or name == "module" or own[name] or is_named_in(saved.get(name)):
+            data[name] = own[name]
+    return data
 
 
 class GivenLoaders(pl.LightningDataModule):

@@ -61,8 +61,9 @@ class OwnRank:
         with ExitStack() as stack:
             if not self._must_reset and self._objects.model is not None:
                 stack.enter_context(weights.preserved(self._objects.model))
+            with caller_state.lasting(rank.config.launcher.env):
+                _import_users_modules(rank.config)
             stack.enter_context(caller_state.preserved_around_rank())
-            _import_users_modules(rank.config)
             stack.enter_context(_detached_afterwards(self._objects))
             stack.enter_context(twins_in_place(self._objects.by_key.values()))
             try:

@@ -14,7 +14,7 @@ import torch
 from trainer_app import given
 from trainer_app.api import weights
 from trainer_app.api.objects import GivenObjects
-from trainer_app.api.targets import targets_in
+from trainer_app.api.targets import targets_in, targets_of_trained_run
 from trainer_app.compat.patching import replaced
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
@@ -25,7 +25,8 @@ from trainer_app.protocol import pickling
 def named_in_main(config: Config) -> list[Any]:
     """Returns the classes and functions of the script or notebook that the config names."""
     defined = vars(sys.modules["__main__"])
-    names = [path.split(".")[1] for path in targets_in(config) if path.startswith("__main__.")]
+    paths = [*targets_in(config), *targets_of_trained_run(config)]
+    names = [path.split(".")[1] for path in paths if path.startswith("__main__.")]
     return [defined[name] for name in names if name in defined]
 
 

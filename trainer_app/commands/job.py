@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from trainer_app.config import late, secrets
+from trainer_app.config import late, saved, secrets
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.protocol.messages import Origin
@@ -51,6 +51,10 @@ class Job:
         if not late.names_folder(self.config.raw):
             return self
         return replace(self, config=parse(self.config.raw, folder, self.config.references))
+
+    def adopt(self, saved_config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the config with the model and the data of a run, as `saved.adopt` does."""
+        return saved.adopt(saved_config, self.config.raw, self.arguments)
 
     @property
     def origin(self) -> Origin:

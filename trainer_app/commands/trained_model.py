@@ -51,7 +51,7 @@ def _find_model(job: Job, console: Console) -> _Model:
     saved_config = next((folder.read_config() for folder in runs), None)
     if not saved_config:
         return _Model(checkpoint, config.raw)
-    return _Model(checkpoint, saved.adopt(saved_config, config.raw, job.arguments))
+    return _Model(checkpoint, job.adopt(saved_config))
 
 
 def _newest_checkpoint(job: Job, console: Console) -> str:

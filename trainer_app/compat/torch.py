@@ -1,9 +1,10 @@
 """The private parts of torch."""
 
+import gc
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
 
 from trainer_app.compat.patching import replaced
 
@@ -43,6 +44,23 @@ def stop_workers(iterator: Any) -> None:
     """Ends the workers of a DataLoader's iterator, also those that would persist."""
     if isinstance(iterator, _MultiProcessingDataLoaderIter):
         iterator._shutdown_workers()
+
+
+@contextmanager
+def loaders_workers_set_aside() -> Iterator[None]:
+    """Has every DataLoader with workers seem unused in the block, and later puts their setup back.
+
+    Workers that persist can be neither seeded nor pickled. All of the process's loaders are
+    covered, since a method may return any of them, such as a notebook's global variable.
+    """
+    names = ("_iterator", "persistent_workers", "_DataLoader__multiprocessing_context")
+    loaders = [vars(each) for each in gc.get_objects() if issubclass(type(each), DataLoader)]
+    with ExitStack() as stack:
+        for state in loaders:
+            if state.get("num_workers") and all(name in state for name in names):
+                stack.callback(state.update, {name: state[name] for name in names})
+                state["_iterator"] = None
+        yield
 
 
 @contextmanager
