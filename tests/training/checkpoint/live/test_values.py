@@ -7,8 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
-from trainer_app.training.checkpoint.live import values
+from trainer_app.training.checkpoint.live import marks, values
 
 CPU, LIMITS = torch.device("cpu"), values.Limits(items=100_000, bytes=2**20)
 KEYS = st.none() | st.booleans() | st.integers() | st.text(max_size=3)
@@ -71,3 +72,22 @@ def test_filling_tensors_keeps_those_of_the_target_and_takes_the_rest_as_saved()
     assert filled["sum"] is tensor
     assert tensor.tolist() == [1, 1]
     assert filled["seen"] == {"cat": 5}
+
+
+def test_a_config_is_filled_in_place_down_to_its_nodes():
+    saved = {"inner": {"lr": 2, "new": [1, {"a": 2}]}, "short": [1], "long": [1, 2], "open": "???", "kind": [3]}
+    target = OmegaConf.create({"inner": {"lr": 1, "old": 0}, "short": [0, 0, 0], "long": [], "open": 1, "kind": {}})
+    OmegaConf.set_struct(target, True)
+    inner = target.inner
+    assert values.fill(target, through_a_checkpoint(OmegaConf.create(saved)))
+    assert OmegaConf.to_container(target) == saved
+    assert target.inner is inner and OmegaConf.is_struct(target)
+
+
+def test_a_change_is_noticed_in_a_config_that_cannot_be_saved():
+    config = OmegaConf.create({"a": 1, "b": "${a}"})
+    with pytest.raises(values.NotPlain):
+        through_a_checkpoint(config)
+    before = marks.of_object(config)
+    config.a = 2
+    assert marks.of_object(config) != before

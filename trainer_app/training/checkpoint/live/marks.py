@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import OmegaConf
 
 from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.training.checkpoint.checksum import checksum
@@ -27,11 +28,14 @@ def of_object(value: Any, is_large: bool = False) -> str:
     """Returns the mark of a value that cannot be encoded. It means nothing to another process.
 
     The mark changes when the object is replaced or resized. If the value `is_large`, which means
-    past the encoder's limits, it also changes with a few of its items.
+    past the encoder's limits, it also changes with a few of its items. That of an OmegaConf
+    container changes with any.
     """
     content = ""
     if is_large:
         content = str(_hash_of_some_items(value))
+    elif OmegaConf.is_config(value):
+        content = str(hash(repr(value)))
     return f"{id(value)} {describe(value)} {content}"
 
 

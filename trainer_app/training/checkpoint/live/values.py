@@ -7,6 +7,7 @@ else becomes a tuple that begins with a tag. Checkpoints store these, so they mu
     ("deque", items, maxlen)
     ("dict" | "ordered" | "counter" | "attributes", keys, values)
     ("default", keys, values, name of the default factory or None)
+    ("config", encoded dict or list of an OmegaConf container)
     ("tensor", tensor, was on the CPU)
     ("array", bytes as a tensor, dtype, shape, is a scalar)
     ("rng", state of a torch.Generator, was on the CPU)
@@ -21,6 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
 from torch import nn
 
 from trainer_app.config.attribute_dict import AttributeDict
@@ -117,6 +119,8 @@ class Encoder:
             return "default", self._encode_items(value), self._encode_items(value.values()), factory
         if cls is deque:
             return "deque", self._encode_items(value), value.maxlen
+        if cls in (DictConfig, ListConfig):
+            return "config", self.encode(_content_of(value))
         if is_dense(value):
             return self._encode_tensor(value)
         if (cls is np.ndarray or isinstance(value, np.generic)) and is_numeric(value):
@@ -171,6 +175,14 @@ class Encoder:
         raise NotPlain
 
 
+def _content_of(config: DictConfig | ListConfig) -> Any:
+    """Returns a config as dicts and lists, unless it has interpolations, which a copy loses."""
+    content = OmegaConf.to_container(config)
+    if "${" in str(content):
+        raise NotPlain
+    return content
+
+
 def _factory_name(mapping: defaultdict[Any, Any]) -> str | None:
     """Returns the name of a built-in default factory, or None for one of the user's.
 
@@ -205,6 +217,8 @@ def decode(encoded: Any, device: torch.device) -> Any:
     if tag == "default":
         keys, items, factory_name = fields
         return defaultdict(_DEFAULT_FACTORIES.get(factory_name), _decode_dict(keys, items, device))
+    if tag == "config":
+        return OmegaConf.create(decode(fields[0], device), flags={"allow_objects": True})
     if tag == "tensor":
         tensor, was_on_cpu = fields
         if was_on_cpu:
@@ -289,6 +303,8 @@ def with_texts(encoded: Any, change: Callable[[str], str]) -> Any:
         fields[0] = [with_texts(item, change) for item in fields[0]]
     elif tag in _MAPPINGS or tag == "default":
         fields[1] = [with_texts(item, change) for item in fields[1]]
+    elif tag == "config":
+        fields[0] = with_texts(fields[0], change)
     return (tag, *fields)
 
 
@@ -313,6 +329,8 @@ def fill(target: Any, value: Any) -> bool:
     elif isinstance(target, dict | set):
         target.clear()
         target.update(value)
+    elif isinstance(target, DictConfig | ListConfig):
+        _fill_config(target, value)
     elif isinstance(target, torch.Generator | np.random.RandomState):
         target.set_state(value.get_state())
     elif isinstance(target, random.Random):
@@ -322,6 +340,29 @@ def fill(target: Any, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def _fill_config(target: Any, value: Any) -> None:
+    """Fills the nodes inside a config in place too, since the user's code may hold one of them."""
+    old_items = _items_of(target)
+    with flag_override(target, ["readonly", "struct", "allow_objects"], [False, False, True]):
+        new_items = _items_of(value)
+        for key in reversed(old_items):
+            if key not in new_items:
+                del target[key]
+        for key, item in new_items.items():
+            if OmegaConf.is_config(item) and fill(old_items.get(key), item):
+                continue
+            if isinstance(target, ListConfig) and key not in old_items:
+                target.append(item)
+            else:
+                target[key] = item
+
+
+def _items_of(config: Any) -> dict[Any, Any]:
+    """Returns a config's items by key or by index. A missing value is its text, `???`."""
+    keys = config if isinstance(config, DictConfig) else range(len(config))
+    return {key: "???" if OmegaConf.is_missing(config, key) else config[key] for key in keys}
 
 
 def _fill_array(target: Any, value: Any) -> bool:
