@@ -21,6 +21,25 @@ def saved(run):
     return yaml.safe_load((run.path / "config.yaml").read_text())
 
 
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("logger=null", "Use logger=csv"),
+        ("callbacks=null", "choose from"),
+        ("+model.width=${datamodule:num-classes}", "must name one attribute"),
+    ],
+)
+def test_what_names_nothing_is_refused(app, typed, words):
+    assert words in app.refused(*arguments(), typed)
+
+
+def test_changes_to_a_dictconfig_survive_a_resume(app):
+    task = [*arguments(model="configured.ConfigArgument"), "+model.cfg.optimizer.lr=0.02", "+model._convert_=none"]
+    app.train(*task, env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)
+    app.train(*task)
+    assert recorded(app.cwd, "steps") == [10]
+
+
 def test_a_mapping_is_read_by_attribute_and_survives_a_resume(app):
     task = [*arguments(model="configured.ConfigArgument"), "+model.cfg.optimizer.lr=0.02", *layout("2")]
     app.train(*task, env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)

@@ -85,7 +85,7 @@ def _list_chosen_loggers(logger: Any) -> None:
     if not isinstance(logger, dict):
         return
     chosen = logger.pop("chosen", {})
-    if len(chosen) > 1:
+    if isinstance(chosen, dict) and len(chosen) > 1:
         logger["kind"] = list(chosen)
 
 
@@ -125,6 +125,21 @@ def explain(error: Exception) -> Refused:
     if error.__cause__:
         return Refused(f"{text}\n{str(error.__cause__).splitlines()[0]}")
     return Refused(text)
+
+
+def check_group_options(arguments: list[str]) -> None:
+    """Refuses `logger=null` and its like, for which Hydra raises an error that names no key."""
+    for argument in arguments:
+        group, _, option = argument.partition("=")
+        is_no_name = option.lower() in ("null", "true", "false") or option.isdecimal()
+        if is_no_name and group.isidentifier() and (CONF / group).is_dir():
+            options = sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+            fix = f"Leave it out, or choose from {', '.join(options)}."
+            if group == "logger":
+                fix = "Use logger=csv, which writes only the run's metrics.csv."
+            elif option.isdecimal():
+                fix = f"Quote a name that is a number twice: \"{group}='{option}'\"."
+            raise Refused(f"{argument} names no option of the group {group}.\n{fix}")
 
 
 def unknown_key(error: Exception) -> str | None:

@@ -47,4 +47,6 @@ def same(saved: Any, value: Any) -> bool:
     if not isinstance(value, str):
         return False
     parts = value.replace(OUTPUT_DIR, RUN_DIR).split(RUN_DIR)
+    if names_folder(saved):
+        return str(saved).replace(OUTPUT_DIR, RUN_DIR).split(RUN_DIR) == parts
     return re.fullmatch(".+".join(map(re.escape, parts)), str(saved), re.DOTALL) is not None

@@ -44,11 +44,18 @@ def _links_kept() -> Iterator[None]:
     if OmegaConf.has_resolver("datamodule"):
         yield
         return
-    OmegaConf.register_new_resolver("datamodule", lambda name="": "${datamodule:" + name + "}")
+    OmegaConf.register_new_resolver("datamodule", _link_text)
     try:
         yield
     finally:
         OmegaConf.clear_resolver("datamodule")
+
+
+def _link_text(*names: object) -> str:
+    text = "${datamodule:" + ",".join(map(str, names)) + "}"
+    if not late.LINK.fullmatch(text):  # It would reach the user's code as text.
+        raise ValueError(f"{text} must name one attribute, as in " + "${datamodule:vocab.size}")
+    return text
 
 
 def _resolve_around_folder(
