@@ -11,6 +11,7 @@ import yaml
 
 from tests.harness import PROJECT, ROOT
 from tests.oracle import Plain, arguments, layout
+from trainer_app.runs.git import read_state
 
 STOP = {"env": {"TOY_FAULT": "SIGTERM:2:0"}, "expect": 143}
 TINY_GPT = ["model.layers=1", "model.width=8", "model.sample_bytes=0", "trainer.max_steps=1", "data.num_workers=0"]
@@ -61,6 +62,39 @@ def test_a_run_is_repeated_into_its_new_folder(app):
 def test_a_batch_that_followed_from_the_layout_is_kept(app):
     app.train(*arguments(batch=None), "data.per_device_batch_size=6", *layout("2"))
     assert Plain(batch=12).gap(app.train("config_from=run", "trainer.devices=1", into="again")) < 1e-9
+
+
+def test_a_batch_is_kept_whatever_layout_the_run_ended_on(app):
+    task = [*arguments(batch=None), "data.per_device_batch_size=6"]
+    app.train(*task, **STOP)
+
+    def planned_batch(*typed):
+        return json.loads(app.run("config_from=run", *typed, "command=plan", "format=json").out)["global_batch_size"]
+
+    assert planned_batch("trainer.devices=2", "+trainer.limit_val_batches=1") == 6
+    app.train(*task, *layout("2"))
+    assert planned_batch() == 6
+
+
+def test_the_same_command_continues_a_run_whose_keys_it_adds_and_deletes(app):
+    app.train(*arguments(), "+trainer.detect_anomaly=false", **STOP)
+    command = ["config_from=run", "+trainer.profiler=simple", "~trainer.detect_anomaly"]
+    app.train(*command, env={"TOY_FAULT": "SIGTERM:5:0"}, expect=143)
+    assert Plain().gap(app.train(*command)) < 1e-9
+
+
+def test_a_rewound_run_is_repeated_from_the_weights_that_it_began_with(app):
+    task = [*arguments(), "checkpoint.monitor=val/loss"]
+    app.train(*task, into="base")
+    app.train(*task, "init_from=base/checkpoints/last.ckpt")
+    run = app.train(*task, "ckpt_path=best")
+    assert torch.equal(app.train("config_from=run", into="again").weights, run.weights)
+
+
+def test_a_secret_that_is_no_longer_set_is_named(app):
+    task = [*arguments(model="configured.Keeps", epochs=1), "+model.token=${oc.env:MY_TOKEN}"]
+    assert "MY_TOKEN" not in app.train(*task, env={"MY_TOKEN": "0123456789abcdef"}).said
+    assert "warning: the run's config reads MY_TOKEN" in app.train("config_from=run", into="again").said
 
 
 def test_a_rewind_is_no_part_of_what_is_repeated(app):
@@ -120,6 +154,17 @@ def test_provenance_has_each_start_and_a_patch_that_gives_its_code(app):
     git(app.cwd / "copy", "apply", run.path / last["patch"])
     assert (app.cwd / "copy" / "helper.py").read_text() == "SCALE = 1\n"
     assert (app.cwd / "copy" / "mine.py").read_text().endswith("import helper  # ${oc.env:MY_TOKEN}\n")
+
+
+def test_a_large_file_that_was_deleted_stays_out_of_the_patch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data.txt").write_text("a line\n" * 200_000)
+    git(tmp_path, "init")
+    git(tmp_path, "add", ".")
+    git(tmp_path, "commit", "-m", "first")
+    (tmp_path / "data.txt").unlink()
+    state = read_state([])
+    assert (state.too_large, len(state.patch)) == (["data.txt"], 0)
 
 
 def test_outside_a_repository_other_versions_are_noticed(app):

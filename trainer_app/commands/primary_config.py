@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from trainer_app.commands.job import quoted
@@ -21,7 +22,7 @@ from trainer_app.config import compose, overrides, references, resolving, unknow
 from trainer_app.config.hidden_files import import_advice
 from trainer_app.errors import Refused
 from trainer_app.runs.folder import RunFolder
-from trainer_app.runs.repeating import config_to_repeat
+from trainer_app.runs.repeating import config_to_repeat, is_same_folder
 
 _SAVED_OPTION = "saved"
 _REPLACED_GROUPS = ("model", "data", "logger", "callbacks")
@@ -35,6 +36,8 @@ _MORE_LOGGERS = {
 def folder(arguments: list[str]) -> Iterator[Path]:
     """Yields the folder whose config.yaml Hydra is to compose this command line from."""
     _check_config_dir(arguments)
+    if "command=import" not in arguments:  # whose overrides are for another project's groups
+        compose.check_group_options(arguments)
     # These are not files in conf/, which would hide a user's own files of the same names.
     for name, node in _MORE_LOGGERS.items():
         ConfigStore.instance().store(name, {name: node}, group="logger")
@@ -45,9 +48,17 @@ def folder(arguments: list[str]) -> Iterator[Path]:
         return
     run = RunFolder(Path(str(typed["config_from"])).expanduser())
     saved, to_keys = config_to_repeat(run, typed)
+    defaults = _without_unread_keys(references.put_back(resolving.escape(saved), to_keys))
+    continues = is_same_folder(typed.get("run_dir"), run)
+    first_of_each_key = {
+        override.key_or_group: override
+        for override in reversed(overrides.parse_arguments(arguments))
+    }
+    for override in first_of_each_key.values():
+        _undo(override, defaults, continues)
     with tempfile.TemporaryDirectory() as temporary:
         conf = Path(shutil.copytree(compose.CONF, temporary, dirs_exist_ok=True))
-        _make_defaults(references.put_back(resolving.escape(saved), to_keys), conf)
+        _make_defaults(defaults, conf)
         yield conf
 
 
@@ -88,9 +99,25 @@ def _check_config_dir(arguments: list[str]) -> None:
         )
 
 
+def _undo(override: Override, saved: dict[str, Any], continues: bool) -> None:
+    """Lets `+KEY` and `~KEY` apply to a config that has had them, which Hydra would refuse.
+
+    A run that `continues` saves what the command gives, and must then take the same command again.
+    """
+    *sections, name = override.key_or_group.split(".")
+    node: Any = saved
+    for section in sections:
+        node = node.get(section) if isinstance(node, dict) else None
+    if not sections or not isinstance(node, dict):
+        return
+    if override.is_add() and not isinstance(node.get(name), dict | list):
+        node.pop(name, None)
+    elif override.is_delete() and continues and override.value() is None:
+        node.setdefault(name, "to be deleted")
+
+
 def _make_defaults(saved: dict[str, Any], conf: Path) -> None:
     """Writes a run's config into a copy of conf/, as the defaults."""
-    saved = _without_unread_keys(saved)
     primary = _read(conf / "config.yaml")
     for group in _REPLACED_GROUPS:
         OmegaConf.save(saved.pop(group, {}), conf / group / f"{_SAVED_OPTION}.yaml")

@@ -46,7 +46,8 @@ def _read_state(used_files: Iterable[Path]) -> GitState | None:
         return GitState(None, dirty=True, patch="", too_large=[])
 
     changed = _names(_git(root, "diff", "--name-only", "--no-renames", "-z", "HEAD", "--"))
-    too_large = [name for name in changed if _is_too_large(root / name)]
+    large_before = _large_in_commit(root) if changed else set()
+    too_large = [name for name in changed if name in large_before or _is_too_large(root / name)]
     exclusions = [f":(exclude,literal){name}" for name in too_large]
     patch = ""
     if changed:
@@ -77,6 +78,17 @@ def _git(folder: Path, *arguments: str) -> str:
 
 def _names(listing: str) -> list[str]:
     return [name for name in listing.split("\0") if name]
+
+
+def _large_in_commit(root: Path) -> set[str]:
+    """Returns the files that a patch would hold whole once they are deleted or emptied."""
+    large = set()
+    for entry in _names(_git(root, "ls-tree", "-r", "--long", "-z", "HEAD")):
+        details, _, name = entry.partition("\t")
+        size = details.split()[-1]  # "-" for a submodule
+        if size.isdecimal() and int(size) > _MAX_FILE_BYTES:
+            large.add(name)
+    return large
 
 
 def _is_too_large(file: Path) -> bool:

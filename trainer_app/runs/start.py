@@ -164,6 +164,12 @@ def record_job(folder: RunFolder, identity: str | None, step: int) -> None:
     folder.mark(job=identity, job_began_at=step, saved=has_checkpoints)
 
 
+def record_first_weights(folder: RunFolder, config: Config) -> None:
+    """Records where the run's first weights came from, which a rewind erases from config.yaml."""
+    if not checkpoints.candidates(folder.checkpoints) and not _has_ever_saved(folder):
+        folder.mark(began_with={key: config.raw.get(key) for key in ("init_from", "ckpt_path")})
+
+
 def was_saved_by(identity: str, checkpoint: Path, folder: RunFolder) -> bool:
     """Returns whether this job wrote a checkpoint, and so may unpickle the objects in it."""
     marks = folder.marks()

@@ -104,8 +104,9 @@ def _write_config_and_plan(training: Training, plan: dict[str, Any]) -> None:
     starts.append({"step": step} | {key: plan[key] for key in _LAYOUT_KEYS})
 
     folder.identity()  # marks the folder as a run's, if it is new
-    start.record_job(folder, training.task.job_id, step)
     config = training.session.rank.config
+    start.record_first_weights(folder, config)
+    start.record_job(folder, training.task.job_id, step)
     folder.write_config(config.raw, config.references)
     fitted = training.task.max_microbatch
     folder.write("plan", plan | {"fitted_batch_size": fitted, "starts": starts})

@@ -1,6 +1,7 @@
 """Sets a rank's process up for Lightning, and builds what every command needs in it."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,11 +15,13 @@ from trainer_app.compat import torch as torch_compat
 from trainer_app.compat.hydra import accepted_by_omegaconf
 from trainer_app.compat.lightning_names import one_lightning
 from trainer_app.compat.patching import replaced
+from trainer_app.config import secrets
 from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.data import seeds
 from trainer_app.distributed.group import Group
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
+from trainer_app.training import instantiate
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.project import Project, has_global_loss
 from trainer_app.training.seeding import Seeder
@@ -86,6 +89,8 @@ def open_session(rank: Rank) -> Iterator[Session]:
         if config.trainer.tf32:
             group.device.allow_tf32()
 
+        instantiate.import_modules(config)  # which may set variables
+        _warn_of_unset_secrets(rank)
         project = Project.build(config)
         seeder = Seeder(config.seed, group.device)
         seeder.seed_with(config.seed)
@@ -96,6 +101,17 @@ def open_session(rank: Rank) -> Iterator[Session]:
         if has_global_loss(project.module):  # Lightning refuses a module without a training_step.
             patches.enter_context(replaced(project.module, "training_step", _no_training_step))
         yield Session(rank, group, project, seeder, MetricCollector(group, project.module), patches)
+
+
+def _warn_of_unset_secrets(rank: Rank) -> None:
+    """Warns where a run's saved config has a mask that nothing here can fill in."""
+    sections = [rank.config.raw.get(name) for name in ("model", "data", "callbacks", "logger")]
+    unset = sorted(set(secrets.masked_names(sections)) - os.environ.keys())
+    if unset and rank.place.rank == 0:
+        rank.warn(
+            f"the run's config reads {', '.join(unset)} from the environment, which lacks it, so "
+            "your code gets the text ${oc.env:NAME} in its place.\nExport it, if the value matters."
+        )
 
 
 def _no_training_step(*args: Any, **kwargs: Any) -> None:
