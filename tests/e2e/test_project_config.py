@@ -40,6 +40,13 @@ def test_changes_to_a_dictconfig_survive_a_resume(app):
     assert recorded(app.cwd, "steps") == [10]
 
 
+def test_changes_to_hyperparameters_survive_a_resume(app):
+    task = arguments(model="configured.CountsInHyperparameters")
+    app.train(*task, env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)
+    app.train(*task)
+    assert recorded(app.cwd, "steps") == [10]
+
+
 def test_a_mapping_is_read_by_attribute_and_survives_a_resume(app):
     task = [*arguments(model="configured.ConfigArgument"), "+model.cfg.optimizer.lr=0.02", *layout("2")]
     app.train(*task, env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)

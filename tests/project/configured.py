@@ -32,6 +32,18 @@ class ConfigArgument(toy.Net):
         return toy.optimizer(self.net, self.cfg.optimizer.lr)[0]
 
 
+class CountsInHyperparameters(toy.Net):
+    def __init__(self, steps=0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def on_train_batch_end(self, *args):
+        self.hparams.steps += 1
+
+    def on_train_end(self):
+        toy.record("steps", self.hparams.steps)
+
+
 class TreatsItAsADict(toy.Net):
     def __init__(self, cfg):
         super().__init__()

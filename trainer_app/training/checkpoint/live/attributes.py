@@ -246,6 +246,8 @@ class Attributes:
             if "value" in entry:
                 with suppress(NotPlain):  # It is a random generator of another kind of device.
                     _assign(owner, entry, values.decode(entry["value"], self._device))
+            elif "absent" in entry and isinstance(owner, dict):
+                owner.pop(entry["key"], None)
             elif "absent" in entry:
                 getattr(owner, "__dict__", {}).pop(entry["key"], None)
 

@@ -18,8 +18,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.utilities import AttributeDict  # the class of `hparams`
 from pytorch_lightning.core.optimizer import LightningOptimizer
-from pytorch_lightning.utilities import AttributeDict
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torchmetrics import Metric, MetricCollection, SumMetric
