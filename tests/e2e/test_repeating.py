@@ -97,6 +97,13 @@ def test_a_secret_that_is_no_longer_set_is_named(app):
     assert "warning: the run's config reads MY_TOKEN" in app.train("config_from=run", into="again").said
 
 
+def test_a_config_is_read_as_the_user_has_edited_it(app):
+    file = app.train(*arguments(lr=0.02)).path / "config.yaml"
+    text = file.read_text().replace("lr: 0.02", "lr: 1e-2").replace("callbacks: {}", "callbacks:")
+    file.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert Plain(lr=0.01).gap(app.train("config_from=run", into="again")) < 1e-9
+
+
 def test_a_rewind_is_no_part_of_what_is_repeated(app):
     task = [*arguments(), "checkpoint.every_n_steps=4"]
     earlier, _ = sorted((app.train(*task).path / "checkpoints").glob("step-*"), key=lambda path: path.stat().st_mtime)

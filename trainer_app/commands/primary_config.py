@@ -120,7 +120,7 @@ def _make_defaults(saved: dict[str, Any], conf: Path) -> None:
     """Writes a run's config into a copy of conf/, as the defaults."""
     primary = _read(conf / "config.yaml")
     for group in _REPLACED_GROUPS:
-        OmegaConf.save(saved.pop(group, {}), conf / group / f"{_SAVED_OPTION}.yaml")
+        OmegaConf.save(saved.pop(group, None) or {}, conf / group / f"{_SAVED_OPTION}.yaml")
         _choose(primary, group, _SAVED_OPTION)
 
     # Options such as trainer=gpu build on these files, and so change only their own keys.

@@ -30,9 +30,13 @@ class _ConfigDumper(yaml.SafeDumper):
     """Also quotes a text such as 1e-4, which OmegaConf would read as a number."""
 
 
-_ConfigDumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+.0123456789")
-)
+class _ConfigLoader(yaml.SafeLoader):
+    """Reads 1e-4 as a number, as a user who has edited the file means it."""
+
+
+_EXPONENT_FORM = re.compile(r"[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$")
+for _cls in _ConfigDumper, _ConfigLoader:
+    _cls.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT_FORM, list("-+0123456789"))
 
 
 @dataclass(frozen=True)
@@ -167,8 +171,10 @@ class RunFolder:
         file = self.root / "config.yaml"
         if not file.exists():
             return None
+        # Earlier releases, which recorded no references, left such a text unquoted.
+        loader = _ConfigLoader if "references" in self.marks() else yaml.SafeLoader
         try:
-            config = yaml.safe_load(file.read_bytes())
+            config = yaml.load(file.read_bytes(), loader)
         except yaml.YAMLError:
             config = None
         if not isinstance(config, dict):
