@@ -304,9 +304,12 @@ def test_a_project_in_one_file_with_its_own_loader_and_a_linked_optimizer_trains
         (f"{SOURCE} model=Nett", "Did you mean Net?"),
         (f"{SOURCE} data.batch_sise=3", "Did you mean batch_size?"),
         (f"{SOURCE} data=gone.yaml", "names gone.yaml"),
+        ("fit.yaml", "fit is [1]"),
+        ("list.yaml", "init_args is [1]"),
         ("flat.yaml", "model has arguments (lr) but no class_path"),
     ],
 )
 def test_bad_input_is_refused_with_what_was_found(project, arguments, words):
-    project.write({"flat.yaml": "model: {lr: 0.1}\n"})
+    project.write({"flat.yaml": "model: {lr: 0.1}\n", "fit.yaml": "fit: [1]\n"})
+    project.write({"list.yaml": "model: {class_path: toy.Net, init_args: [1]}\n"})
     assert words in project.refused(*arguments.split())

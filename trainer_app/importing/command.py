@@ -14,7 +14,7 @@ from trainer_app.errors import Refused
 from trainer_app.importing import arguments as command_line
 from trainer_app.importing import output
 from trainer_app.importing.notes import Notes
-from trainer_app.importing.sources import reading
+from trainer_app.importing.sources import hydra_project, reading
 from trainer_app.importing.sources.python_files import ProjectFiles
 from trainer_app.protocol.console import Console
 
@@ -28,7 +28,13 @@ def run(config: Config, arguments: list[str], console: Console) -> None:
     path = Path(config.source).expanduser()
     reading.check_is_a_config_file(path)
     overrides = command_line.for_project(arguments)
-    is_hydra = reading.is_hydras(path, reading.read_yaml(path), overrides)
+    content = reading.read_yaml(path)
+    files = ProjectFiles(path)
+    typed_script = command_line.script(arguments)
+    script = files.named_script(typed_script) if typed_script else None
+    trains = script or hydra_project.find_script(path, files)
+    has_hydra_script = trains is not None and "hydra" in trains.text
+    is_hydra = reading.is_hydras(path, content, overrides, has_hydra_script)
     name = config.name if command_line.has_name(arguments) else path.stem
     _check_name(name)
     destination = _FOLDER / "experiment" / f"{name}.yaml"
@@ -37,9 +43,6 @@ def run(config: Config, arguments: list[str], console: Console) -> None:
     from trainer_app.importing import conversion  # late, since it imports Lightning
 
     notes = Notes()
-    files = ProjectFiles(path)
-    typed_script = command_line.script(arguments)
-    script = files.named_script(typed_script) if typed_script else None
     request = conversion.Request(path, is_hydra, overrides, config.imports, script)
     # What the project's modules print on import is no part of the report.
     with one_lightning(), redirect_stdout(sys.stderr):

@@ -33,9 +33,10 @@ def convert(
     read = hydra_project.read if request.is_hydra else lightning_cli.read
     source = read(request.path, request.overrides, files, request.script, notes)
     providers.provide(source.tree.root, source.script)
-    found = parts.find(source, notes)
     if source.is_hydra:
-        hydra_script.apply(source, found, files, notes)
+        found = hydra_script.find_parts(source, files, notes)
+    else:
+        found = parts.find(source, notes)
 
     experiment = Experiment(source.tree, notes)
     source_layout = layout.read(experiment, found.trainer)

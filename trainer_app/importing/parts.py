@@ -97,7 +97,7 @@ def _nodes(tree: Tree, key: Key) -> Iterator[tuple[Key, str | None]]:
     """Yields the nodes that are not an argument of a part, with their roles."""
     value = tree.get(key)
     if key and is_node(value):
-        role = _role(tree, key)
+        role = role_of(tree, key)
         yield key, role
         if role != "trainer":
             return
@@ -105,7 +105,13 @@ def _nodes(tree: Tree, key: Key) -> Iterator[tuple[Key, str | None]]:
         yield from _nodes(tree, (*key, name))
 
 
-def _role(tree: Tree, key: Key) -> str | None:
+def has_class_for(tree: Tree, role: str) -> bool:
+    """Returns whether a node's class makes it the `module` or the `data`."""
+    return any(found == role and class_of(tree, key) for key, found in _nodes(tree, ()))
+
+
+def role_of(tree: Tree, key: Key) -> str | None:
+    """Returns which part a node is, such as `module` or `callback`."""
     if cls := class_of(tree, key):
         return next((role for role, base in _BASES.items() if issubclass(cls, base)), None)
     for role, names in _USUAL_KEYS.items():

@@ -21,10 +21,11 @@ def add(experiment: Experiment, parts: Parts, layout: Layout) -> str:
     owner = parts.data or parts.module
     code = loader_code.LoaderCode(class_of(experiment.source, owner))
     if code.makes_own_batches:
-        return _count_batches(experiment, layout, "the loader makes its own batches")
+        return _count_batches(experiment, parts, layout, "the loader makes its own batches")
     found = _batch_size(experiment.source, owner, code)
     if found is None:
-        return _count_batches(experiment, layout, "no one setting was found to be the batch size")
+        reason = "no one setting was found to be the batch size"
+        return _count_batches(experiment, parts, layout, reason)
 
     label, size, key = found
     factors = {name: n for name, n in layout.counts.items() if name not in code.divides_by}
@@ -52,11 +53,13 @@ def _product(first: str, factors: dict[str, int]) -> str:
     return " × ".join([first, *terms])
 
 
-def _count_batches(experiment: Experiment, layout: Layout, reason: str) -> str:
+def _count_batches(experiment: Experiment, parts: Parts, layout: Layout, reason: str) -> str:
     """Keeps the number of the loader's batches in a step, whatever they hold."""
     count = layout.ranks * layout.accumulation
     if count > 1:
         experiment.set(("data", "microbatches_per_step"), count)
+        if layout.takes_all_devices:
+            _warn_of_unknown_devices(experiment, parts, f"The step of {count} batches is")
         return f"{count} of the loader's batches per step ({reason})"
     experiment.notes.warn(
         f"{reason}, so a step takes one batch on each device, and grows with their number.\n"

@@ -7,6 +7,7 @@ from datetime import timedelta
 from pytorch_lightning import callbacks as stock
 
 from trainer_app.config import late
+from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import class_of
@@ -62,7 +63,7 @@ def _add_checkpoint(experiment: Experiment, key: Key) -> None:
         for name, value in written.items()
         if value is not None and not nodes.is_default(stock.ModelCheckpoint, name, value)
     }
-    keep = experiment.value((*key, "save_top_k")) if "save_top_k" in given else 1
+    keep = _saves(experiment, (*key, "save_top_k")) if "save_top_k" in given else 1
     is_second_monitor = "monitor" in given and experiment.tree.has(("checkpoint", "monitor"))
     if is_second_monitor or keep == -1:
         # Our keys cannot say this, and the files would be missed.
@@ -82,6 +83,14 @@ def _add_checkpoint(experiment: Experiment, key: Key) -> None:
         experiment.leave_out(key, "a run always saves", "ModelCheckpoint")
 
 
+def _saves(experiment: Experiment, key: Key) -> int:
+    """Returns `save_top_k`, which is a text if it comes from a variable."""
+    value = experiment.value(key)
+    if not re.fullmatch(r"-?\d+", str(value)):
+        raise Refused(f"{dotted(key)} is {value}.\nGive a whole number.")
+    return int(value)
+
+
 def _add_checkpoint_setting(experiment: Experiment, key: Key, has_monitor: bool) -> None:
     name = key[-1]
     if name in ("monitor", "mode"):
@@ -92,7 +101,7 @@ def _add_checkpoint_setting(experiment: Experiment, key: Key, has_monitor: bool)
     elif name == "train_time_interval" and is_node(interval := experiment.value(key)):
         duration = timedelta(*interval.get("_args_", []), **nodes.arguments(interval))
         experiment.set(("checkpoint", "every_n_minutes"), duration.total_seconds() / 60)
-    elif name == "save_top_k" and experiment.value(key) > 1:
+    elif name == "save_top_k" and _saves(experiment, key) > 1:
         experiment.copy(key, ("checkpoint", "keep"))
         experiment.notes.change(
             "save_top_k is checkpoint.keep: the newest are kept, and the best one"

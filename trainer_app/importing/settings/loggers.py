@@ -8,7 +8,7 @@ from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import Parts, class_of
 from trainer_app.importing.settings import nodes
 from trainer_app.importing.settings.callbacks import name_for
-from trainer_app.importing.tree import Key
+from trainer_app.importing.tree import Key, Unresolved
 
 _OUR_KEYS = ["chosen", *(field.name for field in declared_fields(LoggerConfig))]
 _BUILT_IN: dict[type, str] = {stock.WandbLogger: "wandb", stock.TensorBoardLogger: "tensorboard"}
@@ -46,7 +46,7 @@ def _add_built_in(experiment: Experiment, key: Key, cls: type) -> None:
         if value in (None, "", []) or nodes.is_default(cls, name, value):
             continue
         if cls is stock.WandbLogger and name in ("project", "entity", "tags", "mode"):
-            if experiment.value((*key, name)):
+            if _is_set(experiment, (*key, name)):
                 experiment.copy((*key, name), ("logger", name))
         elif cls is stock.WandbLogger and name == "offline":
             if experiment.value((*key, name)):
@@ -56,3 +56,10 @@ def _add_built_in(experiment: Experiment, key: Key, cls: type) -> None:
                 f"logger={_BUILT_IN[cls]} goes by the run's name and folder, and has no such key"
             )
             experiment.leave_out((*key, name), reason, f"{cls.__name__}.{name}")
+
+
+def _is_set(experiment: Experiment, key: Key) -> bool:
+    try:
+        return bool(experiment.source.resolve(key))
+    except Unresolved:  # It may need a variable that is only set for training.
+        return True

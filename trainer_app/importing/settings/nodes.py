@@ -9,7 +9,7 @@ from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import Parts, class_of, target_of
 from trainer_app.importing.sources.source import Source
-from trainer_app.importing.tree import Key, Tree, children, dotted, is_node, walk
+from trainer_app.importing.tree import Key, Tree, children, dotted, is_node, reference_to, walk
 
 _WITH_OPTIMIZER = "trainer_app.recipes.lightning_cli.with_optimizer"
 _ALWAYS_SHOWN = ("lr",)
@@ -126,6 +126,8 @@ def drop_library_defaults(tree: Tree, key: Key = ()) -> None:
     node = tree.get(key)
     if is_node(node) and node.get("_recursive_") is False:
         return  # The project's code gets the nodes below as mappings, and may read any entry.
+    if key and _is_read_as_a_mapping(tree, key):
+        return
     cls = class_of(tree, key)
     if cls and classes.is_librarys(cls):
         for name, value in arguments(node).items():
@@ -134,6 +136,12 @@ def drop_library_defaults(tree: Tree, key: Key = ()) -> None:
                 del node[name]
     for name, _ in children(node):
         drop_library_defaults(tree, (*key, name))
+
+
+def _is_read_as_a_mapping(tree: Tree, key: Key) -> bool:
+    """Returns whether an interpolation names a node, in a config that leaves some nodes unbuilt."""
+    text = str(tree.root)
+    return "'_recursive_': False" in text and reference_to(key) in text
 
 
 def keep_hydras_conversion(experiment: Experiment, key: Key) -> None:

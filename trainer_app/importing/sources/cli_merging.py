@@ -106,7 +106,10 @@ class Merger:
         """Returns an object's arguments, wherever they stand."""
         found: dict[str, Any] = {}
         for section in _ARGUMENT_SECTIONS:
-            found |= self.expand(value.get(section)) or {}
+            given = self.expand(value.get(section)) or {}
+            if not isinstance(given, dict):
+                raise Refused(f"{section} is {given!r}.\nGive it arguments by name, as in lr: 0.1.")
+            found |= given
         for name, item in value.items():
             if name not in ("class_path", INHERITED, *_ARGUMENT_SECTIONS):
                 found[name] = self.merge(found[name], item) if name in found else item

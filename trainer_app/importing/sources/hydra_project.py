@@ -43,7 +43,7 @@ def read(
                 f"command=import takes a Hydra project's overrides, but not the flag {override}.\n"
                 "Choose the primary config with source=PATH. Sweep the experiment afterwards."
             )
-    script = script or _find_script(path, files)
+    script = script or find_script(path, files)
     if script:
         files.add_import_root(script.path.parent)
     _register_structured_configs(files, script)
@@ -64,7 +64,7 @@ def read(
     return Source(path, is_hydra=True, tree=tree, script=script)
 
 
-def _find_script(path: Path, files: ProjectFiles) -> PythonFile | None:
+def find_script(path: Path, files: ProjectFiles) -> PythonFile | None:
     """Returns the file whose `@hydra.main` names the config, or else a config beside it.
 
     Users choose the latter with --config-name. Among several files, one that trains is preferred.

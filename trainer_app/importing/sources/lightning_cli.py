@@ -97,6 +97,8 @@ def _read_file(name: str, merger: Merger, notes: Notes) -> dict[str, Any]:
                 notes.leave_out(command, "command=evaluate and command=predict use the experiment")
         content.pop("subcommand", None)
         fit = merger.expand(content.pop("fit")) or {}
+        if not isinstance(fit, dict):
+            raise Refused(f"fit is {fit!r}.\nGive it the sections model, data and trainer.")
         content = merger.merge(content, fit)
     return _merged([nested(str(key), value) for key, value in content.items()], merger)
 

@@ -43,7 +43,7 @@ def check_is_a_config_file(path: Path) -> None:
     raise Refused(f"source={path} {problem}.{found}\n{EXPECTED}")
 
 
-def is_hydras(path: Path, content: Any, overrides: list[str]) -> bool:
+def is_hydras(path: Path, content: Any, overrides: list[str], has_hydra_script: bool) -> bool:
     """Returns true for a Hydra config and false for LightningCLI's. Anything else is refused."""
     if not isinstance(content, dict) or not content:
         found = "a list" if isinstance(content, list) else "no settings"
@@ -53,7 +53,11 @@ def is_hydras(path: Path, content: Any, overrides: list[str]) -> bool:
     names = [key[-1] for key, _ in walk(content) if key]
     if "class_path" in names or "seed_everything" in content:
         return False
-    if "_target_" in names or any("_target_" in override for override in overrides):
+    if (
+        has_hydra_script
+        or "_target_" in names
+        or any("_target_" in override for override in overrides)
+    ):
         return True
     if any(str(name).partition(".")[0] in _CLI_SECTIONS for name in content):
         return False
