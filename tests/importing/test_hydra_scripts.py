@@ -140,3 +140,8 @@ def test_a_node_that_the_module_reads_as_a_mapping_keeps_its_defaults(project):
     """
     write(project, config, "pass")
     assert project.imported(SOURCE).file["optim"]["weight_decay"] == 0
+
+
+def test_trainer_settings_at_the_top_are_not_dropped_in_silence_without_a_script(project):
+    project.write({"lab.py": CODE, SOURCE: NODES + "accumulate_grad_batches: 4"})
+    assert "accumulate_grad_batches is left out" in project.imported(SOURCE).warnings

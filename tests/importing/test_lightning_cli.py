@@ -313,3 +313,14 @@ def test_bad_input_is_refused_with_what_was_found(project, arguments, words):
     project.write({"flat.yaml": "model: {lr: 0.1}\n", "fit.yaml": "fit: [1]\n"})
     project.write({"list.yaml": "model: {class_path: toy.Net, init_args: [1]}\n"})
     assert words in project.refused(*arguments.split())
+
+
+def test_a_seed_that_the_script_sets_counts_unless_the_file_has_one(project):
+    project.write(
+        {
+            "seeded.py": "from pytorch_lightning import cli, seed_everything\nseed_everything(42)\ncli.LightningCLI()",
+            "bare.yaml": "seed_everything: true\nmodel: {class_path: toy.Net}",
+        }
+    )
+    assert project.imported("bare.yaml", "script=seeded.py").file["seed"] == 42
+    assert project.imported("bare.yaml", "script=seeded.py", "seed_everything=0").file["seed"] == 0

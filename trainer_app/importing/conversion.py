@@ -13,6 +13,16 @@ from trainer_app.importing.sources.python_files import ProjectFiles, PythonFile
 from trainer_app.importing.sources.source import Source
 from trainer_app.importing.tree import children, dotted
 
+_DECIDING_THE_RUN = (
+    "max_epochs",
+    "max_steps",
+    "accumulate_grad_batches",
+    "devices",
+    "num_nodes",
+    "precision",
+    "gradient_clip_val",
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -68,6 +78,11 @@ def _keep_hydras_conversion(experiment: Experiment) -> None:
 def _report_the_rest(experiment: Experiment, source: Source) -> None:
     for key in experiment.unaccounted():
         experiment.leave_out(key, "no module, callback or logger is given it")
+        if key[-1] in _DECIDING_THE_RUN and not source.script:
+            experiment.notes.warn(
+                f"{dotted(key)} is left out, since no script was found to pass it to the Trainer."
+                "\nIf one does, import again with script=PATH."
+            )
     if source.script:
         reason = "the experiment builds the objects and calls fit, and does nothing else of it"
         experiment.notes.leave_out(str(source.script), reason)

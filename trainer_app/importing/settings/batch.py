@@ -44,7 +44,7 @@ def add(experiment: Experiment, parts: Parts, layout: Layout) -> str:
         microbatches = layout.ranks * layout.accumulation
         experiment.set(("data", "per_device_batch_size"), math.ceil(total / microbatches))
     if layout.takes_all_devices and "devices" in factors and not _reads(experiment, key, layout):
-        _warn_of_unknown_devices(experiment, parts, f"The global batch of {total} is")
+        _warn_of_unknown_devices(experiment, parts, layout, f"The global batch of {total} is")
     return f"{total} per step ({sum_text})"
 
 
@@ -59,7 +59,7 @@ def _count_batches(experiment: Experiment, parts: Parts, layout: Layout, reason:
     if count > 1:
         experiment.set(("data", "microbatches_per_step"), count)
         if layout.takes_all_devices:
-            _warn_of_unknown_devices(experiment, parts, f"The step of {count} batches is")
+            _warn_of_unknown_devices(experiment, parts, layout, f"The step of {count} batches is")
         return f"{count} of the loader's batches per step ({reason})"
     experiment.notes.warn(
         f"{reason}, so a step takes one batch on each device, and grows with their number.\n"
@@ -68,8 +68,10 @@ def _count_batches(experiment: Experiment, parts: Parts, layout: Layout, reason:
     return "one of the loader's batches per step and device"
 
 
-def _warn_of_unknown_devices(experiment: Experiment, parts: Parts, subject: str) -> None:
-    key = dotted((*(parts.trainer or ("trainer",)), "devices"))
+def _warn_of_unknown_devices(
+    experiment: Experiment, parts: Parts, layout: Layout, subject: str
+) -> None:
+    key = dotted(layout.keys.get("devices", (*(parts.trainer or ("trainer",)), "devices")))
     experiment.notes.warn(
         f"the source uses as many GPUs as the machine has. {subject} that of one.\n"
         f"If you trained on more, import again with their number, as in ++{key}=8."

@@ -39,6 +39,7 @@ class CliScript:
         defaults: Values by dotted key, which the YAML file overrides.
         callback_keys: The sections that are callbacks.
         optimizer_links: Where `link_to` sends an optimizer's or a scheduler's section.
+        seed: What `seed_everything` is given before LightningCLI is called.
         interpolates: Whether `${...}` in the YAML file is an interpolation.
         warnings: What could not be read.
     """
@@ -52,6 +53,7 @@ class CliScript:
     optimizer_keys: dict[str, str] = field(default_factory=dict)
     optimizer_links: dict[str, str] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)
+    seed: Any = None
     interpolates: bool = True
     warnings: list[str] = field(default_factory=list)
 
@@ -68,6 +70,9 @@ def read(file: PythonFile, files: ProjectFiles) -> CliScript:
     script = CliScript(file, interpolates=False)
     subclasses = _subclasses(files, first=file)
     for call in calls(file.syntax, "LightningCLI", *subclasses)[:1]:
+        for seeding in calls(file.syntax, "seed_everything"):
+            if seeding.lineno < call.lineno:
+                _Reader(script, file).seeding(seeding)
         definitions = _with_bases(called_name(call), subclasses)
         for home, definition in definitions:
             for inner in calls(definition, "__init__"):
@@ -125,6 +130,13 @@ class _Reader:
             except (NotConstant, classes.DoesNotImport):
                 if not (is_forwarding and isinstance(value, ast.Name | ast.Starred)):
                     self._cannot_read(f"{name}={ast.unparse(value)}")
+
+    def seeding(self, call: ast.Call) -> None:
+        """Reads a call to `seed_everything`."""
+        try:
+            self._script.seed = self._value(arguments_of(call, "seed")["seed"])
+        except (NotConstant, KeyError):
+            self._cannot_read(ast.unparse(call))
 
     def _constructor_argument(self, name: str, value: ast.expr) -> None:
         if isinstance(value, ast.Constant) and value.value is None:

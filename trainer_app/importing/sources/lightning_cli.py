@@ -69,6 +69,8 @@ def read(
     default_files = [name for name in script.default_files if Path(name).expanduser().is_file()]
     defaults += [_read_file(name, merger, notes) for name in default_files]
     content = _merged([*defaults, *layers], merger)
+    if script.seed is not None and isinstance(content.get("seed_everything"), bool | None):
+        content["seed_everything"] = script.seed  # LightningCLI keeps a seed that is set already.
 
     source = Source(path, is_hydra=False, tree=Tree({}), script=script.file)
     _convert(content, script, Converter(merger, files, script.file), source)
