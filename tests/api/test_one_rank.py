@@ -222,3 +222,19 @@ def test_given_data_keeps_the_data_settings_of_the_run_that_is_scored_or_repeate
         again = fresh()
         trainer_app.run("config_from=run", model=again, data=same_data)
         assert torch.equal(weights_of(again), weights_of(model))
+
+
+@in_own_process
+def test_a_misspelt_split_is_refused_and_one_that_is_none_is_left_out():
+    loader = DataLoader(toy.Points(), 12)
+    assert "'valid', but the splits are" in refusal(model=fresh(), data={"train": loader, "valid": loader})
+    assert trainer_app.run(*TOY, model=fresh(), data={"train": toy.Points(), "val": None}).global_step == 10
+
+
+@in_own_process
+def test_the_callers_autocast_does_not_reach_the_rank():
+    model = fresh()
+    with torch.autocast("cpu"):
+        trainer_app.run(*TOY, "trainer.precision=32-true", model=model, data=toy.Points())
+        assert torch.is_autocast_enabled("cpu")
+    assert gap(model, Plain()) < 1e-5

@@ -90,6 +90,8 @@ def _torch_settings_preserved() -> Iterator[None]:
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()))
         stack.enter_context(_matmul_precision_preserved())
         if torch.cuda.is_initialized():

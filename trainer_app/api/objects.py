@@ -47,7 +47,7 @@ class GivenObjects:
     def __init__(self, model: Any, data: Any, callbacks: Iterable[Any]) -> None:
         self.model = model
         self.by_key: dict[str, Any] = {}
-        self._data = data
+        self._data = _checked_splits(data)
         self._descriptions: dict[str, dict[str, Any]] = {}
         if model is not None:
             _check_model(model)
@@ -209,6 +209,22 @@ def _listed_callbacks(callbacks: Any) -> list[Any]:
         if not _is_lightnings(callback, "Callback"):
             raise Refused(f"callbacks holds {_kind(callback)}.\nGive Lightning callbacks.")
     return listed
+
+
+def _checked_splits(data: Any) -> Any:
+    """Returns a dict of splits without those that are None, and refuses a misspelt one.
+
+    It would otherwise count as several training loaders, and so be trained on.
+    """
+    if not isinstance(data, Mapping) or not any(name in SPLITS for name in data):
+        return data
+    for name in data:
+        if name not in SPLITS:
+            raise Refused(
+                f"data has the key {name!r}, but the splits are {', '.join(SPLITS)}.\n"
+                'Rename it. Give several loaders of one split as {"train": {...}}.'
+            )
+    return {name: value for name, value in data.items() if value is not None}
 
 
 def _is_by_split(data: Any) -> bool:
