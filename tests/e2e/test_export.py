@@ -200,6 +200,12 @@ def test_any_checkpoint_is_exported_and_no_earlier_export_is_lost(app, run):
     assert sorted(path.name for path in run.path.glob("*export*")) == ["export"]
 
 
+def test_an_export_is_evaluated_with_the_config_of_its_run(app, run):
+    export(app)
+    scored = app.run("command=evaluate", "ckpt_path=run/export/model.ckpt")
+    assert f"val/loss {run.result['metrics']['val/loss']:.6g}" in scored.out
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_stock_lightning_trains_on_from_an_export(app, run):

@@ -217,3 +217,9 @@ def test_a_rank_that_leaves_its_microbatch_out_still_joins_a_backward_pass_that_
 def test_all_ranks_validate_with_rank_0s_buffers_whatever_their_strides(app):
     app.train(*arguments(model="pacing.WithStridedBuffers", epochs=1), *layout("2"))
     assert recorded(app.cwd, "buffers") == [list(range(6))] * 2
+
+
+@pytest.mark.parametrize("in_train_mode", [True, False])
+def test_training_in_eval_mode_gets_a_warning_and_a_frozen_teacher_none(app, in_train_mode):
+    run = app.train(*arguments(model="configured.Pretrained", epochs=1, in_train_mode=in_train_mode))
+    assert ("is trained in eval mode" in run.said, "(net.3) is off" in run.said) == (not in_train_mode,) * 2

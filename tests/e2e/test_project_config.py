@@ -113,6 +113,7 @@ def test_what_resolvers_give_is_stored_and_a_secret_is_not(app):
             ["imports=[registers]", quoted("+model.a", "${last_name:${run_dir}}")],
             "model.a is computed from the run's folder",
         ),
+        (["run_dir=${run_dir}/x"], "run_dir refers to itself"),
         (["+launcher.env.OUT=${run_dir}/x"], "Give run_dir"),
         (["+model.a=${oc.env:REGISTERS_RATE}"], "imports=[my.module]"),
     ],

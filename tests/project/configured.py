@@ -52,6 +52,13 @@ class TreatsItAsADict(toy.Net):
         toy.record("cfg", [built.out_features, *map(yaml.safe_load, texts)])
 
 
+class Pretrained(toy.Net):
+    def __init__(self, in_train_mode):
+        super().__init__(dropout=0.1)
+        self.teacher = toy.network(dropout=0.1).eval().requires_grad_(False)
+        self.net.train(in_train_mode)
+
+
 class Keeps(toy.Net):
     """Records its arguments, and writes a file into `out`."""
 

@@ -101,7 +101,8 @@ def test_a_folder_that_holds_anything_of_worth_is_never_removed(tmp_path, name):
 def test_nothing_else_removes_a_folder():
     source = Path(trainer_app.__file__).parent
     files = [path for path in source.rglob("*.py") if "recipes" not in path.parts]  # those are a user's code
-    assert [path.name for path in files if "rmtree" in path.read_text()] == ["folder.py"]
+    removing = sorted(path.name for path in files if "rmtree" in path.read_text())
+    assert removing == ["exports.py", "folder.py"]  # the first removes only the folder that it stages in
 
 
 @pytest.mark.parametrize("renames", range(5))

@@ -52,7 +52,7 @@ def after_training(
         return replace(trained, result=summary, text=text)
 
     rows = [("test", "no scores yet")]
-    if not job.sweep:
+    if not job.sweep and tested.status != "refused":
         rows.append(("continue", job.command(run_dir=folder.location())))
     outcome = replace(tested, result=summary, text=f"{trained.text}\n{table(rows)}")
     if outcome.status == "refused":  # which would say that nothing has been done

@@ -10,7 +10,7 @@ from trainer_app.config import saved
 from trainer_app.errors import Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.protocol.console import Console
-from trainer_app.runs import checkpoints, start
+from trainer_app.runs import checkpoints, exports, start
 from trainer_app.runs.folder import RunFolder
 
 
@@ -70,8 +70,10 @@ def _newest_checkpoint(job: Job, console: Console) -> str:
 
 
 def run_that_holds(checkpoint: Path) -> RunFolder | None:
-    """Returns the run folder that a checkpoint lies in, also a set-aside or a user's own one."""
+    """Returns the run folder that a checkpoint lies in, in any of the places for one."""
     parent = checkpoint.resolve().parent
+    if parent.name == exports.FOLDER:
+        return RunFolder(parent.parent)
     if parent.name.startswith(checkpoints.SET_ASIDE) or parent.name == "ModelCheckpoint":
         parent = parent.parent
     if parent.name != "checkpoints":

@@ -66,6 +66,8 @@ def _resolve_around_folder(
     A resolver may compute something from the folder, such as its last name. Such a value needs
     the real folder, which is known by now only if the user has given it.
     """
+    if late.RUN_DIR in str(unresolved.get("run_dir")):
+        raise Refused("run_dir refers to itself.\nGive a folder, or leave it out for a new one.")
     run_dir = composed.get("run_dir")
     if run_dir is not None and not is_in_sweep:
         folders = {text: late.with_folder(text, str(run_dir)) for text in _STAND_INS}

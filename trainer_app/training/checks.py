@@ -1,6 +1,7 @@
 """Refuses, before the first step, a module or a callback that cannot keep the guarantees."""
 
 import inspect
+from collections.abc import Callable
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.model_helpers import is_overridden
@@ -9,7 +10,7 @@ from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.data.steps import StepSource
 from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
-from trainer_app.training import instantiate
+from trainer_app.training import instantiate, layers
 from trainer_app.training.project import Project, has_global_loss
 
 
@@ -95,4 +96,13 @@ def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerCo
             "the model uses manual optimization, so it must accumulate and clip by itself.\n"
             "Leave out trainer.gradient_clip_val, and let each device take its share of "
             f"data.global_batch_size={steps.batch.size} at once, or use more devices."
+        )
+
+
+def warn_of_eval_mode(module: pl.LightningModule, warn: Callable[[str], None]) -> None:
+    """Warns of dropout that is off because nobody has called `train()`. Lightning never does."""
+    if names := layers.left_in_eval_mode(module):
+        warn(
+            f"a part of the model is trained in eval mode, so its dropout ({names[0]}) is off.\n"
+            "Unless you mean that, call train() on it, as after from_pretrained or eval()."
         )

@@ -115,6 +115,7 @@ def _start_and_loop(training: Training) -> None:
     if training.restorer is not None:
         begin_run(training, resume_notes=training.restorer.restore())
 
+    checks.warn_of_eval_mode(training.session.project.module, training.session.rank.warn)
     training.timers.start()
     if saved and must_repeat_end:
         training.loop.repeat_end(saved.last_epoch)

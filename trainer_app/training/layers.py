@@ -25,6 +25,21 @@ def dropouts(module: nn.Module) -> list[str]:
     return [name for name, layer in layers if layer.training and _dropout_rate(layer) > 0]
 
 
+def left_in_eval_mode(module: nn.Module) -> list[str]:
+    """Returns the names of the dropout layers that are off in a part that is being trained.
+
+    That part is in eval mode as a whole, as it is after `from_pretrained` or `model.eval()`.
+    """
+    is_trained = any(parameter.requires_grad for parameter in module.parameters())
+    if is_trained and not module.training:
+        layers = module.named_modules()
+        return [name for name, layer in layers if not layer.training and _dropout_rate(layer) > 0]
+    names = []
+    for child_name, child in module.named_children():
+        names += [f"{child_name}.{name}".rstrip(".") for name in left_in_eval_mode(child)]
+    return names
+
+
 def _dropout_rate(layer: nn.Module) -> float:
     if isinstance(layer, _DROPOUTS):
         return layer.p
