@@ -17,6 +17,7 @@ CODE = """
 
     class Configured(toy.Net):
         def __init__(self, cfg):
+            assert list(cfg.data) == ["batch_size"]
             super().__init__(lr=cfg.optim.lr + cfg.optim.weight_decay)
 
     class Data(pl.LightningDataModule):
@@ -52,7 +53,7 @@ def test_classes_that_the_script_calls_train_the_plain_loops_weights(project, mo
     config += "trainer: {max_epochs: 2, precision: 64, devices: 1, accumulate_grad_batches: 2}\n"
     if "Configured" in model:
         config += "optim: {_target_: torch.optim.Adam, lr: 0.05, weight_decay: 0}\n"
-    write(project, config, f"pl.Trainer(**cfg.trainer).fit({model}, lab.Data(cfg.data.batch_size))")
+    write(project, config, f"pl.Trainer(**cfg.trainer).fit({model}, lab.Data(**cfg.data))")
     imported = project.imported(SOURCE)
     assert imported.warnings == ""
     assert Plain(size=50, batch=12, epochs=2).gap(imported.train()) < 1e-9

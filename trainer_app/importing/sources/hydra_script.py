@@ -110,7 +110,10 @@ class _Reader:
         """Returns the section that a call unpacks, if nothing else reads it as a whole."""
         given = [each for other in self._calls for each in _all_arguments(other)]
         unpacked = self._unpacked_sections(call)
-        if len(unpacked) != 1 or any(map(self._values.is_whole_config, _all_arguments(call))):
+        building = self._calls_to_subclasses(pl.LightningModule)
+        building += self._calls_to_subclasses(pl.LightningDataModule)
+        for_parts = [each for other in building for each in _all_arguments(other)]
+        if len(unpacked) != 1 or any(map(self._values.is_whole_config, for_parts)):
             return None
         is_shared = sum(self._values.key(each) == unpacked[0] for each in given) > 1
         if is_shared or reference_to(unpacked[0]) in str(self._tree.root):
