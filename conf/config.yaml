@@ -39,6 +39,7 @@ hydra:
   run: {dir: .}
   sweep: {dir: ., subdir: .}
   output_subdir: null
+  searchpath: [pkg://trainer_app.config.more_options]
   callbacks:
     # With -m, this puts the application's sweeper and launcher in the place of Hydra's.
     sweep: {_target_: trainer_app.commands.sweep.Adopt}

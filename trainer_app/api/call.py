@@ -31,7 +31,6 @@ from trainer_app.protocol.messages import (
     EvaluateResult,
     ExportResult,
     JobSubmitted,
-    Origin,
     RunSummary,
     TrainResult,
 )
@@ -168,8 +167,8 @@ class _PythonJob(Job):
     given: list[str] = field(default_factory=list)  # the names of those arguments
 
     @property
-    def origin(self) -> Origin:
-        return Origin(self.command(), self.config.references)
+    def as_typed(self) -> str:
+        return self.command()
 
     def adopt(self, saved_config: dict[str, Any]) -> dict[str, Any]:
         """Given data replaces the run's own, and leaves its settings, such as data.collate_fn."""

@@ -55,7 +55,7 @@ def score(agent: Agent, job: Job, claim: Claim, checkpoint: str, trusted: bool =
     if agent.first and isinstance(outcome.result, EvaluateResult):
         origin = {
             "checkpoint": secrets.mask(checkpoint),
-            "command": job.origin.command,
+            "command": job.as_typed,
             "source": evaluations.source(config, config.split, Path(checkpoint)),
         }
         try:

@@ -11,7 +11,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from trainer_app.config import late, saved, secrets
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
-from trainer_app.protocol.messages import Origin
 
 PROGRAM = "python -m trainer_app"
 _CONFIG_FLAGS = ("--config-", "-cd", "-cn", "-cp")
@@ -57,10 +56,10 @@ class Job:
         return saved.adopt(saved_config, self.config.raw, self.arguments)
 
     @property
-    def origin(self) -> Origin:
-        """What the run folder records of how the job was asked for."""
+    def as_typed(self) -> str:
+        """The job's command line as the run folder records it, with secrets masked."""
         command = shlex.join(secrets.mask(self.arguments))
-        return Origin(f"{PROGRAM} {command}".strip(), self.config.references)
+        return f"{PROGRAM} {command}".strip()
 
     @property
     def overridden(self) -> list[str]:

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
@@ -26,10 +25,6 @@ from trainer_app.runs.repeating import config_to_repeat, is_same_folder
 
 _SAVED_OPTION = "saved"
 _REPLACED_GROUPS = ("model", "data", "logger", "callbacks")
-_MORE_LOGGERS = {
-    "mlflow": {"_target_": "pytorch_lightning.loggers.MLFlowLogger", "experiment_name": "${name}"},
-    "comet": {"_target_": "pytorch_lightning.loggers.CometLogger", "name": "${name}"},
-}
 
 
 @contextmanager
@@ -38,10 +33,6 @@ def folder(arguments: list[str]) -> Iterator[Path]:
     _check_config_dir(arguments)
     if "command=import" not in arguments:  # whose overrides are for another project's groups
         compose.check_group_options(arguments)
-    # These are not files in conf/, which would hide a user's own files of the same names.
-    for name, node in _MORE_LOGGERS.items():
-        ConfigStore.instance().store(name, {name: node}, group="logger")
-
     typed = _typed_values(arguments)
     if typed.get("config_from") is None or typed.get("command") == "import":
         yield compose.CONF

@@ -32,7 +32,7 @@ def next_task(job: Job, folder: RunFolder, process_id: str, console: Console) ->
         folder_descriptor=folder.descriptor,
         sweep=job.sweep,
         job_id=job_id,
-        origin=job.origin,
+        command=job.as_typed,
     )
     if not checkpoints.candidates(folder.checkpoints):
         return with_given_start(task, config, console)

@@ -5,17 +5,8 @@ those of node 0, unless a field says otherwise.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 # Tasks: from a command to each rank.
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How a job was asked for, with secrets masked."""
-
-    command: str
-    references: dict[str, Any]  # the keys whose values follow from other keys, unresolved
 
 
 @dataclass(frozen=True)
@@ -31,7 +22,7 @@ class TrainTask:
     max_microbatch: int | None = None  # the largest that memory allows, where that is known
     sweep: str | None = None  # the name of the sweep that the run belongs to
     job_id: str | None = None  # names this job across its restarts and requeues
-    origin: Origin | None = None  # None where the run folder is thrown away afterwards
+    command: str | None = None  # for provenance.json; None where the folder is thrown away
 
 
 @dataclass(frozen=True)

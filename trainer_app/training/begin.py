@@ -55,10 +55,10 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
 
 def _record_provenance(training: Training, hosts: list[str]) -> str | None:
     """Adds this start to provenance.json, and returns the notice if its code is not the last's."""
-    origin = training.task.origin
-    if origin is None:
+    command = training.task.command
+    if command is None:
         return None
-    return provenance.record(training.folder, origin.command, hosts, training.position.step)
+    return provenance.record(training.folder, command, hosts, training.position.step)
 
 
 def _write_folder(training: Training, plan: dict[str, Any]) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
@@ -86,8 +85,6 @@ def find_script(path: Path, files: ProjectFiles) -> PythonFile | None:
 
 def _register_structured_configs(files: ProjectFiles, script: PythonFile | None) -> None:
     """Imports the modules that put configs into Hydra's ConfigStore."""
-    # Our own options of this group would be merged into the project's files of the same names.
-    ConfigStore.instance().repo.pop("logger", None)
     storing = files.containing(r"\bConfigStore\b")
     if script and storing:
         used = [*files.imported_by(script), script]

@@ -1,0 +1,1 @@
+"""Options of config groups that Hydra looks for last, so that they hide no file of a user's."""
