@@ -14,6 +14,7 @@ def run(app, shell, *overrides, expect=0):
     return app.shell("bash", "-c", shell, "-", *COMMAND, *overrides, env={"PYTHONUNBUFFERED": None}).wait(expect).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SHELLS)
 def test_a_sweep_trains_and_is_reported(app, how):
     assert not run(app, SHELLS[how], "-m", *arguments(), "seed=0,1", "run_dir=sweep")

@@ -36,6 +36,7 @@ def test_a_loaders_class_and_getitems_are_honoured_rebatched_or_not(app, name, h
     assert_all_ranks_end_as(stock(app.cwd, f"loaders.{name}"), ours(app, f"loaders.{name}", *how))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in WHOLE if name != "SizedIterable"])
 def test_k_whole_batches_on_a_changing_layout_are_stock_with_that_accumulation(app, name):
     """K = 4 leaves most of these a short last step, and three ranks an uneven deal."""

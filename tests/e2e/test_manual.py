@@ -142,6 +142,7 @@ def test_the_example_callback_keeps_its_count_across_a_resume(app):
     assert "counted 3 steps" in follow(app, "restored-state.md")[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -164,6 +164,7 @@ def test_ranks_that_run_dry_at_different_times(app):
     assert (run.result["samples_seen"], "shards itself" in run.said) == (32, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [",by:rank_worker", ",by:worker", ",by:rank", ",shares:[0,50]"])
 def test_a_self_sharding_iterable_gives_each_sample_once_and_resumes(app, more):
     task = [*streamed(more, model="modules.Scoring"), *layout("2a2"), "data.num_workers=2"]

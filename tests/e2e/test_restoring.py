@@ -19,6 +19,7 @@ def stop_in(step):
     return {"env": {"TOY_FAULT": f"SIGTERM:{step - 1}:0:always"}, "expect": 143}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_stop_at_any_step_and_at_every_step_changes_nothing(app, ranks):
     task = [*TASK, f"trainer.devices={ranks}"]

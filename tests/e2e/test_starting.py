@@ -64,12 +64,14 @@ def test_torchrun_on_two_nodes_gives_the_layout(app):
     check(app["run"], "torchrun", 2, 1)
 
 
+@pytest.mark.slow
 def test_torch_distributed_launch(app):
     launch = [sys.executable, "-m", "torch.distributed.launch", "--nproc-per-node=2", f"--master-port={free_port()}"]
     app.shell(*launch, "-m", "trainer_app", *arguments(), "run_dir=run").wait()
     check(app["run"], "torchrun", 1, 2)
 
 
+@pytest.mark.slow
 def test_a_sweep_under_torchrun(app):
     command = ["-m", "trainer_app", "--multirun", *arguments(), "+model.lr=0.01,0.05"]
     done = app.shell(*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *command).wait()

@@ -127,6 +127,7 @@ def test_experiments_from_a_config_dir_are_swept_and_then_evaluated(app, tmp_pat
         assert scores["val/loss"] == pytest.approx(Plain(seed=seed).val_loss, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
 def test_optuna_gets_the_objective_and_goes_on_after_a_failed_trial(app, launcher):
     done = app.run(*SWEEP, *OPTUNA, f"hydra/launcher={launcher}", "trainer.devices=2", expect=1)
