@@ -4,9 +4,9 @@ import json
 import shutil
 import socket
 import subprocess
+from importlib.metadata import version
 
 import pytest
-import torch
 import yaml
 
 from tests.harness import PROJECT, ROOT
@@ -153,7 +153,7 @@ def test_provenance_has_each_start_and_a_patch_that_gives_its_code(app):
     commit = git(app.cwd, "rev-parse", "HEAD")
     assert (first["git"], last["git"]) == ({"commit": commit, "dirty": False}, {"commit": commit, "dirty": True})
     assert (first["hosts"], first["patch"], last["step"]) == ([socket.gethostname()] * 2, None, 5)
-    assert first["packages"]["torch"] == torch.__version__
+    assert first["packages"]["torch"] == version("torch")
     assert "trainer.num_nodes=2" in first["command"]
     assert not any(secret.encode() in file.read_bytes() for file in run.path.glob("*") if file.is_file())
 
