@@ -7,6 +7,7 @@ import subprocess
 from importlib.metadata import version
 
 import pytest
+import torch
 import yaml
 
 from tests.harness import PROJECT, ROOT
