@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 
 from trainer_app.commands.job import quoted
 from trainer_app.config import compose, overrides, references, resolving, unknown
+from trainer_app.config.compare import lookup
 from trainer_app.config.hidden_files import import_advice
 from trainer_app.errors import Refused
 from trainer_app.runs.folder import RunFolder
@@ -95,11 +96,9 @@ def _undo(override: Override, saved: dict[str, Any], continues: bool) -> None:
 
     A run that `continues` saves what the command gives, and must then take the same command again.
     """
-    *sections, name = override.key_or_group.split(".")
-    node: Any = saved
-    for section in sections:
-        node = node.get(section) if isinstance(node, dict) else None
-    if not sections or not isinstance(node, dict):
+    parent_key, _, name = override.key_or_group.rpartition(".")
+    node = lookup(saved, parent_key)
+    if not parent_key or not isinstance(node, dict):
         return
     if override.is_add() and not isinstance(node.get(name), dict | list):
         node.pop(name, None)
@@ -133,11 +132,8 @@ def _without_unread_keys(saved: dict[str, Any]) -> dict[str, Any]:
     saved = copy.deepcopy(saved)
     while unread := unknown.unread_keys(saved):
         for key in unread:
-            *sections, name = key.split(".")
-            node = saved
-            for section in sections:
-                node = node[section]
-            del node[name]
+            parent_key, _, name = key.rpartition(".")
+            del lookup(saved, parent_key)[name]
     return saved
 
 

@@ -25,6 +25,15 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def lookup(node: Any, key: str) -> Any:
+    """Returns the value at a dotted key, or None. The empty key gives the whole config."""
+    for name in filter(None, key.split(".")):
+        if not isinstance(node, dict):
+            return None
+        node = node.get(name)
+    return node
+
+
 def show(value: Any) -> str:
     """Returns a value much as a user types it."""
     if isinstance(value, str) and value:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer_app.config import late, secrets
-from trainer_app.config.compare import flatten
+from trainer_app.config.compare import flatten, lookup
 
 _KEY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(oc\.select:|[\w.\[\]-]+\s*\})")
 # What Hydra tells of one composition means nothing in the next.
@@ -36,7 +36,7 @@ def to_folder(raw: dict[str, Any]) -> dict[str, Any]:
 def record(references: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     """Returns what to store: each reference, with a hash of its value in the saved config."""
     return {
-        key: {"text": text, "hash": _hash(_lookup(saved, key))} for key, text in references.items()
+        key: {"text": text, "hash": _hash(lookup(saved, key))} for key, text in references.items()
     }
 
 
@@ -45,7 +45,7 @@ def still_valid(records: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, 
     return {
         key: entry["text"]
         for key, entry in records.items()
-        if entry["hash"] == _hash(_lookup(saved, key))
+        if entry["hash"] == _hash(lookup(saved, key))
     }
 
 
@@ -54,19 +54,10 @@ def put_back(config: dict[str, Any], references: Mapping[str, Any]) -> dict[str,
     config = copy.deepcopy(config)
     for key, text in references.items():
         parent_key, _, name = key.rpartition(".")
-        parent = _lookup(config, parent_key)
+        parent = lookup(config, parent_key)
         if isinstance(parent, dict) and name in parent:
             parent[name] = text
     return config
-
-
-def _lookup(node: Any, key: str) -> Any:
-    """Returns the value at a dotted key, or None. The empty key gives the whole config."""
-    for name in filter(None, key.split(".")):
-        if not isinstance(node, dict):
-            return None
-        node = node.get(name)
-    return node
 
 
 def _hash(value: Any) -> str:
