@@ -6,4 +6,5 @@ timeout: 300  # Seconds to wait for all nodes.
 interface: null  # The network interface for Gloo and NCCL. null: the one that reaches node 0.
 env: {}  # Variables for every rank, stored with the config. +launcher.env.NAME=null forwards one without storing it.
 max_restarts: 0  # How often to restart all ranks from the last checkpoint after a crash or a hang.
+min_nodes: null  # After losing nodes, training goes on while this many are left. null: it ends.
 grace: 120  # Seconds to save in: before a Slurm time limit (at most a third of it), and after an ssh or srun connection breaks.

@@ -1,7 +1,7 @@
 # Whatever counts batches in Lightning counts optimizer steps here. Add another Trainer argument with +trainer.NAME=VALUE.
 devices: null  # Per node: a count, a list of GPU indices, or auto or -1 for all. null: from the launcher, else 1.
 num_nodes: null  # Machines. null: from the launcher, else 1.
-accelerator: auto  # auto (CUDA if there is a GPU, else the CPU), cpu, gpu or cuda.
+accelerator: auto  # auto (CUDA if there is a GPU, else the CPU), cpu, gpu or cuda. mps and xpu are untested.
 strategy: auto  # auto or ddp, which are the same.
 precision: 32-true  # 32-true, bf16-mixed, 16-mixed, 64-true, bf16-true or 16-true.
 accumulate_grad_batches: auto  # Microbatches per step on each rank. Leave it at auto: it does not change the run.

@@ -111,7 +111,7 @@ class TrainerConfig:
 
     devices: int | list[int] | Auto | None = key(DEVICES | NULL)
     num_nodes: int | None = key(integer(1, 100_000) | NULL)
-    accelerator: str = key(one_of("auto", "cpu", "gpu", "cuda"), "auto")
+    accelerator: str = key(one_of("auto", "cpu", "gpu", "cuda", "mps", "xpu"), "auto")
     strategy: str = key(_STRATEGY, "auto")
     precision: str = key(PRECISION, "32-true")
     accumulate_grad_batches: int | Auto = key(COUNT | AUTO, "auto")
@@ -136,7 +136,7 @@ class TrainerConfig:
     @property
     def wants_gpu(self) -> bool:
         """Whether the config asks for GPUs, by naming the accelerator or by listing indices."""
-        return self.accelerator in ("gpu", "cuda") or isinstance(self.devices, list)
+        return self.accelerator not in ("auto", "cpu") or isinstance(self.devices, list)
 
     @property
     def device_count(self) -> int | None:
@@ -209,6 +209,7 @@ class LauncherConfig:
     interface: str | None = key(LINE | NULL)
     env: dict[str, Any] = key(_ENVIRONMENT, {})
     max_restarts: int = key(integer(0), 0)
+    min_nodes: int | None = key(integer(1, 100_000) | NULL)
     grace: float = key(POSITIVE, 120)
     hosts: list[str] = key(list_of(LINE, "a list of ssh destinations"), [])
     partition: str | None = key(LINE | NULL)
