@@ -5,6 +5,7 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTI
 
 import pytest
 
+from tests.gpu.target import REHEARSAL
 from tests.harness import App
 
 
@@ -15,10 +16,20 @@ def pytest_terminal_summary(terminalreporter, config):
         )
 
 
+def pytest_runtest_setup(item):
+    marker = item.get_closest_marker("gpu")
+    if marker and not REHEARSAL:
+        import torch
+
+        needed = marker.kwargs.get("devices", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip("needs a CUDA device" if needed == 1 else f"needs {needed} CUDA devices")
+
+
 @pytest.fixture(autouse=True)
 def _cpu_unless_marked(request, monkeypatch):
     """On a machine with GPUs, only the tests that ask for them see them."""
-    if not request.node.get_closest_marker("gpu"):
+    if REHEARSAL or not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
