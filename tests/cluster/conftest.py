@@ -50,7 +50,9 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def cluster():
-    """The test bed: Slurm and sshd on `node1` and `node2`, and a login host `ctl`. Mark its users `cluster`.
+    """The test bed: Slurm and sshd on `node1`, `node2` and `node3`, and a login host `ctl`. Mark its users `cluster`.
+
+    Each node has 4 fake GPUs. The default partition has `node1` and `node2`, and the partition `wide` has all three.
 
     `cluster.env` points Slurm, ssh and mpirun at it, `cluster.on(host, *command)` is that command run on a host, and
     `cluster.address[host]` is the host's IP address. Host names resolve only on the hosts, and in ssh.
