@@ -14,9 +14,11 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from trainer_app.compat.torch import collective_count, make_gloo_threads_yield
-from trainer_app.distributed.device import device_for
+from trainer_app.compat.process_group import collective_count
+from trainer_app.compat.torch import make_gloo_threads_yield
+from trainer_app.distributed.device import Device, device_for
 from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
+from trainer_app.errors import Refused
 from trainer_app.protocol.rank import Place
 
 T = TypeVar("T")
@@ -40,28 +42,46 @@ def _connect_to_store(place: Place) -> dist.Store:
     )
 
 
+def _join_default_group(place: Place, device: Device) -> None:
+    """Joins torch's default process group, which takes tensors on the device and on the CPU."""
+    backend = device.backend
+    if device.is_accelerator:  # A torchmetric, for one, may keep its state on the CPU.
+        backend = f"cpu:gloo,{device.type}:{device.backend}"
+    device_id = None
+    if device.connects_eagerly:
+        device_id = device.torch_device
+    dist.init_process_group(
+        backend,
+        store=_connect_to_store(place),
+        rank=place.rank,
+        world_size=place.world_size,
+        timeout=_NO_TIMEOUT,
+        device_id=device_id,
+    )
+
+
 class Group:
-    """All ranks of the job. Creating it joins torch's default process group."""
+    """All ranks of the job. Creating it joins torch's default process group.
+
+    A device without a backend has no such group, as in a script for one device. With one,
+    torchmetrics and others would hand it tensors that it cannot take.
+    """
 
     def __init__(self, place: Place) -> None:
         self._place = place
         self.rank = place.rank
         self.world_size = place.world_size
-        self.device = device_for(place.gpu)
+        self.device = device_for(place)
 
-        store = _connect_to_store(place)
         self.device.make_current()
-        device_id = None
-        if self.device.is_accelerator:
-            device_id = self.device.torch_device
-        dist.init_process_group(
-            self.device.backend,
-            store=store,
-            rank=self.rank,
-            world_size=self.world_size,
-            timeout=_NO_TIMEOUT,
-            device_id=device_id,
-        )
+        if self.device.backend:
+            _join_default_group(place, self.device)
+        elif self.world_size > 1:
+            raise Refused(
+                f"the job has {self.world_size} ranks, but torch {torch.__version__} has no "
+                f"backend that connects {self.device.type} devices.\n"
+                "Train with trainer.devices=1 on one node, or with trainer.accelerator=cpu."
+            )
         self._cpu_group = None
         if self.world_size > 1:
             self._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)

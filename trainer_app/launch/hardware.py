@@ -94,6 +94,13 @@ def has_gpu_devices() -> bool:
     return any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICES)
 
 
+def gpu_kind(trainer: TrainerConfig) -> str:
+    """Returns torch's name for the GPUs that the config means. `auto` looks for CUDA's alone."""
+    if trainer.accelerator in ("mps", "xpu"):
+        return trainer.accelerator
+    return "cuda"
+
+
 def usable_gpus(trainer: TrainerConfig) -> int:
     """Returns the number of GPUs that torch sees, or 0 if the config asks for the CPU."""
     if trainer.accelerator == "cpu":

@@ -27,6 +27,7 @@ class Place:
     address: str  # of the store, which rank 0 serves
     port: int
     listener: int | None  # rank 0's descriptor of the store's listening socket
+    gpu_kind: str = "cuda"  # or mps or xpu; it means nothing without a `gpu`
 
     @property
     def world_size(self) -> int:

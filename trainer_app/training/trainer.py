@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision
+from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment
 
 from trainer_app.compat.lightning_patches import (
     log_replaced,
@@ -15,8 +15,8 @@ from trainer_app.compat.lightning_patches import (
     spike_detection_loadable,
 )
 from trainer_app.config.schema import Config, TrainerConfig
-from trainer_app.distributed.device import Device
 from trainer_app.errors import Refused
+from trainer_app.training.accelerator import accelerator_for, precision_arguments
 from trainer_app.training.checkpoint.save import CheckpointCallback
 from trainer_app.training.instantiate import instantiate
 from trainer_app.training.metrics.loggers import NoLogger
@@ -49,7 +49,7 @@ def build_trainer(
         devices = [device.torch_device.index]
 
     trainer = pl.Trainer(
-        accelerator=device.torch_device.type,
+        accelerator=accelerator_for(device),
         devices=devices,
         num_nodes=rank.place.nodes,
         strategy=strategy,
@@ -67,7 +67,7 @@ def build_trainer(
         enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
         use_distributed_sampler=False,
         default_root_dir=folder,
-        **_precision_and_plugins(config, device),
+        **precision_arguments(config.precision, _plugins(config), device),
         **_other_arguments(rank.config),
     )
     # For hooks to read. As an argument, it would also replace the loggers and limit each rank.
@@ -96,7 +96,7 @@ def prefer_users_checkpoint_callback(trainer: pl.Trainer) -> None:
         callbacks.sort(key=lambda each: isinstance(each, CheckpointCallback))
 
 
-def _precision_and_plugins(config: TrainerConfig, device: Device) -> dict[str, Any]:
+def _plugins(config: TrainerConfig) -> list[Any]:
     plugins = [instantiate(node, "trainer.plugins") for node in config.extra.get("plugins", [])]
     for plugin in plugins:
         if isinstance(plugin, CheckpointIO | ClusterEnvironment):
@@ -104,11 +104,7 @@ def _precision_and_plugins(config: TrainerConfig, device: Device) -> dict[str, A
                 f"trainer.plugins has a {type(plugin).__name__}, "
                 "but saving and starting the ranks are done for you.\nRemove that plugin."
             )
-    if config.precision == "16-mixed" and not device.is_accelerator:
-        plugins.append(MixedPrecision("16-mixed", "cpu"))  # Lightning would use bf16 instead
-    if any(isinstance(plugin, Precision) for plugin in plugins):
-        return {"plugins": plugins}
-    return {"plugins": plugins, "precision": config.precision}
+    return plugins
 
 
 def _other_arguments(config: Config) -> dict[str, Any]:

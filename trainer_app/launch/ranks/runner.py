@@ -109,7 +109,7 @@ class RankRunner:
         """
         gpus = self.assign_gpus(config, console)
         store = self._open_store()
-        places = self._places(gpus, store, alone)
+        places = self._places(gpus, hardware.gpu_kind(config.trainer), store, alone)
         facts = facts or RunFacts()
         time_limit = self._time_limit if saves else None
         client = self._membership.client
@@ -149,7 +149,9 @@ class RankRunner:
             port = network.port_of(listener)
         return _Store(self._rounds.share("the store's port", lambda: port), listener)
 
-    def _places(self, gpus: list[int | None], store: _Store, alone: bool) -> list[Place]:
+    def _places(
+        self, gpus: list[int | None], gpu_kind: str, store: _Store, alone: bool
+    ) -> list[Place]:
         """Returns the place of each rank that this agent is to start."""
         assignment = self._membership.assignment
         cores = hardware.cores_per_rank(assignment, len(gpus))
@@ -179,6 +181,7 @@ class RankRunner:
                 address=address,
                 port=store.port,
                 listener=store.descriptor_for(rank),
+                gpu_kind=gpu_kind,
             )
             places.append(place)
         return places

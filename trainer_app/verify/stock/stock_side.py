@@ -10,8 +10,8 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import CSVLogger
-from pytorch_lightning.plugins import MixedPrecision, Precision
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from pytorch_lightning.utilities import rank_zero_only
 
 from trainer_app.compat.lightning_names import one_lightning
@@ -21,6 +21,7 @@ from trainer_app.distributed.group import Group
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
+from trainer_app.training.accelerator import accelerator_for, precision_arguments
 from trainer_app.training.checkpoint import pretrained
 from trainer_app.training.checkpoint.read import read_file
 from trainer_app.training.instantiate import instantiate
@@ -43,7 +44,7 @@ def main(rank: Rank, task: SideTask) -> Outcome:
     rank.mark(Phase.STARTING, slow=True)
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     _silence_lightning()
-    device = device_for(rank.place.gpu)
+    device = device_for(rank.place)
     device.make_current()
     if config.trainer.tf32:
         device.allow_tf32()
@@ -91,7 +92,8 @@ def _build_trainer(
         arguments["limit_train_batches"] *= task.accumulation
 
     return pl.Trainer(
-        accelerator=device.torch_device.type,
+        accelerator=accelerator_for(device),
+        strategy=SingleDeviceStrategy(device.torch_device),
         devices=devices,
         accumulate_grad_batches=task.accumulation,
         max_steps=max_steps or -1,
@@ -115,11 +117,7 @@ def _precision_and_plugins(config: Config, device: Device) -> dict[str, Any]:
     nodes = config.trainer.extra.get("plugins", [])
     plugins = [instantiate(node, "trainer.plugins") for node in nodes]
     plugins.append(LightningEnvironment())  # or Lightning would act on a launcher's variables
-    if config.trainer.precision == "16-mixed" and not device.is_accelerator:
-        plugins.append(MixedPrecision("16-mixed", "cpu"))  # Lightning would use bf16 instead
-    if any(isinstance(plugin, Precision) for plugin in plugins):
-        return {"plugins": plugins}
-    return {"plugins": plugins, "precision": config.trainer.precision}
+    return precision_arguments(config.trainer.precision, plugins, device)
 
 
 class _OneProcess(Group):
