@@ -6,6 +6,8 @@ those of node 0, unless a field says otherwise.
 
 from dataclasses import dataclass
 
+from trainer_app.plan.lost_nodes import LostNode
+
 # Tasks: from a command to each rank.
 
 
@@ -23,6 +25,8 @@ class TrainTask:
     sweep: str | None = None  # the name of the sweep that the run belongs to
     job_id: str | None = None  # names this job across its restarts and requeues
     command: str | None = None  # for provenance.json; None where the folder is thrown away
+    lost_nodes: tuple[LostNode, ...] = ()  # that the job goes on without
+    planned_nodes: int | None = None  # that the job had before it lost any
 
 
 @dataclass(frozen=True)
