@@ -131,6 +131,7 @@ def decide(
     saved: int | None = None,
     loader: int | None = None,
     fitted: int | None = None,
+    planned_nodes: int | None = None,
 ) -> Batch | None:
     """Returns the batch, or None if that takes a loader's batch size and none was given.
 
@@ -141,7 +142,13 @@ def decide(
         saved: The global batch size of the run that is being continued.
         loader: The batch size of the user's DataLoader.
         fitted: The largest microbatch that was found to fit in memory.
+        planned_nodes: The nodes that the job had before it lost any. A size that follows the
+            layout follows these.
     """
+    if planned_nodes and planned_nodes != nodes and saved is None:
+        planned = decide(config, planned_nodes, devices, loader=loader)
+        if planned:
+            saved = planned.size
     if isinstance(config.data.microbatches_per_step, int):
         microbatches = config.data.microbatches_per_step
         return _decide_fixed(config, microbatches, nodes, devices, saved, loader)

@@ -67,12 +67,21 @@ def stated_size_key(config: Config) -> str | None:
 
 
 def decide(
-    config: Config, nodes: int, devices: int, *, saved: int | None = None, why: str = ""
+    config: Config,
+    nodes: int,
+    devices: int,
+    *,
+    saved: int | None = None,
+    why: str = "",
+    planned_nodes: int | None = None,
 ) -> WholeBatches:
     """Returns the batches per step. `saved` is their number in the run that is being continued.
 
     `why` says in a refusal why the batches stay whole, where the config does not.
+    `planned_nodes` is as for `batch.decide`.
     """
+    if planned_nodes and planned_nodes != nodes and saved is None:
+        saved = decide(config, planned_nodes, devices, why=why).microbatches
     if key := stated_size_key(config):
         raise size_is_set(key, why or "data.rebatch=false keeps the loader's batches whole")
     world = nodes * devices
