@@ -11,6 +11,7 @@ from trainer_app.plan.batch import count
 from trainer_app.plan.launcher_variables import (
     INNER_LAUNCHERS,
     SRUN,
+    TORCHRUN,
     Env,
     LauncherVariables,
     in_slurm_job,
@@ -157,7 +158,10 @@ def _from_launcher(variables: LauncherVariables, config: Config, env: Env) -> To
     """Returns the topology of a process that torchrun, mpirun, srun or the like has started."""
     trainer = config.trainer
     processes = _read_processes(variables, env)
-    nodes = _agree("trainer.num_nodes", trainer.num_nodes, processes.nodes, processes.describe())
+    stated_nodes = trainer.num_nodes
+    if variables is TORCHRUN and config.launcher.min_nodes and stated_nodes and processes.nodes:
+        stated_nodes = min(stated_nodes, processes.nodes)  # its elastic range may have lost some
+    nodes = _agree("trainer.num_nodes", stated_nodes, processes.nodes, processes.describe())
 
     per_rank = not (variables.may_start_one_per_node and processes.per_node == 1)
     devices = trainer.device_count

@@ -159,6 +159,9 @@ def _combine(
     if cpus := options.get("cpus-per-task", parameters.get("cpus_per_task")):
         combined["srun_args"] = [f"--cpus-per-task={cpus}"]  # some versions do not inherit it
 
+    if config.launcher.min_nodes:  # neither the job nor its step may end with a node
+        options = {"no-kill": True} | options
+        combined["srun_args"] += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
     if "no-requeue" not in options:
         options = {"requeue": True} | options
     combined["additional_parameters"] = options

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 
 from trainer_app.config.schema import Config
 from trainer_app.launch.starters.remote_agent import FLAG
@@ -43,8 +44,10 @@ def _interpreter_variables(config: Config) -> list[str]:
     return [f"{name}={value}" for name, value in values.items() if value]
 
 
-def srun_command(nodes: int) -> list[str]:
-    """Returns the command that starts one agent on each node of the allocation."""
+def srun_command(nodes: int, *options: str, hosts: Sequence[str] = ()) -> list[str]:
+    """Returns the command that starts one agent on each node of the allocation, or on `hosts`."""
+    if hosts:
+        options = (f"--nodelist={','.join(hosts)}", *options)
     return [
         "srun",
         f"--nodes={nodes}",
@@ -55,6 +58,7 @@ def srun_command(nodes: int) -> list[str]:
         "--kill-on-bad-exit=0",
         "--wait=0",
         "--export=ALL",
+        *options,
         *_AGENT_COMMAND,
     ]
 
