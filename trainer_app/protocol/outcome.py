@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainer_app.errors import Failed, Refused
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol.messages import EvaluateResult, Result, RunSummary, TrainResult
 
 Status = Literal["finished", "stopped", "failed", "refused"]
@@ -43,6 +44,7 @@ class Outcome:
     result: Result | None = None
     text: str = ""  # the closing lines
     run_dir: str | None = None  # the job's folder, once it has one
+    lost: tuple[LostNode, ...] = ()  # the nodes whose loss has ended it, where they are known
 
     @classmethod
     def of(cls, error: "Failed | Ended") -> "Outcome":

@@ -32,14 +32,23 @@ class SavedBatching:
 class Batching:
     """Makes those decisions for each training loader of a run.
 
-    `fitted` is the largest microbatch that was found to fit in memory.
+    `fitted` is the largest microbatch that was found to fit in memory. `planned_nodes` is the
+    number of nodes that the job had before it lost any, which a batch that follows the layout
+    still follows.
     """
 
-    def __init__(self, rank: Rank, saved: SavedBatching, fitted: int | None) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        saved: SavedBatching,
+        fitted: int | None,
+        planned_nodes: int | None = None,
+    ) -> None:
         self._rank = rank
         self._config = rank.config
         self._saved = saved
         self._fitted = fitted
+        self._planned_nodes = planned_nodes
         self._rebatch = saved.rebatch
         self._first: Batch | None = None
         self._first_loader_size = 0
@@ -84,6 +93,7 @@ class Batching:
             place.devices,
             saved=self._saved.whole_batches,
             why=why_not_rebatchable(loaders) or "",
+            planned_nodes=self._planned_nodes,
         )
 
     def batch(self, source: Source, is_users_loader: bool) -> Batch:
@@ -123,6 +133,7 @@ class Batching:
             saved=size,
             loader=loader_size,
             fitted=self._fitted,
+            planned_nodes=self._planned_nodes,
         )
         assert batch is not None
         return batch
