@@ -1,5 +1,6 @@
 """The environment variables through which other launchers describe the processes they start."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -39,6 +40,10 @@ class LauncherVariables:
     def are_set(self, env: Env) -> bool:
         """Returns whether this launcher has started the process."""
         return self.marker in env and self.rank in env and self.world_size in env
+
+    def read_job_id(self, env: Env) -> list[str]:
+        """Returns the values that tell this job from any other."""
+        return [env[name] for name in self.job_id if name in env]
 
 
 TORCHRUN = LauncherVariables(
@@ -84,7 +89,12 @@ SRUN = LauncherVariables(
     job_id=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 )
 # These are tried in this order, and before srun, which may itself have started any of them.
-INNER_LAUNCHERS = (TORCHRUN, OPEN_MPI, MPICH, PLAIN_ENV)
+INNER_LAUNCHERS = (TORCHRUN, OPEN_MPI, MPICH)
+# What other launchers of MPI programs set: Cray's PALS and ALPS, MVAPICH's mpirun_rsh, and any
+# that speaks PMI or PMIx.
+_MPI_RANKS = ("PMI_RANK", "PALS_RANKID", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK", "PMIX_RANK")
+_MPI_SIZES = ("PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_MPI_LOCAL_SIZES = ("PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
 def read_int(env: Env, name: str) -> int | None:
@@ -96,6 +106,34 @@ def read_int(env: Env, name: str) -> int | None:
             f"the variable {name}={env[name]} is not a whole number.\nCorrect it or unset it."
         )
     return int(env[name])
+
+
+def other_mpi(env: Env) -> LauncherVariables | None:
+    """Returns the variables of any other MPI launcher that has started several processes.
+
+    It refuses one that does not say enough to join them, since each would then train alone.
+    """
+    rank = _first_set(_MPI_RANKS, env)
+    size = _first_set(_MPI_SIZES, env)
+    local_size = _first_set(_MPI_LOCAL_SIZES, env)
+    if in_srun_step(env) and (not size or env[size] == env.get(SRUN.world_size)):
+        return None  # srun sets some of these itself
+    limits = {size: 1, local_size: 1, rank: 0}  # of a process that is alone
+    signs = [name for name, limit in limits.items() if (read_int(env, name) or 0) > limit]
+    if not signs:
+        return None
+    if not (rank and size):
+        unknown = "how many" if rank else "which of them this is"
+        raise Refused(
+            f"{signs[0]}={env[signs[0]]} shows that a launcher has started several processes, "
+            f"but nothing says {unknown}.\n"
+            "Set RANK, WORLD_SIZE and MASTER_ADDR for each, or add launcher=local to run alone."
+        )
+    return LauncherVariables("mpirun", rank, rank, size, local_size, job_id=("PALS_APID",))
+
+
+def _first_set(names: tuple[str, ...], env: Env) -> str:
+    return next((name for name in names if env.get(name)), "")
 
 
 def in_slurm_job(env: Env) -> bool:
@@ -111,11 +149,45 @@ def in_srun_step(env: Env) -> bool:
     return step is not None and step < _FIRST_SPECIAL_STEP
 
 
+def rank_is_slurms(env: Env) -> bool:
+    """Returns whether RANK and WORLD_SIZE only repeat Slurm's numbers, as Enroot's hook makes them.
+
+    They then count tasks, each of which may be a whole node.
+    """
+    if not in_slurm_job(env) or env["RANK"] != env.get(SRUN.rank):
+        return False
+    if in_srun_step(env):
+        return env["WORLD_SIZE"] == env.get(SRUN.world_size)
+    # A batch script that starts ranks by hand also gives them an address.
+    return env["WORLD_SIZE"] == env.get("SLURM_NTASKS") and "MASTER_ADDR" not in env
+
+
+def slurm_tasks_per_node(env: Env) -> list[int]:
+    """Returns the tasks on each node of this step, which Slurm writes as in "4(x2),3"."""
+    tasks = []
+    text = env.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for number, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", text):
+        tasks += [int(number)] * int(repeats or 1)
+    return tasks
+
+
+def slurm_gpus_per_task(env: Env) -> int | None:
+    """Returns the number of GPUs that srun has bound this task to, if it did so by their number."""
+    if match := re.search(r"\bgpu\b[^+]*per_task:(\d+)", env.get("SLURMD_TRES_BIND", "")):
+        return int(match[1])
+    return None
+
+
 def slurm_gpus_per_node(env: Env) -> int | None:
-    """Returns the number of GPUs that Slurm has allocated on each node, if it says."""
+    """Returns the number of GPUs that Slurm has allocated on this node, if it says.
+
+    A script may have hidden some with CUDA_VISIBLE_DEVICES, and those do not count.
+    """
     number = env.get("SLURM_GPUS_ON_NODE")
     if not number:
         number = env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]  # It is [TYPE:]NUMBER.
-    if number.isdecimal():
-        return int(number)
-    return None
+    if not number.isdecimal():
+        return None
+    if visible := env.get("CUDA_VISIBLE_DEVICES"):
+        return min(int(number), len(visible.split(",")))
+    return int(number)

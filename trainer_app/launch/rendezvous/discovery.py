@@ -10,9 +10,11 @@ from datetime import timedelta
 
 from trainer_app.errors import Refused
 from trainer_app.launch import processes
+from trainer_app.launch.rendezvous import pmi
 from trainer_app.plan.topology import Topology
 
 _job_numbers = itertools.count()
+_mpi_hosts: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def locate(
     topology: Topology, token: str, hosted_port: int | None, timeout: float
 ) -> ServerLocation:
     """Returns where the server is. `hosted_port` is given by the agent that hosts it."""
-    address = topology.address or _first_mpi_host()
+    address = topology.address or _first_mpi_host(timeout)
     if topology.store:
         port = _exchange_port_through_torchrun(topology.store, token, hosted_port, timeout)
         return ServerLocation(address, (port,))
@@ -69,9 +71,18 @@ def _exchange_port_through_torchrun(
         ) from None
 
 
-def _first_mpi_host() -> str:
-    # PMIx starts threads, and this process has yet to fork its ranks, so a child asks.
+def _first_mpi_host(timeout: float) -> str:
+    """Returns rank 0's host. MPI is asked once, however many jobs this process runs."""
+    if not _mpi_hosts:
+        _mpi_hosts.append(_ask_mpi_for_first_host(timeout))
+    return _mpi_hosts[0]
+
+
+def _ask_mpi_for_first_host(timeout: float) -> str:
     with suppress(RuntimeError, OSError):
+        if "PMI_FD" in os.environ:
+            return pmi.first_host(timeout)
+        # PMIx starts threads, and this process has yet to fork its ranks, so a child asks.
         if host := processes.call_in_child(_ask_pmix_for_first_host):
             return host
     raise Refused(

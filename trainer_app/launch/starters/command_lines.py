@@ -7,12 +7,15 @@ import sys
 from collections.abc import Sequence
 
 from trainer_app.config.schema import Config
+from trainer_app.launch.slurm import allocation
 from trainer_app.launch.starters.remote_agent import FLAG
 
 _AGENT_COMMAND = [sys.executable, "-m", "trainer_app", FLAG]
 _LONGEST_CONNECT_TIMEOUT = 20
-_PER_TASK_VARIABLE = re.compile(
-    r"SLURM_(NTASKS\w*|NPROCS|TASKS_PER_NODE|\w+_PER_TASK|GPU_BIND)|SRUN_CPUS_PER_TASK"
+# srun reads these as options.
+_DIVIDING_VARIABLE = re.compile(
+    r"SLURM_(NTASKS\w*|NPROCS|TASKS_PER_NODE|\w+_PER_TASK)|SRUN_CPUS_PER_TASK"
+    r"|SLURM_(GPUS|GPUS_PER_NODE|GPUS_PER_SOCKET|GPU_BIND|TRES_BIND)"
 )
 
 
@@ -53,6 +56,7 @@ def srun_command(nodes: int, *options: str, hosts: Sequence[str] = ()) -> list[s
         f"--nodes={nodes}",
         f"--ntasks={nodes}",
         "--ntasks-per-node=1",
+        *allocation.gpu_options(hosts),
         "--whole",
         "--cpu-bind=none",
         "--kill-on-bad-exit=0",
@@ -64,10 +68,10 @@ def srun_command(nodes: int, *options: str, hosts: Sequence[str] = ()) -> list[s
 
 
 def srun_environment() -> dict[str, str]:
-    """Returns this process's environment without the job's division into tasks.
+    """Returns this process's environment without the job's division into tasks and GPUs.
 
     One task per node takes the whole allocation, however the job divided it.
     """
     return {
-        name: value for name, value in os.environ.items() if not _PER_TASK_VARIABLE.fullmatch(name)
+        name: value for name, value in os.environ.items() if not _DIVIDING_VARIABLE.fullmatch(name)
     }
