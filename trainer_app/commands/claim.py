@@ -1,6 +1,7 @@
 """Takes hold of the job's folder on node 0, and tells the other nodes where it is."""
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from pathlib import Path
 from trainer_app.commands.job import Job
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.agent import Agent
+from trainer_app.plan.launcher_variables import TORCHRUN
 from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
-from trainer_app.runs import lock, naming
+from trainer_app.runs import lock, naming, start
 from trainer_app.runs.files import display_path, holding
 from trainer_app.runs.folder import RunFolder, remove
 
@@ -63,11 +65,26 @@ def make_folder(job: Job) -> tuple[Path, list[Path]]:
     path = Path(config.run_dir or naming.OUTPUTS).expanduser()
     try:
         if config.run_dir is None:
-            return naming.new_folder(config.name, job.arguments, os.environ)
+            return naming.new_folder(config.name, job.arguments, os.environ, _is_elastic(job))
         RunFolder(path).check()
         return path, naming.make(path)
     except OSError as error:
         raise unwritable(error, path) from None
+
+
+def _is_elastic(job: Job) -> bool:
+    """Returns whether torchrun may have started the job again, on other nodes."""
+    return job.config.launcher.min_nodes is not None and TORCHRUN.are_set(os.environ)
+
+
+def _check_is_shared(job: Job, folder: RunFolder) -> None:
+    """Keeps a node that has become node 0 from beginning the run anew in a folder of its own."""
+    if (job.lost_nodes or _is_elastic(job)) and folder.is_another_nodes():
+        raise Refused(
+            f"{socket.gethostname()} is now node 0, but its {folder.path} holds only logs: "
+            "the run is on the node that was node 0.\n"
+            "Bring that node back or copy its folder. To survive its loss, share the folder."
+        )
 
 
 def unwritable(error: OSError, folder: Path = naming.OUTPUTS) -> Refused:
@@ -108,7 +125,8 @@ class _FolderHolder:
         path, created = make_folder(job)
         try:
             folder = self._open(path)
-            if held_lock := lock.acquire(folder.root):
+            _check_is_shared(job, folder)
+            if held_lock := lock.acquire(folder.root, self._time_to_wait(job, folder)):
                 self._stack.enter_context(held_lock)
             else:
                 self._console.warn(
@@ -137,6 +155,16 @@ class _FolderHolder:
         """Removes what was created for the job, unless something else has taken its place."""
         if self.folder is None or self.folder.is_in_place():
             remove(self._created)
+
+    def _time_to_wait(self, job: Job, folder: RunFolder) -> float:
+        """Returns how long to wait for the lock, which the job's last node 0 may still hold."""
+        is_restart = _is_elastic(job) and start.was_last_used_by_this_job(folder, os.environ)
+        if not (job.lost_nodes or is_restart):
+            return 0.0
+        timeout = job.config.launcher.timeout
+        if holder := lock.holder(folder.root):
+            self._console.line(f"waiting up to {timeout:g} s for {holder} to leave {folder.path}")
+        return timeout
 
     def _open(self, path: Path) -> RunFolder:
         descriptor = self._stack.enter_context(holding(path))

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainer_app.commands import plan, rehearse, serving
+from trainer_app.commands import plan, rehearse, serving, surviving
 from trainer_app.commands.job import Job
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import capacity, environment
+from trainer_app.launch.agent import Conclude
 from trainer_app.launch.starters import remote, remote_agent
 from trainer_app.plan.topology import Topology, detect
 from trainer_app.protocol import forking, streams
@@ -40,6 +41,7 @@ def check(job: Job, console: Console) -> Topology:
             "command=doctor forks its checks, which this process cannot.\n"
             "Run it from the command line, on Linux."
         )
+    surviving.check(job, topology)
     if topology.index != 0:
         return topology
     for warning in environment.secret_warnings(job.config):
@@ -75,7 +77,9 @@ def in_queue(content: dict[str, Any]) -> Outcome:
 def as_remote_agent() -> None:
     """Serves as an agent that ssh or srun has started. The outcome travels back as a message."""
     with remote_agent.taking_orders() as (content, topology):
-        serving.serve(Job.from_json(content), topology, remote_agent.console_for(topology))
+        relay = remote_agent.Relay(topology.index)
+        job = Job.from_json(content)
+        serving.serve(job, topology, relay, conclude=lambda _, outcome: relay.report_end(outcome))
 
 
 def _conclude(error: Failed, console: Console) -> Outcome:
@@ -121,12 +125,17 @@ def _launch(job: Job, topology: Topology, console: Console) -> Outcome:
             return rehearse.run(job, topology, console)
         case "ssh" | "srun":
             capacity.check_count(1, topology.devices or 1)
-            outcome = remote.run(job.config, topology, job.to_json(), console)
-            console.conclude(outcome)
-            return outcome
+            return surviving.run(_start_remotely, job, topology, console)
         case "agent":
             if not topology.per_rank:
                 capacity.check_here(1, topology.devices or 1)
             if topology.index != 0:
                 console = QuietConsole(errors=True)
-            return serving.serve(job, topology, console)
+            return surviving.run(serving.serve, job, topology, console)
+
+
+def _start_remotely(job: Job, topology: Topology, console: Console, conclude: Conclude) -> Outcome:
+    lost = [node.node for node in job.lost_nodes]
+    outcome = remote.run(job.config, topology, job.to_json(), console, without=lost)
+    conclude(console, outcome)
+    return outcome

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from trainer_app.config import late, saved, secrets
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
+from trainer_app.plan.lost_nodes import LostNode
 
 PROGRAM = "python -m trainer_app"
 _CONFIG_FLAGS = ("--config-", "-cd", "-cn", "-cp")
@@ -24,6 +25,8 @@ class Job:
     config: Config
     arguments: list[str] = field(default_factory=list)  # that would run this job alone
     sweep: str | None = None  # its sweep's name
+    lost_nodes: tuple[LostNode, ...] = ()  # that it goes on without, numbered as at its start
+    identity: str | None = None  # names it across the starts of its agents, if it has several
 
     def to_json(self) -> dict[str, Any]:
         """Returns the job as plain data. A job in Slurm's queue holds it, so keep the keys."""
@@ -32,13 +35,17 @@ class Job:
             "arguments": secrets.mask(self.arguments),
             "sweep": self.sweep,
             "references": self.config.references,
+            "lost_nodes": [node.as_json() for node in self.lost_nodes],
+            "identity": self.identity,
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Job":
         """Returns the job that `to_json` was called on."""
         config = parse(content["config"], references=content.get("references"))
-        return cls(config, content["arguments"], content["sweep"])
+        lost_nodes = tuple(map(LostNode.from_json, content.get("lost_nodes", [])))
+        identity = content.get("identity")
+        return cls(config, content["arguments"], content["sweep"], lost_nodes, identity)
 
     def with_config(self, **changes: Any) -> "Job":
         """Returns the job with other values for some top-level keys of its config."""

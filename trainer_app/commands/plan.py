@@ -40,6 +40,8 @@ def run(
         ("data", f"{train_workers} workers per rank"),
         ("run", f"{folder} · {describe_length(config)}"),
     ]
+    if min_nodes := config.launcher.min_nodes:
+        rows.append(("nodes", f"after a loss, the job goes on with as few as {min_nodes}"))
     if launch := _describe_launch(job, topology):
         rows.append(("launch", launch))
     script = ""

@@ -3,10 +3,11 @@
 import functools
 
 from trainer_app import given
-from trainer_app.commands import plan, serving
+from trainer_app.commands import plan, serving, surviving
 from trainer_app.commands.job import Job
 from trainer_app.errors import Refused
 from trainer_app.launch import capacity, environment, hardware
+from trainer_app.launch.agent import Conclude
 from trainer_app.launch.starters import local
 from trainer_app.plan.batch import count
 from trainer_app.plan.topology import Topology
@@ -46,7 +47,11 @@ def run(job: Job, topology: Topology, console: Console) -> Outcome:
         )
 
     console.line(_announcement(job, nodes, visible >= needed, real_commands))
-    return local.run(functools.partial(serving.serve, job), topology, console)
+    return surviving.run(_start_here, job, topology, console)
+
+
+def _start_here(job: Job, topology: Topology, console: Console, conclude: Conclude) -> Outcome:
+    return local.run(functools.partial(serving.serve, job, conclude=conclude), topology, console)
 
 
 def _announcement(job: Job, nodes: int, on_gpus: bool, real_commands: str) -> str:

@@ -93,12 +93,18 @@ def metric_rows(metrics: Mapping[str, float | None]) -> Rows:
     return [("metrics", "\n".join(parts))]
 
 
-def record(job: Job, folder: RunFolder, outcome: Outcome, facts: RunFacts) -> Outcome:
-    """Writes result.json, and returns the outcome with its closing lines and its summary."""
+def record(
+    job: Job, folder: RunFolder, outcome: Outcome, facts: RunFacts, sequel: str | None = None
+) -> Outcome:
+    """Writes result.json, and returns the outcome with its closing lines and its summary.
+
+    `sequel` is a line for the file's error, which the caller shows by itself.
+    """
     result = _latest_result(folder, outcome, facts)
     location = folder.location()
     try:
-        _write_result(job, folder, outcome, result)
+        error_text = "\n".join(filter(None, [outcome.error, sequel])) or None
+        _write_result(job, folder, replace(outcome, error=error_text), result)
     except OSError as error:
         text = outcome.error or f"cannot write the result to {location}: {error.strerror}."
         outcome = replace(outcome, status="failed", error=text)

@@ -2,17 +2,19 @@
 
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer_app.commands.job import Job
 from trainer_app.config.schema import Config
 from trainer_app.launch import agent
-from trainer_app.launch.agent import Agent
+from trainer_app.launch.agent import Agent, Conclude
 from trainer_app.launch.ranks.entry import EntryFunction
 from trainer_app.launch.rendezvous.joining import JoinSettings
 from trainer_app.plan.topology import Topology
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Outcome
+
+_REGROUP_TIMEOUT = 30.0  # seconds that node 0 waits for the other survivors of a loss
 
 
 def _usual_join_settings(config: Config, topology: Topology) -> JoinSettings:
@@ -59,11 +61,19 @@ def command_of(job: Job) -> Command:
 
 
 def serve(
-    job: Job, topology: Topology, console: Console, listener: socket.socket | None = None
+    job: Job,
+    topology: Topology,
+    console: Console,
+    listener: socket.socket | None = None,
+    conclude: Conclude = agent.show_outcome,
 ) -> Outcome:
     """Joins the job in this process, runs its command, and shows and returns the outcome."""
     command = command_of(job)
     settings = command.join_settings(job.config, topology)
-    return agent.serve(
-        lambda joined: command.run(joined, job), job.config, topology, console, settings, listener
-    )
+    if job.lost_nodes and topology.index == 0:  # more may have gone at the same moment
+        settings = replace(settings, timeout=min(settings.timeout, _REGROUP_TIMEOUT))
+
+    def work(joined: Agent) -> Outcome:
+        return command.run(joined, job)
+
+    return agent.serve(work, job.config, topology, console, settings, listener, conclude)

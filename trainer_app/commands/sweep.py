@@ -9,6 +9,7 @@ launchers.
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -25,6 +26,7 @@ from trainer_app.compat.hydra import BASIC_LAUNCHER, BASIC_SWEEPER
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
 from trainer_app.plan.batch import count
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.plan.topology import detect
 from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Ended, Outcome
@@ -101,6 +103,7 @@ class Sweep:
         self._scratch = tempfile.TemporaryDirectory()
         self._console = Console()
         self._is_first_node = True
+        self._lost_nodes: tuple[LostNode, ...] = ()  # by the jobs so far
         self._folder = SweepFolder()
         self._jobs: SweepJobs | None = None
         self._results: dict[str, JobResult] = {}
@@ -225,7 +228,7 @@ class Sweep:
             self._submit(jobs, to_submit)
 
     def _run_here(self, jobs: SweepJobs, name: str, spec: JobSpec) -> None:
-        job = self._folder.place(jobs.build(spec), name)
+        job = replace(self._folder.place(jobs.build(spec), name), lost_nodes=self._lost_nodes)
         if job.config.format != "json":
             self._console.line(f"\njob {len(self._results) + 1}: {name}")
         if self._launcher is not None and self._launcher.name == "submitit_slurm":
@@ -234,6 +237,7 @@ class Sweep:
             outcome = plan.run(job, topology, self._console, jobs.parameters)
         else:
             outcome = dispatch.execute(job, Console())
+            self._lost_nodes = outcome.lost
         self._results[name] = JobResult(job, outcome)
         _stop_if_signalled([outcome])
 

@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 
-from trainer_app.commands import results, starting_point, testing
+from trainer_app.commands import node_history, results, starting_point, surviving, testing
 from trainer_app.commands.claim import Claim, claimed
 from trainer_app.commands.job import Job
 from trainer_app.commands.restarts import End, RestartPolicy, SearchMicrobatch, TrainAgain
@@ -28,7 +28,7 @@ def run(agent: Agent, job: Job) -> Outcome:
     """Does one agent's part of a training job."""
     with claimed(agent, job) as claim:
         job = job.in_folder(claim.main_folder.path)
-        process_id = uuid.uuid4().hex
+        process_id = job.identity or uuid.uuid4().hex
         outcome = agent.rounds.share(
             "whether the run has finished",
             lambda: results.already_trained(job, claim.main_folder),
@@ -54,7 +54,9 @@ def _record(agent: Agent, job: Job, claim: Claim, facts: RunFacts, outcome: Outc
     if outcome.status in ("refused", "stopped"):
         claim.unused = not _has_begun(agent, facts)
     if agent.first and not claim.unused:
-        return results.record(job, claim.main_folder, outcome, facts)
+        nodes_left = agent.membership.assignment.nodes - len(outcome.lost)
+        sequel = surviving.too_few(job, nodes_left)
+        return results.record(job, claim.main_folder, outcome, facts, sequel)
     return outcome
 
 
@@ -65,13 +67,19 @@ def _train(agent: Agent, job: Job, claim: Claim, facts: RunFacts, process_id: st
         "the microbatch that fits", lambda: folder.read("plan").get("fitted_batch_size")
     )
     policy = RestartPolicy(job.config, max_microbatch)
+    nodes = node_history.of(agent, job, folder)
     while True:
         task = agent.rounds.share(
             "the starting point",
             lambda: starting_point.next_task(job, folder, process_id, agent.console),
             as_type=TrainTask,
         )
-        task = replace(task, max_microbatch=policy.max_microbatch)
+        task = replace(
+            task,
+            max_microbatch=policy.max_microbatch,
+            lost_nodes=nodes.lost,
+            planned_nodes=nodes.planned,
+        )
         outcome = agent.ranks.run(
             load_entry(),
             task,

@@ -25,6 +25,9 @@ from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.signals import StopRequests
 
+# Shows how a job has ended, as one of its agents sees it.
+Conclude = Callable[[Console, Outcome], None]
+
 
 @dataclass(frozen=True)
 class Agent:
@@ -46,6 +49,11 @@ class Agent:
         return self.topology.index == 0
 
 
+def show_outcome(console: Console, outcome: Outcome) -> None:
+    """Concludes a job in the usual way."""
+    console.conclude(outcome)
+
+
 def serve(
     work: Callable[[Agent], Outcome],
     config: Config,
@@ -53,6 +61,7 @@ def serve(
     console: Console,
     settings: JoinSettings,
     listener: socket.socket | None = None,
+    conclude: Conclude = show_outcome,
 ) -> Outcome:
     """Joins the job as one of its agents, does `work`, shows the outcome and returns it.
 
@@ -61,10 +70,15 @@ def serve(
     """
     stop_requests = StopRequests()
     rendezvous = Rendezvous(config, topology, console, settings, listener)
+    folders: list[Path] = []
 
-    def conclude(outcome: Outcome) -> None:
+    def end_with(outcome: Outcome) -> None:
         stop_requests.stop_interrupting()
-        console.conclude(outcome)
+        if folders:
+            outcome.run_dir = str(folders[-1])
+        if outcome.lost and stop_requests.number not in signals.REQUEUE:
+            outcome.signal = stop_requests.number  # a job that was to stop must not go on
+        conclude(console, outcome)
 
     with signals.handled(stop_requests.record):
         try:
@@ -72,15 +86,14 @@ def serve(
             with environment.applied(environment.stated(config)):
                 membership = rendezvous.join()
                 agent = _build_agent(config, topology, console, settings, stop_requests, membership)
+                folders = agent.folders
                 _mute_repeated_errors(agent)
                 outcome = work(agent)
-                if agent.folders:
-                    outcome.run_dir = str(agent.folders[-1])
-                conclude(outcome)
+                end_with(outcome)
                 _leave_together(agent, outcome)
         except (Failed, Ended, signals.Interrupted) as error:
             outcome = _outcome_of(error)
-            conclude(outcome)
+            end_with(outcome)
             rendezvous.quit(outcome, stop_requests)
         finally:
             rendezvous.close()

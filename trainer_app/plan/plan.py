@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer_app.config.schema import Config
 from trainer_app.plan.batch import count
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.plan.whole_batches import AnyBatch
 
 FORMAT_VERSION = 1
@@ -30,6 +31,8 @@ class Plan:
         undecided_split: Whether memory has yet to say how many microbatches a step takes.
         backend: The backend of torch.distributed.
         rows: Further rows to print, each a label and a text.
+        planned_nodes: The nodes before any was lost, if the job has launcher.min_nodes.
+        lost_nodes: The nodes that the run has lost and gone on without.
     """
 
     launcher: str
@@ -40,6 +43,8 @@ class Plan:
     undecided_split: bool = False
     backend: str | None = None
     rows: list[tuple[str, str]] = field(default_factory=list)
+    planned_nodes: int | None = None
+    lost_nodes: list[LostNode] = field(default_factory=list)
 
     @property
     def world(self) -> int | None:
@@ -68,6 +73,10 @@ class Plan:
             content["accumulate_grad_batches"] = self.batch.accumulation
         if self.batch and (self.batch.fixed or self.batch.size is None):
             content["microbatches_per_step"] = self.batch.microbatches
+        if self.planned_nodes:
+            content["planned_nodes"] = self.planned_nodes
+        if self.lost_nodes:
+            content["lost_nodes"] = [node.as_json() for node in self.lost_nodes]
         return content
 
     def as_text(self) -> str:

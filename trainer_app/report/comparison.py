@@ -106,7 +106,7 @@ class Comparison:
             name.removeprefix("perf/"): run.median(name)
             for name in (SAMPLES_PER_SECOND, TOKENS_PER_SECOND)
         }
-        return {
+        record: dict[str, Any] = {
             "run_dir": str(run.folder),
             "name": str(run.config.get("name", self.label(run))),
             "status": run.status,
@@ -119,6 +119,9 @@ class Comparison:
             "throughput": throughput,
             "resumes": [asdict(resume) for resume in run.resumes],
         }
+        if run.lost_nodes:
+            record["lost_nodes"] = [node.as_json() for node in run.lost_nodes]
+        return record
 
     def _rank_of_run(self, run: Run) -> tuple[bool, float]:
         """Returns the key by which the runs are sorted: lower is better."""

@@ -68,12 +68,14 @@ def _row_data(comparison: Comparison, row: Row, blowups: set[Path]) -> dict[str,
         "blewUp": any(run.folder in blowups for run in row.runs),
         "notes": visible(" ".join(notes(row, comparison.main_metric))),
         "resumes": [],
+        "lostNodes": [],
     }
     if row.seeds:
         return data
     (run,) = row.runs
     data["error"] = _truncate(visible(one_line(run.error or "")), MAX_ERROR_LENGTH)
     data["divergedAt"] = run.diverged_at
+    data["lostNodes"] = [visible(node.describe()) for node in run.lost_nodes]
     for resume in run.resumes:
         data["resumes"].append([resume.step, visible(resume.layout), resume.layout_changed])
     return data

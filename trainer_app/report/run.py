@@ -18,6 +18,7 @@ import yaml
 from trainer_app.config import references
 from trainer_app.config.compare import flatten
 from trainer_app.errors import Refused
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.report.curves import thin_all
 from trainer_app.report.history import Series, read_history
 from trainer_app.report.metrics import Summary, summarize, summarize_one
@@ -56,6 +57,7 @@ class Run:
         curves: The thinned series of the metrics that get a curve.
         curves_left_out: The metrics for which the page has no points left.
         resumes: Its starts after the first.
+        lost_nodes: The nodes that it has gone on without.
     """
 
     folder: Path
@@ -70,6 +72,7 @@ class Run:
     curves: dict[str, Series] = field(default_factory=dict)
     curves_left_out: set[str] = field(default_factory=set)
     resumes: list[Resume] = field(default_factory=list)
+    lost_nodes: list[LostNode] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -127,7 +130,9 @@ def read_run(folder: Path) -> Run:
         run.references = _read_references(folder, saved)
         run.started = path.stat().st_mtime
     with _noting_faults(folder / "plan.json", run.faults) as path:
-        run.resumes = _read_resumes(path)
+        plan = _read_versioned_json(path)
+        run.resumes = _resumes_in(plan)
+        run.lost_nodes = [LostNode.from_json(entry) for entry in plan.get("lost_nodes", [])]
     if is_running:
         run.state = "running"
     else:
@@ -185,8 +190,7 @@ def _read_references(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
     return references.still_valid(records, saved)
 
 
-def _read_resumes(path: Path) -> list[Resume]:
-    plan = _read_versioned_json(path)
+def _resumes_in(plan: dict[str, Any]) -> list[Resume]:
     starts = [(int(start["step"]), LAYOUT.format_map(start)) for start in plan.get("starts", [])]
     resumes = []
     for (_, previous_layout), (step, layout) in pairwise(starts):

@@ -46,9 +46,13 @@ def print_table(comparison: Comparison) -> None:
         _print_rows(console, comparison, seeds, settings)
 
     errors = {}
+    losses = {}
     for row in rows:
         for single in row.seeds or [row]:
-            errors[single.place] = one_line(single.runs[0].error or "")
+            run = single.runs[0]
+            errors[single.place] = one_line(run.error or "")
+            losses[single.place] = "; ".join(node.describe() for node in run.lost_nodes)
+    _print_list(console, "Lost nodes", losses)
     _print_list(console, "Errors", errors)
 
 

@@ -134,6 +134,11 @@ class RunFolder:
                 "Give a new or empty folder, or that of the run to continue."
             )
 
+    def is_another_nodes(self) -> bool:
+        """Returns whether the folder has ranks' logs, of a run that node 0 keeps elsewhere."""
+        has_run = (self.root / lock.NAME).exists() or (self.root / "plan.json").exists()
+        return not has_run and any(self.logs.glob("rank-*.log"))
+
     def identity(self) -> str:
         """Returns an id for the run that lasts across restarts and moves.
 

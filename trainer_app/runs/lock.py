@@ -28,14 +28,15 @@ def in_use(folder: Path, by: str | None) -> Refused:
     )
 
 
-def acquire(folder: Path) -> IO[str] | None:
+def acquire(folder: Path, wait: float = 0.0) -> IO[str] | None:
     """Locks a folder until the returned file is closed. None if the file system has no locks.
 
     It is a POSIX record lock, because NFS passes those on and forked ranks do not inherit them.
+    Another holder gets `wait` seconds to let go.
     """
     file = open(folder / NAME, "a+", encoding="utf-8")  # noqa: SIM115
     try:
-        _lock_with_retries(file)
+        _lock_with_retries(file, max(wait, _RETRY_SECONDS))
     except OSError as error:
         file.close()
         if error.errno in _ALREADY_LOCKED:
@@ -60,8 +61,8 @@ def holder(folder: Path) -> str | None:
     return None
 
 
-def _lock_with_retries(file: IO[str]) -> None:
-    deadline = time.monotonic() + _RETRY_SECONDS
+def _lock_with_retries(file: IO[str], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while True:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

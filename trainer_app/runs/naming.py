@@ -52,20 +52,24 @@ def pattern(names: Sequence[str]) -> str:
     return "".join([*start, "*", *end])
 
 
-def new_folder(name: str, arguments: list[str], env: Mapping[str, str]) -> tuple[Path, list[Path]]:
+def new_folder(
+    name: str, arguments: list[str], env: Mapping[str, str], elastic: bool = False
+) -> tuple[Path, list[Path]]:
     """Returns a folder under outputs/, and the folders that were created for it, innermost first.
 
-    It is a new one, unless the scheduler has started this same job and command again.
+    It is a new one, unless the scheduler has started this same job and command again. torchrun
+    does not count a restart for a change of nodes, so an `elastic` job takes any unfinished one.
     """
     job_ids = [env.get(variable, "") for variable in _JOB_ID_VARIABLES]
     mark = {"job": "/".join(job_ids), "command": digest(repr(arguments))}
 
     is_restart = any(env.get(variable, "0") != "0" for variable in _RESTART_COUNT_VARIABLES)
-    if is_restart:
+    if is_restart or elastic:
         earlier_marks = [path for path in OUTPUTS.glob(f"*/*/{MARK}") if read_json(path) == mark]
         if earlier_marks:
-            newest_mark = max(earlier_marks, key=lambda path: path.stat().st_mtime)
-            return newest_mark.parent, []
+            newest = max(earlier_marks, key=lambda path: path.stat().st_mtime).parent
+            if is_restart or read_json(newest / "result.json").get("status") != "finished":
+                return newest, []
 
     folder, created = _make_dated_folder(OUTPUTS / safe(name))
     if any(job_ids):

@@ -152,6 +152,11 @@ def job_identity(folder: RunFolder, env: Mapping[str, str], process: str) -> str
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def was_last_used_by_this_job(folder: RunFolder, env: Mapping[str, str]) -> bool:
+    """Returns whether the job that a scheduler names in `env` is the last to have trained here."""
+    return folder.marks().get("job") == job_identity(folder, env, process="")
+
+
 def record_job(folder: RunFolder, identity: str | None, step: int) -> None:
     """Records that this job trains here from `step` on.
 

@@ -8,7 +8,7 @@ from trainer_app.distributed.device import Device
 from trainer_app.plan.batch import count
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.protocol.rank import Rank
-from trainer_app.training import stock_differences
+from trainer_app.training import node_notes, stock_differences
 from trainer_app.training.assembly import Training
 from trainer_app.training.loaders import notes as loader_notes
 from trainer_app.training.loaders.factory import WorkerCount
@@ -45,10 +45,15 @@ def plan(training: Training, notes: list[Row]) -> Plan:
         limits += loader_notes.evaluation_limits(training.loaders.validation.passes())
     limits += stock_differences.describe(rank.config, module, training.user_hooks, steps)
     rows += [("limit", limit) for limit in limits]
+    place = rank.place
+    task = training.task
+    rows += node_notes.rows(rank.config, place, steps.batch, task.lost_nodes)
+    lost_nodes = []
+    if place.rank == 0:
+        lost_nodes = node_notes.all_lost(training.folder, task.lost_nodes)
 
     workers = stated_workers(rank.config)
     workers |= {split: chosen.number for split, chosen in worker_counts.items()}
-    place = rank.place
     return Plan(
         place.launcher,
         place.nodes,
@@ -57,6 +62,8 @@ def plan(training: Training, notes: list[Row]) -> Plan:
         workers,
         backend=device.backend,
         rows=rows,
+        planned_nodes=task.planned_nodes,
+        lost_nodes=lost_nodes,
     )
 
 

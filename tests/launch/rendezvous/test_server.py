@@ -47,7 +47,7 @@ def server():
         thread.start()
 
         def arrive(request):
-            node = client.connect(location, "job", time.monotonic() + 30, print)
+            node = client.connect(lambda: location, "job", time.monotonic() + 30, print)
             node.channel.socket = Counting(node.channel.socket)
             nodes.append(node)
             node.send(request)
@@ -117,7 +117,7 @@ def test_strangers_and_strays_do_not_end_a_job():
             with socket.create_connection((location.address, location.ports[0])) as stranger:
                 stranger.sendall(noise)
         with pytest.raises(client.Unreachable, match="another program or job answers there"):
-            client.connect(location, "other", time.monotonic() + 0.3, print)
+            client.connect(lambda: location, "other", time.monotonic() + 0.3, print)
         nodes = [arrive(join_request(index, 2)) for index in range(2)]
         assert [reply(node)["nodes"] for node in nodes] == [2, 2]
         with pytest.raises(Ended, match="another job is running"):

@@ -22,6 +22,7 @@ from trainer_app.launch.rendezvous.messages import (
     Waiting,
     lost,
 )
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol import codec
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.outcome import Ended, Outcome
@@ -36,14 +37,22 @@ _LONGEST_ATTEMPT = 3.0
 class Unreachable(Exception):
     """The server could not be reached in time. The text says what stood in the way."""
 
+    def __init__(self, obstacle: str, location: ServerLocation) -> None:
+        super().__init__(obstacle)
+        self.location = location
+
 
 def connect(
-    location: ServerLocation, token: str, deadline: float, notify: Callable[[str], None]
+    locate: Callable[[], ServerLocation], token: str, deadline: float, notify: Callable[[str], None]
 ) -> "RendezvousClient":
-    """Returns a client of this job's server, trying each of its ports until the deadline."""
+    """Returns a client of this job's server, trying each of its ports until the deadline.
+
+    `locate` is asked before each attempt.
+    """
     obstacle = ""
     next_notice = time.monotonic() + _FIRST_NOTICE
     while True:
+        location = locate()
         for port in location.ports:
             timeout = min(_LONGEST_ATTEMPT, max(_SHORTEST_ATTEMPT, deadline - time.monotonic()))
             try:
@@ -55,7 +64,7 @@ def connect(
                 if port == location.ports[0]:  # the only one that messages name
                     obstacle = (error.strerror or "no answer").lower()
             if time.monotonic() > deadline:
-                raise Unreachable(obstacle)
+                raise Unreachable(obstacle, location)
         if time.monotonic() > next_notice:
             next_notice += _NOTICE_INTERVAL
             notify(f"waiting for node 0 at {location} ({obstacle})")
@@ -103,7 +112,8 @@ class RendezvousClient:
             self._inbox.extend(self.channel.receive())
         if not self._inbox:
             if not self.channel.open:
-                raise Ended(self._with_earlier_failure(lost(f"node 0 ({self._server_name})")))
+                first = LostNode(0, self._server_name, agents=(0,))
+                raise Ended(self._with_earlier_failure(lost(str(first), (first,))))
             return None
         message = self._inbox.popleft()
         if isinstance(message, JobEnded):

@@ -1,10 +1,12 @@
 """Takes one agent into its job and out again. Agent 0 also hosts the server."""
 
+import functools
 import math
 import os
 import platform
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -139,14 +141,20 @@ class Rendezvous:
 
     def _connect(self, hosted_port: int | None, started: float) -> RendezvousClient:
         timeout = self._settings.timeout
-        location = discovery.locate(self._topology, self._token, hosted_port, timeout)
+        locate: Callable[[], discovery.ServerLocation] = functools.partial(
+            discovery.locate, self._topology, self._token, hosted_port, timeout
+        )
+        # torchrun's store outlasts a restart, and at first still holds the port from before it.
+        if not self._topology.store:
+            locate = functools.cache(locate)
         # A stranger may have the port. So may a second node 0, which the roll call then names.
         port_is_taken = self._topology.index == 0 and hosted_port is None
         if port_is_taken:
             timeout = _TAKEN_PORT_TIMEOUT
         try:
-            return client.connect(location, self._token, started + timeout, self._show_waiting)
+            return client.connect(locate, self._token, started + timeout, self._show_waiting)
         except client.Unreachable as obstacle:
+            location = obstacle.location
             if port_is_taken:
                 raise Refused(
                     f"port {location.ports[0]} is in use on {socket.gethostname()}.\n"
@@ -179,6 +187,7 @@ class Rendezvous:
             gpus=hardware.gpus_in_view(),
             versions=versions() if topology.count > 1 else {},
             config=self._config.raw,
+            agents_on_node=topology.devices if topology.per_rank else 1,
         )
 
 

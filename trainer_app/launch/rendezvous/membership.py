@@ -8,6 +8,7 @@ from typing import Any
 from trainer_app.config.compare import between_nodes, show
 from trainer_app.errors import Refused
 from trainer_app.launch.rendezvous import network
+from trainer_app.plan.lost_nodes import LostNode
 
 _MAX_LISTED = 10
 
@@ -25,6 +26,7 @@ class JoinRequest:
     gpus: str  # the same for agents of one host that see the same GPUs
     versions: dict[str, str]
     config: dict[str, Any]
+    agents_on_node: int | None = 1  # None where only the roll call can tell
     server_address: str = ""  # that this agent came in on; the server fills it in
 
     @property
@@ -99,6 +101,33 @@ def describe_missing(joined: dict[int, JoinRequest]) -> str:
     if len(missing) > _MAX_LISTED:
         text += f" and {len(missing) - _MAX_LISTED} more"
     return text
+
+
+def missing_nodes(joined: dict[int, JoinRequest]) -> tuple[LostNode, ...]:
+    """Returns the nodes that have yet to join, or none if only a part of one is missing."""
+    request = next(iter(joined.values()))
+    size = request.agents_on_node
+    sizes = Counter(_node_key(each) for each in joined.values())
+    if size is None or set(sizes.values()) != {size}:
+        return ()
+    missing = [index for index in range(request.count) if index not in joined]
+    nodes = []
+    for start in range(0, len(missing), size):
+        agents = tuple(missing[start : start + size])
+        nodes.append(LostNode(agents[0] // size, None, agents))
+    return tuple(nodes)
+
+
+def node_of(index: int, joined: dict[int, JoinRequest]) -> tuple[LostNode, ...]:
+    """Returns the node of an agent that has joined, or none while its other agents are unknown."""
+    request = joined[index]
+    if not request.per_rank:
+        return (LostNode(index, request.host, (index,)),)
+    if len(joined) < request.count:
+        return ()
+    keys = [_node_key(joined[agent]) for agent in range(request.count)]
+    agents = tuple(agent for agent, key in enumerate(keys) if key == keys[index])
+    return (LostNode(_group_by(keys)[index].group, request.host, agents),)
 
 
 def assign(requests: list[JoinRequest]) -> list[NodeAssignment]:

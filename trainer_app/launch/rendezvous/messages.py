@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trainer_app.launch.rendezvous.membership import JoinRequest
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol.outcome import Outcome
 
 STATUS_INTERVAL = 1.0  # seconds between two `RankStatus` messages of an agent
@@ -108,6 +109,9 @@ ToServer = JoinRequest | RoundValue | RankStatus | Quit | Stop | Halt
 ToAgent = Greeting | Waiting | Reply | StatusHeard | Blame | JobEnded | Stop | Halt
 
 
-def lost(who: str, symptom: str = "died or lost its network") -> Outcome:
-    """Returns the outcome of a job that has lost one of its agents."""
-    return Outcome("failed", f"{who} {symptom}.\nSee its output and its logs for why.", "lost")
+def lost(
+    who: str, nodes: tuple[LostNode, ...], symptom: str = "died or lost its network"
+) -> Outcome:
+    """Returns the outcome of a job that has lost one of its agents, and with it these nodes."""
+    error = f"{who} {symptom}.\nSee its output and its logs for why."
+    return Outcome("failed", error, "lost", lost=nodes)

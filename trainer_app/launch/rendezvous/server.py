@@ -113,8 +113,7 @@ class RendezvousServer:
         self._selector.unregister(channel)
         channel.close()
         if channel in self._members:
-            index = self._members.pop(channel)
-            self._end(lost(str(self._joined[index])))
+            self._end_without(self._members.pop(channel), "died or lost its network")
 
     def _broadcast(self, message: ToAgent) -> None:
         for channel in self._members:
@@ -125,6 +124,12 @@ class RendezvousServer:
         if not self._ending:
             self._ending = outcome
             self._broadcast(JobEnded(outcome))
+
+    def _end_without(self, index: int, symptom: str) -> None:
+        """Ends the job for the loss of an agent."""
+        if not self._ending:
+            nodes = membership.node_of(index, self._joined)
+            self._end(lost(str(self._joined[index]), nodes, symptom))
 
     # The roll call.
 
@@ -268,7 +273,7 @@ class RendezvousServer:
                 "Start it with the same command, check that it can reach node 0's port, "
                 "or raise launcher.timeout."
             )
-            self._end(Outcome("failed", error, "lost"))
+            self._end(Outcome("failed", error, "lost", lost=membership.missing_nodes(self._joined)))
         elif now > self._next_notice:
             self._next_notice = now + _NOTICE_INTERVAL
             missing = membership.describe_missing(self._joined)
@@ -278,7 +283,7 @@ class RendezvousServer:
     def _check_round_deadline(self, now: float) -> None:
         if now > self._deadline:
             late = next(index for index in self._joined if index not in self._parts)
-            self._end(lost(str(self._joined[late]), "does not answer"))
+            self._end_without(late, "does not answer")
 
     def _check_for_hang(self, now: float) -> None:
         if Halt in self._relayed:
@@ -287,7 +292,7 @@ class RendezvousServer:
         if hang is None:
             return
         if hang.frozen:
-            self._end(lost(str(self._joined[hang.agent]), "is frozen"))
+            self._end_without(hang.agent, "is frozen")
             return
         for channel, index in self._members.items():
             if index == hang.agent:

@@ -24,7 +24,7 @@ from trainer_app.protocol.outcome import Outcome
 
 FLAG = "--agent"
 _MAX_SSH_SILENCE = 60.0  # seconds without a message, after which the connection counts as lost
-_BRIEF_ERROR_LENGTH = 600
+_BRIEF_ERROR_LENGTH = 400
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,15 @@ class KeepAlive:
     """The starting process is still there."""
 
 
-FromAgent = Event | Outcome
+@dataclass(frozen=True)
+class AgentEnded:
+    """How the job has ended for one agent."""
+
+    index: int
+    outcome: Outcome
+
+
+FromAgent = Event | AgentEnded
 
 
 @contextmanager
@@ -104,34 +112,31 @@ def _watch_lifeline(stdin: IO[bytes], agent: int, max_silence: float | None, gra
     os.kill(agent, signal.SIGKILL)
 
 
-def console_for(topology: Topology) -> Console:
-    """Returns the console through which a remote agent speaks to the process that started it."""
-    if topology.index == 0:
-        return _Relay()
-    return _BriefRelay()
+class Relay(Console):
+    """The console through which a remote agent speaks to the process that started it.
 
-
-class _Relay(Console):
-    """Passes the first agent's events and its outcome on, through standard output."""
-
-    def show(self, event: Event) -> None:
-        self._write(self.out, frame(event))
-
-    def conclude(self, outcome: Outcome) -> None:
-        self._write(self.out, frame(outcome))
-
-
-class _BriefRelay(Console):
-    """Passes on only another agent's outcome, through standard error.
-
-    The outcome is cut short, because srun splits long lines and mixes those of its tasks.
+    Only the first agent's events are passed on, through standard output.
     """
 
-    def show(self, event: Event) -> None:
-        pass
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self._index = index
 
-    def conclude(self, outcome: Outcome) -> None:
-        brief = Outcome(outcome.status, cause=outcome.cause, signal=outcome.signal)
+    def show(self, event: Event) -> None:
+        """Passes the event on, or drops it."""
+        if self._index == 0:
+            self._write(self.out, frame(event))
+
+    def report_end(self, outcome: Outcome) -> None:
+        """Passes on how the job has ended.
+
+        The other agents use standard error and cut their outcome short, because srun splits long
+        lines and mixes those of its tasks.
+        """
+        if self._index == 0:
+            self._write(self.out, frame(AgentEnded(0, outcome)))
+            return
+        brief = replace(outcome, trace=None, result=None, text="", lost=outcome.lost[:1])
         if outcome.error:
             brief.error = outcome.error[:_BRIEF_ERROR_LENGTH]
-        self._write(self.err, frame(brief))
+        self._write(self.err, frame(AgentEnded(self._index, brief)))

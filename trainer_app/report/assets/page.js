@@ -22,6 +22,7 @@ find("#title").textContent = data.title;
 find("#headline").textContent = data.headline;
 fillList("#notes", "Notes on seeds", (row) => (row.notes ? [row.notes] : []));
 fillList("#errors", "Errors", (row) => (row.error ? [row.error] : []));
+fillList("#lost-nodes", "Lost nodes", (row) => row.lostNodes);
 fillList("#resumes", "Resumes", (row) => row.resumes.map(
   ([step, layout, changed]) => `Step ${step.toLocaleString("en")}: ${resumeVerb(changed)} ${layout}`,
 ));

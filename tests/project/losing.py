@@ -1,0 +1,32 @@
+"""Callbacks that lose a node, or that let a test take one away."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytorch_lightning as pl
+import toy
+
+
+class KillNode(pl.Callback):
+    """With LOSE="4:2,7:1", kills the agent of node 2 after four steps, and that of node 1 after seven."""
+
+    def on_train_batch_start(self, trainer, *args):
+        moment = f"{trainer.global_step}:{trainer.node_rank}"
+        spent = Path(f"lost-{moment}")
+        if moment in os.environ["LOSE"].split(",") and trainer.local_rank == 0 and not spent.exists():
+            spent.touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(100)
+
+
+class WaitForLoss(pl.Callback):
+    """Leaves the file `waiting` after five steps. Until the file `go` exists, the ranks then wait."""
+
+    def on_train_batch_start(self, trainer, *args):
+        toy.record("steps", {"time": time.time(), "nodes": trainer.num_nodes})
+        if trainer.global_step == 5:
+            Path("waiting").touch()
+            while not Path("go").exists():
+                time.sleep(0.1)
