@@ -3,7 +3,7 @@
 Its tensors are ordinary `torch.Tensor`s on the device `pretend:0`, whose memory is the host's and whose kernels are
 the CPU's. Like CUDA, it has its own random generator and limited memory, and refuses to mix with CPU tensors.
 
-    run = pretend.train(app, *arguments(), "trainer.devices=2", memory=2**20)
+    run = pretend.machine(app, memory=2**20).train(*arguments(), "trainer.devices=2")
     assert not pretend.events(app, "sync", step=3)
 
     memory.py       allocating, pinning, and copies that arrive late
@@ -16,6 +16,8 @@ the CPU's. Like CUDA, it has its own random generator and limited memory, and re
 Registering cannot be undone, so all of it happens in the processes that these functions start.
 """
 
+import copy
+import functools
 import importlib
 import json
 
@@ -25,9 +27,15 @@ import torch
 needed = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch cannot have a device in Python")
 
 
-def start(app, *arguments, env=None, **settings):
-    """Starts the command line on a machine with pretend GPUs. `settings` are those of `settings.Settings`."""
-    return app.call(_command_line, list(map(str, arguments)), settings, env=env)
+def machine(app, **settings):
+    """Returns the app as it is on a machine with pretend GPUs. `settings` are those of `settings.Settings`."""
+    with_gpus = copy.copy(app)
+    with_gpus.start = functools.partial(start, app, **settings)
+    return with_gpus
+
+
+def start(app, *arguments, env=None, cwd=None, **settings):
+    return app.call(_command_line, list(map(str, arguments)), settings, env=env, cwd=cwd)
 
 
 def run(app, *arguments, expect=0, **options):

@@ -1,6 +1,8 @@
 """Registers the device with torch. This module is then `torch.pretend`, the counterpart of `torch.cuda`."""
 
 import sys
+import warnings
+from types import SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -14,8 +16,9 @@ _libraries = []
 def install():
     """Call it before the process's first backward pass, when autograd counts the devices."""
     _setup_privateuseone_for_python_backend(NAME, sys.modules[__name__])
-    memory.install()
-    _libraries.extend([*kernels.install(), collectives.install()])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that some kernels replace torch's
+        _libraries.extend([memory.install(), *kernels.install(), collectives.install()])
     kernels.generator.seed()  # Whoever forgets to seed it gets other numbers each time.
 
 
@@ -33,6 +36,10 @@ def _is_in_bad_fork():
 
 def device_count():
     return settings.gpus
+
+
+def get_device_properties(device):
+    return SimpleNamespace(has_fp64=settings.float64)  # as torch.xpu has it
 
 
 def current_device():

@@ -1,7 +1,6 @@
 """The backend that stands for NCCL. It takes only device tensors, and sends them over a Gloo of its own."""
 
 import functools
-import warnings
 
 import torch
 import torch.distributed as dist
@@ -67,7 +66,8 @@ def _refusing_cpu_tensors(collective):
     def guarded(group, *args, **kwargs):
         tensors = []
         map_tensors(tensors.append, args)
-        is_suspect = group is dist.group.WORLD and any(tensor.is_cpu for tensor in tensors)
+        is_for_gpus = group is dist.group.WORLD and BACKEND in dist.get_backend()
+        is_suspect = is_for_gpus and any(tensor.is_cpu for tensor in tensors)
         if is_suspect and not settings.host_collectives and not _is_sending_objects():
             raise RuntimeError("a CPU tensor in a device collective")
         return collective(group, *args, **kwargs)
@@ -86,8 +86,6 @@ def install():
     for name in "allreduce", "broadcast", "allgather", "reduce", "gather", "scatter":
         setattr(dist.ProcessGroup, name, _refusing_cpu_tensors(getattr(dist.ProcessGroup, name)))
     library = torch.library.Library("c10d", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that these replace torch's kernels
-        for name in _COLLECTIVES:
-            library.impl(name, functools.partial(_run, getattr(torch.ops.c10d, name).default), "PrivateUse1")
+    for name in _COLLECTIVES:
+        library.impl(name, functools.partial(_run, getattr(torch.ops.c10d, name).default), "PrivateUse1")
     return library

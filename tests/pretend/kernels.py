@@ -15,8 +15,6 @@ generator = torch.Generator()
 _INDEXING = (aten.index, aten.index_put_, aten._index_put_impl_)  # Their indices may be on the CPU.
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.bincount, aten._unique2)
-# Torch has a general kernel for these, which would ask for more than this device has.
-_TAKEN_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm")
 
 # The part of CUDA's autocast that the tests' models meet.
 _IN_LOW_PRECISION = ("linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "scaled_dot_product_attention")
@@ -48,6 +46,7 @@ def _run(operation, *args, **kwargs):
         return tensor
 
     host_args, host_kwargs = map_tensors(on_host, (args, kwargs))
+    host_args = _numbers_as_tensors(operation, host_args)
     if "device" in kwargs:
         host_kwargs["device"] = CPU
     _check_rules(operation, args, kwargs)
@@ -59,6 +58,18 @@ def _run(operation, *args, **kwargs):
         if (view.shape, view.stride()) != (tensor.shape, tensor.stride()):  # It was resized.
             memory.point_at(tensor, view)
     return map_tensors(lambda made: views[id(made)][0] if id(made) in views else adopt(made), result)
+
+
+def _numbers_as_tensors(operation, args):
+    """The 2 of `x % 2` arrives as a number, but only some operations take it back as one."""
+    if torch._C._should_allow_numbers_as_tensors(operation.overloadpacket.__name__):
+        return args
+    converted = list(args)
+    for position, (value, declared) in enumerate(zip(args, operation._schema.arguments, strict=False)):
+        if isinstance(value, int | float) and isinstance(declared.type, torch.TensorType):
+            other = next(each for each in args if isinstance(each, torch.Tensor))
+            converted[position] = torch.tensor(value, dtype=torch.result_type(other, value))
+    return converted
 
 
 def mix_up(operation):
@@ -123,9 +134,22 @@ def _autocast(operation, dtype, *args, **kwargs):
         return operation(*map_tensors(cast, args), **map_tensors(cast, kwargs))
 
 
+@functools.cache
 def _operation(name):
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
+
+
+def _run_by_name(name, /, *args, **kwargs):
+    return _run(_operation(name), *args, **kwargs)
+
+
+def _taken_whole():
+    """Returns the operations for which torch has a general kernel, which it would prefer to the fallback."""
+    kernels_for = torch._C._dispatch_get_registrations_for_dispatch_key
+    structured = set(kernels_for("CompositeExplicitAutogradNonFunctional")) & set(kernels_for("CPU"))
+    names = [name.removeprefix("aten::") for name in structured if name.startswith("aten::")]
+    return [*names, "convolution", "convolution_backward", "native_layer_norm", "native_group_norm"]
 
 
 def install():
@@ -136,8 +160,8 @@ def install():
     library = torch.library.Library("aten", "IMPL")
     library.impl("_to_copy", _to_copy, "PrivateUse1")
     library.impl("copy_", memory.copy, "PrivateUse1")
-    for name in _TAKEN_WHOLE:
-        library.impl(name, functools.partial(_run, _operation(name)), "PrivateUse1")
+    for name in _taken_whole():
+        library.impl(name, functools.partial(_run_by_name, name), "PrivateUse1")
     for names, dtype in (_IN_LOW_PRECISION, None), (_IN_FLOAT32, torch.float32):
         for name in names:
             library.impl(name, functools.partial(_autocast, _operation(name), dtype), "AutocastPrivateUse1")

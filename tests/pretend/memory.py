@@ -126,7 +126,10 @@ def pin_in_place(tensor):
 
 
 def install():
-    """Replaces the functions that would ask for an allocator, which a device in Python cannot have."""
+    """Replaces the functions that would ask for an allocator, which a device in Python cannot have.
+
+    Returns the library, whose kernels last as long as it does.
+    """
 
     def pinning(factory):
         @functools.wraps(factory)
@@ -148,8 +151,18 @@ def install():
             return adopt_storage(storage.host.clone())
         return clone(storage)
 
-    for name in "empty", "empty_like", "empty_strided", "zeros":
+    def load_storage(storage, location):
+        return adopt_storage(storage.clone()) if location.startswith(NAME) else None
+
+    torch.serialization.register_package(0, lambda storage: None, load_storage)
+    for name in "empty", "empty_like", "zeros":
         setattr(torch, name, pinning(getattr(torch, name)))
     torch.Tensor.pin_memory = pin_memory
-    torch.Tensor.is_pinned = is_pinned
     torch.UntypedStorage.clone = clone_storage
+
+    # DDP pins from C++ when it looks for unused parameters.
+    empty_strided = functools.partial(torch.library.get_kernel("aten::empty_strided", "CPU").call_boxed, CPU_KERNEL)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("empty_strided", pinning(empty_strided), "CPU")
+    library.impl("is_pinned", is_pinned, "CPU")
+    return library

@@ -1,4 +1,6 @@
-"""Puts the pretend device in the place of each kind of GPU that the product knows."""
+"""Puts the pretend device in the place of a kind of GPU that the product knows."""
+
+import torch.distributed as dist
 
 from tests.pretend import backend, collectives, log
 from tests.pretend.settings import NAME, settings
@@ -20,7 +22,8 @@ def _in_place_of(real):
 
 
 def _usable_gpus(trainer):
-    return 0 if trainer.accelerator == "cpu" else settings.gpus
+    is_wanted = trainer.accelerator != "cpu" and hardware.gpu_kind(trainer) == settings.kind
+    return settings.gpus if is_wanted else 0
 
 
 def _note_heartbeat(rank, *args, init=Rank.__init__, **kwargs):
@@ -32,7 +35,7 @@ def install(chosen_settings):
     """Call it in the agent. The ranks that it forks inherit everything."""
     settings.__init__(**chosen_settings)
     backend.install()
-    for kind, real in device.ACCELERATORS.items():
-        device.ACCELERATORS[kind] = _in_place_of(real)
+    device.ACCELERATORS[settings.kind] = _in_place_of(device.ACCELERATORS[settings.kind])
+    dist.distributed_c10d._XCCL_AVAILABLE = settings.has_backend
     hardware.usable_gpus = _usable_gpus
     Rank.__init__ = _note_heartbeat

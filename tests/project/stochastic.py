@@ -27,7 +27,7 @@ class Stochastic(Plain):
 
     def loss(self, batch):
         hidden = F.dropout(self.norm(self.first(batch[0] + 0.1 * torch.randn_like(batch[0]))), 0.2)
-        negatives = F.cross_entropy(hidden @ hidden.T, torch.arange(len(hidden)))
+        negatives = F.cross_entropy(hidden @ hidden.T, torch.arange(len(hidden), device=hidden.device))
         return F.mse_loss(self.second(hidden), batch[1]) + negatives
 
     def train_dataloader(self):
@@ -136,8 +136,8 @@ class Towers(Plain):
 
     def contrast(self, left, right, labels):
         logits = left @ right.T * self.temperature.exp() + 0.25 * labels
-        ramp = torch.linspace(1, 2, len(left), dtype=left.dtype)  # so that the order of the rows matters
-        return (F.cross_entropy(logits, torch.arange(len(left)), reduction="none") * ramp).mean()
+        ramp = torch.linspace(1, 2, len(left), dtype=left.dtype).to(left.device)  # so that the rows' order matters
+        return (F.cross_entropy(logits, torch.arange(len(left), device=left.device), reduction="none") * ramp).mean()
 
     def loss(self, batch):
         return self.contrast(*self.encode(batch))

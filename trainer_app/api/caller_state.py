@@ -16,6 +16,7 @@ from trainer_app.compat.patching import replaced
 from trainer_app.compat.torch import loaders_workers_set_aside, worker_watch_undone
 from trainer_app.config import secrets
 from trainer_app.data import loading, seeds
+from trainer_app.distributed.device import ACCELERATORS
 
 # What the current call puts back when it ends.
 _environment: dict[str, str] = {}
@@ -90,13 +91,16 @@ def _torch_settings_preserved() -> Iterator[None]:
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", *ACCELERATORS)):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()))
         stack.enter_context(_matmul_precision_preserved())
-        if torch.cuda.is_initialized():
-            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
-            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        for gpus in torch.cuda, torch.xpu:
+            if gpus.is_initialized():
+                stack.callback(gpus.set_device, gpus.current_device())
+                stack.callback(gpus.set_rng_state_all, gpus.get_rng_state_all())
+        if torch.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         yield
 
 

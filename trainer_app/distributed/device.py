@@ -4,6 +4,7 @@
 `torch.accelerator` of torch 2.6 knows neither memory nor random numbers.
 """
 
+import functools
 import resource
 import sys
 from types import ModuleType
@@ -21,7 +22,7 @@ class Device:
     is_accelerator = False  # it has its own memory, and runs behind the host
     pins_memory = False  # copies to and from pinned memory do not make the host wait
     connects_eagerly = False  # the process group is bound to the device, and connects at once
-    widest_float = torch.float64
+    has_float64 = True
 
     def __init__(self) -> None:
         self.torch_device = torch.device(self.type)
@@ -38,6 +39,9 @@ class Device:
     def random_state(self) -> bytes:
         """Returns the state of that generator."""
         return b""
+
+    def set_random_state(self, state: bytes) -> None:
+        """Puts that generator back into a state that `random_state` has returned."""
 
     def synchronize(self) -> None:
         """Waits until the device has finished all work that was queued."""
@@ -85,6 +89,10 @@ class Accelerator(Device):
     def random_state(self) -> bytes:
         return self._module.get_rng_state(self.torch_device).numpy().tobytes()
 
+    def set_random_state(self, state: bytes) -> None:
+        as_tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        self._module.set_rng_state(as_tensor, self.torch_device)
+
     def synchronize(self) -> None:
         self._module.synchronize(self.torch_device)
 
@@ -110,6 +118,7 @@ class XpuDevice(Accelerator):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
+        self.has_float64 = self._module.get_device_properties(index).has_fp64
         self.backend = None
         if torch.distributed.is_backend_available("xccl"):
             self.backend = "xccl"
@@ -121,7 +130,7 @@ class MpsDevice(Accelerator):
     type = "mps"
     backend = None
     pins_memory = False
-    widest_float = torch.float32
+    has_float64 = False
     _most_memory_seen = 0
 
     def make_current(self) -> None:
@@ -144,6 +153,15 @@ ACCELERATORS: dict[str, type[Accelerator]] = {
     "xpu": XpuDevice,
     "mps": MpsDevice,
 }
+
+
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Returns whether a tensor's device can compute in float64."""
+    for kind in ACCELERATORS.values():
+        if kind.type == device.type:
+            return kind(device.index).has_float64
+    return True
 
 
 def device_for(place: Place) -> Device:

@@ -1,5 +1,6 @@
 """The cores and GPUs that fall to an agent's ranks."""
 
+import functools
 import os
 import socket
 import sys
@@ -15,6 +16,18 @@ from trainer_app.plan.topology import Topology
 
 _NVIDIA_DEVICES = "nvidia[0-9]*"
 _GPU_DEVICES = (_NVIDIA_DEVICES, "kfd", "nvhost-gpu", "nvgpu", "dxg")
+_VIEW_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+    "SLURM_STEP_GPUS",
+)
+_VISIBILITY_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+_WHAT_TO_CHECK = {
+    "cuda": "Check the driver and torch's build",
+    "xpu": "Check Intel's driver, and that torch is built for XPU",
+    "mps": "Use a Mac with Apple silicon",
+}
 
 
 def affinity() -> list[int]:
@@ -83,10 +96,12 @@ def gpus_in_view() -> str:
     """Returns a text that is the same for the processes of one host that see the same GPUs.
 
     The variable alone does not tell: under Slurm's cgroups, each task's own GPU is number 0.
+    SLURM_STEP_GPUS has the node's numbers for them.
     """
     devices = sorted(Path("/dev").glob(_NVIDIA_DEVICES))
     readable = [device.name for device in devices if os.access(device, os.R_OK)]
-    return " ".join([os.environ.get("CUDA_VISIBLE_DEVICES", "all"), *readable])
+    variables = [os.environ.get(name, "all") for name in _VIEW_VARIABLES]
+    return " ".join([*variables, *readable])
 
 
 def has_gpu_devices() -> bool:
@@ -105,14 +120,21 @@ def usable_gpus(trainer: TrainerConfig) -> int:
     """Returns the number of GPUs that torch sees, or 0 if the config asks for the CPU."""
     if trainer.accelerator == "cpu":
         return 0
-    if "torch" not in sys.modules and not has_gpu_devices():  # not worth the import
-        return 0
+    kind = gpu_kind(trainer)
+    if kind == "cuda" and "torch" not in sys.modules and not has_gpu_devices():
+        return 0  # not worth the import
     import torch
 
-    if not (torch.version.cuda or torch.version.hip):
+    if kind == "cuda" and not (torch.version.cuda or torch.version.hip):
         return 0
-    # A process that has touched CUDA cannot fork ranks that use it, so a child counts.
-    return processes.call_in_child(torch.cuda.device_count)
+    # A process that has touched a GPU cannot fork ranks that use it, so a child counts.
+    return processes.call_in_child(functools.partial(_count_gpus, kind))
+
+
+def _count_gpus(kind: str) -> int:
+    import torch
+
+    return torch.get_device_module(kind).device_count()
 
 
 def assign(
@@ -137,18 +159,22 @@ def assign(
         first_gpu = assignment.index_on_gpus * ranks
         gpus = list(range(first_gpu, first_gpu + ranks))
     if visible < needed:
-        raise _too_few_gpus(needed, visible)
+        raise _too_few_gpus(gpu_kind(trainer), needed, visible, assignment.agents_on_gpus)
     return list(gpus)
 
 
-def _too_few_gpus(needed: int, visible: int) -> Refused:
+def _too_few_gpus(kind: str, needed: int, visible: int, agents: int) -> Refused:
     available = str(visible)
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        available += f" (CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']})"
-    fix = "Check the driver and torch's build"
-    if visible:
+    variable = _VISIBILITY_VARIABLES.get(kind)
+    if variable and variable in os.environ:
+        available += f" ({variable}={os.environ[variable]})"
+    noun = "GPU" if kind == "cuda" else f"{kind} device"
+    fix = _WHAT_TO_CHECK[kind]
+    if 0 < visible < agents:
+        fix = "Start at most one process for each GPU"
+    elif visible:
         fix = f"Use at most {visible} with trainer.devices"
     return Refused(
-        f"the job needs {count(needed, 'GPU')} on {socket.gethostname()}, which has {available}.\n"
+        f"the job needs {count(needed, noun)} on {socket.gethostname()}, which has {available}.\n"
         f"{fix}, or train on the CPU with trainer.accelerator=cpu."
     )

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from pytorch_lightning.accelerators import Accelerator
-from pytorch_lightning.plugins import MixedPrecision, Precision
+from pytorch_lightning.plugins import Precision
 
 from trainer_app.distributed.device import Device
 from trainer_app.errors import Refused
+from trainer_app.training.step.precision import MixedPrecision
 
 # Lightning has no class for xpu, and with its class for mps it refuses any kind of DDPStrategy.
 _LEFT_TO_LIGHTNING = ("cpu", "cuda")
@@ -24,7 +25,7 @@ def precision_arguments(precision: Any, plugins: list[Any], device: Device) -> d
     """Returns the Trainer's `plugins`, and its `precision` unless one of those decides it."""
     if any(isinstance(plugin, Precision) for plugin in plugins):
         return {"plugins": plugins}
-    if precision == "64-true" and device.widest_float != torch.float64:
+    if precision == "64-true" and not device.has_float64:
         raise Refused(
             f"trainer.precision=64-true needs float64, which {device.type} does not have.\n"
             "Use trainer.precision=32-true, or trainer.accelerator=cpu."

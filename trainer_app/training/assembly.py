@@ -162,7 +162,9 @@ class Training:
             is_legacy=self.saved is not None and self.saved.has_legacy_loaders,
         )
         saved_batching = self.saved.batching if self.saved else SavedBatching()
-        batching = Batching(self._rank, saved_batching, self.task.max_microbatch)
+        batching = Batching(
+            self._rank, saved_batching, self.task.max_microbatch, self.task.planned_nodes
+        )
         observer = self.live_state.loader_observer
         self.loaders = FitLoaders(self.loader_factory, observer, self.position, batching)
         self.session.replace_loader_method("train", self.loaders.for_users_code)

@@ -12,9 +12,10 @@ from trainer_app.errors import Refused
 from trainer_app.plan.batch import count
 from trainer_app.training import instantiate, layers
 from trainer_app.training.project import Project, has_global_loss
+from trainer_app.training.seeding import Seeder
 
 
-def check_module(project: Project, config: Config) -> None:
+def check_module(project: Project, config: Config, seeder: Seeder) -> None:
     """Checks the module's methods."""
     module = project.module
     if has_global_loss(module) and not module.automatic_optimization:
@@ -36,10 +37,10 @@ def check_module(project: Project, config: Config) -> None:
             "Have it take a batch."
         )
     if config.test:
-        _check_test(project, config)
+        _check_test(project, config, seeder)
 
 
-def _check_test(project: Project, config: Config) -> None:
+def _check_test(project: Project, config: Config, seeder: Seeder) -> None:
     """Refuses now what would keep test=true from scoring the run once it has finished."""
     if not is_overridden("test_step", project.module):
         raise Refused(
@@ -48,7 +49,7 @@ def _check_test(project: Project, config: Config) -> None:
         )
     if project.has_data("test"):
         if not project.has_own_loaders:  # The user's own loader may need setup("test") first.
-            instantiate.Datasets(config).test_dataloader()
+            instantiate.Datasets(config, seeder).test_dataloader()
         return
     if project.has_own_loaders:
         owner = type(project.data_owner).__name__

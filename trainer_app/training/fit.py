@@ -64,7 +64,7 @@ def train(
 def check_and_read(session: Session, task: TrainTask) -> SavedRun | None:
     """Refuses a project that cannot be trained, and reads the task's checkpoint if it has one."""
     config = session.rank.config
-    checks.check_module(session.project, config)
+    checks.check_module(session.project, config, session.seeder)
     session.project.require_data(config, "train")
     if task.checkpoint is None:
         return None

@@ -19,9 +19,10 @@ from trainer_app.config import secrets
 from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.config.resolver_process import import_module
 from trainer_app.config.schema import Config, DataConfig
-from trainer_app.data import seeds, source
+from trainer_app.data import source
 from trainer_app.errors import Refused
 from trainer_app.training.arguments import for_hydra
+from trainer_app.training.seeding import Seeder
 
 T = TypeVar("T")
 
@@ -32,12 +33,14 @@ def import_modules(config: Config) -> None:
         import_module(name)
 
 
-def model(config: Config, data: pl.LightningDataModule | None) -> pl.LightningModule:
+def model(
+    config: Config, data: pl.LightningDataModule | None, seeder: Seeder
+) -> pl.LightningModule:
     """Builds the LightningModule, with initial weights that follow from the run's seed."""
     # Checking imports the user's code, which may draw random numbers, so it comes before seeding.
     _check_node(config.model, "model")
     for_hydra(config.model, "model", data)  # and so may a link, the first time that it is followed
-    seeds.seed_host(config.seed)
+    seeder.seed_with(config.seed)
     hint = "A plain nn.Module goes in model.net of model=supervised."
     return instantiate_as(pl.LightningModule, config.model, "model", hint, data)
 
@@ -52,18 +55,18 @@ def callbacks(config: Config, data: pl.LightningDataModule | None) -> list[pl.Ca
     ]
 
 
-def datamodule(config: Config) -> pl.LightningDataModule | None:
+def datamodule(config: Config, seeder: Seeder) -> pl.LightningDataModule | None:
     """Builds `data.module`, or else a data module from the `data.*_dataset` keys.
 
     Returns None if the config has neither, which means that the model brings its own loaders.
     """
     if config.data.module:
         _check_node(config.data.module, "data.module")  # before seeding, as for the model
-        seeds.seed_host(config.seed)
+        seeder.seed_with(config.seed)
         hint = "A data set goes in data.train_dataset."
         return instantiate_as(pl.LightningDataModule, config.data.module, "data.module", hint)
     if config.data.datasets:
-        return Datasets(config)
+        return Datasets(config, seeder)
     return None
 
 
@@ -74,10 +77,11 @@ class Datasets(pl.LightningDataModule):
     when it is first asked for.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, seeder: Seeder) -> None:
         super().__init__()
         self._data: DataConfig = config.data
         self._seed = config.seed
+        self._seeder = seeder
         self._cached_loader = cache(self._build_loader)
         for split in config.data.datasets:
             setattr(self, f"{split}_dataloader", lambda split=split: self._loaders(split))
@@ -106,9 +110,9 @@ class Datasets(pl.LightningDataModule):
             node = node[name]
             key = f"{key}.{name}"
         _check_node(node, key)  # before seeding, as for the model
-        with seeds.preserved():
+        with self._seeder.preserved():
             # Every data set gets the same seed, so that two random splits of one data set agree.
-            seeds.seed_host(self._seed)
+            self._seeder.seed_with(self._seed)
             dataset = instantiate(node, key)
         source.check_dataset(dataset, key)
         collate_fn = self._build_collate_fn()

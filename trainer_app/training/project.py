@@ -9,6 +9,7 @@ from trainer_app import given
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.training import instantiate
+from trainer_app.training.seeding import Seeder
 
 
 def has_global_loss(module: pl.LightningModule) -> bool:
@@ -33,7 +34,7 @@ class Project:
     callbacks: dict[str, pl.Callback]  # by their keys in the config
 
     @classmethod
-    def build(cls, config: Config) -> "Project":
+    def build(cls, config: Config, seeder: Seeder) -> "Project":
         """Instantiates all three."""
         instantiate.import_modules(config)
         given.receive()
@@ -41,8 +42,8 @@ class Project:
             nodes = config.callbacks.items()
             kept = {key: node for key, node in nodes if node and not given.is_left_out(node)}
             config = replace(config, callbacks=kept)
-        datamodule = instantiate.datamodule(config)
-        module = instantiate.model(config, datamodule)
+        datamodule = instantiate.datamodule(config, seeder)
+        module = instantiate.model(config, datamodule, seeder)
         keys = [key for key, node in config.callbacks.items() if node]
         callbacks = dict(zip(keys, instantiate.callbacks(config, datamodule), strict=True))
         return cls(module, datamodule, callbacks)

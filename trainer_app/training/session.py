@@ -17,7 +17,6 @@ from trainer_app.compat.lightning_names import one_lightning
 from trainer_app.compat.patching import replaced
 from trainer_app.config import secrets
 from trainer_app.config.attribute_dict import AttributeDict
-from trainer_app.data import seeds
 from trainer_app.distributed.group import Group
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
@@ -91,12 +90,12 @@ def open_session(rank: Rank) -> Iterator[Session]:
 
         instantiate.import_modules(config)  # which may set variables
         _warn_of_unset_secrets(rank)
-        project = Project.build(config)
         seeder = Seeder(config.seed, group.device)
+        project = Project.build(config, seeder)
         seeder.seed_with(config.seed)
         for owner in project.datamodule, project.module:
             if owner is not None and is_overridden("prepare_data", owner):
-                isolated = _isolated(owner.prepare_data, rank)
+                isolated = _isolated(owner.prepare_data, rank, seeder)
                 patches.enter_context(replaced(owner, "prepare_data", isolated))
         if has_global_loss(project.module):  # Lightning refuses a module without a training_step.
             patches.enter_context(replaced(project.module, "training_step", _no_training_step))
@@ -118,7 +117,9 @@ def _no_training_step(*args: Any, **kwargs: Any) -> None:
     raise NotImplementedError("this module has encode_step and loss_step in its place")
 
 
-def _isolated(users_prepare_data: Callable[[], None], rank: Rank) -> Callable[[], None]:
+def _isolated(
+    users_prepare_data: Callable[[], None], rank: Rank, seeder: Seeder
+) -> Callable[[], None]:
     """Returns a `prepare_data` that has no time limit, and leaves the random generators alone.
 
     It may download for hours. And it runs on one rank per node, whose draws must stay the others'.
@@ -126,7 +127,7 @@ def _isolated(users_prepare_data: Callable[[], None], rank: Rank) -> Callable[[]
 
     def prepare_data() -> None:
         rank.heartbeat.mark(Phase.STARTING, None)
-        with seeds.preserved():
+        with seeder.preserved():
             users_prepare_data()
         rank.mark(Phase.STARTING, slow=True)
 

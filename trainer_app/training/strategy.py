@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app import transfer
@@ -99,7 +100,11 @@ class RankStrategy(DDPStrategy):
         self._has_transfer_hooks = any(
             is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners
         )
-        super().setup(trainer)
+        if dist.is_initialized() or trainer.state.fn == TrainerFn.FITTING:
+            super().setup(trainer)
+        else:  # Lightning would broadcast the weights, but this device has no process group.
+            self.model_to_device()
+            self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
         """Compiles `training_step` if the config says so, and has the module wrapped."""
@@ -199,6 +204,18 @@ class RankStrategy(DDPStrategy):
         if self._user_hooks.reads_metrics_in_update:
             self._metrics.reduce_step()
         return loss
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Reduces a tensor over the ranks, also one on the CPU in a run on GPUs.
+
+        Gloo cannot average in every release of torch, and Lightning makes up for that only if
+        Gloo is the group's sole backend.
+        """
+        is_on_cpu = isinstance(tensor, torch.Tensor) and tensor.is_cpu
+        if is_on_cpu and reduce_op in ("mean", "avg") and dist.is_initialized():
+            total = super().reduce(tensor, group, "sum")
+            return total.copy_(total / dist.get_world_size(group))
+        return super().reduce(tensor, group, reduce_op)
 
     def all_gather(
         self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False

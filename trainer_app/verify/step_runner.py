@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from trainer_app.compat.lightning_loop import batch_to_device
-from trainer_app.data import seeds
 from trainer_app.data.generators import HeldGenerators
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.training.assembly import Training
@@ -90,7 +89,7 @@ class StepRunner:
 
     def collate(self, samples: list[Any], seed: int) -> Any:
         """Returns a batch of copies of the samples, since a collate function may alter them."""
-        seeds.seed_host(seed)
+        self._seeder.seed_with(seed)
         return self._collate([_deep_copy(sample) for sample in samples])
 
     @contextmanager

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from pytorch_lightning.plugins import MixedPrecision, Precision
 
 from trainer_app.errors import Refused
 from trainer_app.recipes.common.optimization import WarmupCosine, fused_where_possible, run_length
@@ -49,11 +50,16 @@ def test_an_endless_run_is_refused(steps):
 
 
 @pytest.mark.parametrize(
-    ("device", "scaler", "clip", "fused"),
-    [("cuda", None, 1, True), ("cuda", "scaler", None, True), ("cuda", "scaler", 1, None), ("cpu", None, None, None)],
+    ("device", "precision", "clip", "fused"),
+    [
+        ("cuda", Precision(), 1, True),
+        ("cuda", MixedPrecision("bf16-mixed", "cpu"), None, True),
+        ("cuda", MixedPrecision("bf16-mixed", "cpu"), 1, None),
+        ("cpu", Precision(), None, None),
+    ],
 )
-def test_the_kernel_follows_this_machine_and_not_the_checkpoint(device, scaler, clip, fused):
-    trainer = SimpleNamespace(precision_plugin=SimpleNamespace(scaler=scaler), gradient_clip_val=clip)
+def test_the_kernel_follows_this_machine_and_not_the_checkpoint(device, precision, clip, fused):
+    trainer = SimpleNamespace(precision_plugin=precision, gradient_clip_val=clip)
     parameters = [torch.zeros(1, requires_grad=True)]
     module = SimpleNamespace(trainer=trainer, device=torch.device(device), parameters=lambda: parameters)
     optimizer = fused_where_possible(module, torch.optim.AdamW, parameters)

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+from tests.recipes.finetune.tiny import write_tiny_model
 from trainer_app.errors import Refused
 from trainer_app.recipes.finetune import CausalLM
 from trainer_app.recipes.finetune.dataset import TokenizedPassages, pad
@@ -12,18 +13,9 @@ from trainer_app.transfer import to_device
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """A folder with a random GPT-2 and a tokenizer of single bytes."""
     torch.set_num_threads(1)
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-
     folder = tmp_path_factory.mktemp("tiny")
-    vocabulary = {char: number for number, char in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    sizes = {"n_positions": 64, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    GPT2LMHeadModel(GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **sizes)).save_pretrained(folder)
+    write_tiny_model(folder)
     return str(folder)
 
 

@@ -96,7 +96,7 @@ class InProcessRank:
         def watch() -> None:
             while not has_ended.wait(_TIME_LIMIT_INTERVAL):
                 if time_limit.is_near():
-                    console.line("Slurm's time limit is near")
+                    console.line(time_limit.reason)
                     self._heartbeat.signal = self._heartbeat.signal or signal.SIGUSR2
                     return
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer_app.config.schema import Config
-from trainer_app.launch import hardware
-from trainer_app.launch.ranks import in_process
+from trainer_app.launch import gpu_use, hardware
+from trainer_app.launch.ranks import in_process, layout
 from trainer_app.launch.ranks.entry import EntryFunction, RankDescription
 from trainer_app.launch.ranks.facts import RunFacts
 from trainer_app.launch.ranks.handles import RankHandle
@@ -17,6 +17,7 @@ from trainer_app.launch.ranks.supervisor import Supervisor, end_ranks
 from trainer_app.launch.rendezvous import network
 from trainer_app.launch.rendezvous.joining import Membership
 from trainer_app.launch.rendezvous.rounds import Rounds
+from trainer_app.launch.slurm import allocation
 from trainer_app.launch.slurm.requeue import TimeLimit
 from trainer_app.plan.topology import LOOPBACK, Topology
 from trainer_app.protocol.console import Console
@@ -64,6 +65,7 @@ class RankRunner:
         self._starter = starter
         self._time_limit = time_limit
         self._gpus: list[int | None] = []
+        self._layout = layout.Layout()
 
     def assign_gpus(
         self, config: Config, console: Console, visible: int | None = None
@@ -77,10 +79,19 @@ class RankRunner:
             return self._gpus
         if visible is None:
             visible = hardware.usable_gpus(config.trainer)
-        gpus = hardware.assign(config.trainer, self._topology, self._membership.assignment, visible)
+        topology = allocation.for_this_task(self._topology, config.trainer)
+        assignment = self._membership.assignment
+        gpus = hardware.assign(config.trainer, topology, assignment, visible)
         self._gpus = gpus
-        kind = "CPU" if gpus[0] is None else "GPU"
-        self._rounds.agree_on_devices(f"{len(gpus)} {kind} ranks")
+        self._layout = layout.agree(self._rounds, topology, assignment, gpus)
+        gpu_use.check(
+            config, topology, assignment, self._layout, gpus, visible, self._rounds, console
+        )
+        if hardware.gpu_kind(config.trainer) != "cuda":
+            console.warn(
+                f"trainer.accelerator={config.trainer.accelerator} is untested: nothing has run "
+                "on such a device.\nCheck a run with command=verify before you rely on it."
+            )
 
         too_few_cores = len(hardware.affinity()) < min(len(gpus), os.cpu_count() or 1)
         if self._topology.launcher == "mpirun" and too_few_cores:
@@ -112,6 +123,8 @@ class RankRunner:
         places = self._places(gpus, hardware.gpu_kind(config.trainer), store, alone)
         facts = facts or RunFacts()
         time_limit = self._time_limit if saves else None
+        if time_limit:
+            time_limit.start(console)
         client = self._membership.client
         client.forget_failure()
         self._stop_requests.stop_interrupting()
@@ -155,8 +168,8 @@ class RankRunner:
         """Returns the place of each rank that this agent is to start."""
         assignment = self._membership.assignment
         cores = hardware.cores_per_rank(assignment, len(gpus))
-        nodes = assignment.nodes
-        devices = len(gpus) * assignment.agents_on_node
+        nodes = self._layout.nodes
+        devices = self._layout.devices
         address = self._membership.master_address
         if alone:
             if self._topology.index != 0:
@@ -167,12 +180,12 @@ class RankRunner:
             address = LOOPBACK
 
         places = []
-        for local_rank, gpu in enumerate(gpus, start=assignment.local_index):
-            rank = assignment.node * devices + local_rank
+        for rank, gpu in enumerate(gpus, start=self._layout.first_rank):
+            node, local_rank = divmod(rank, devices)
             place = Place(
                 rank=rank,
                 local_rank=local_rank,
-                node=assignment.node,
+                node=node,
                 nodes=nodes,
                 devices=devices,
                 gpu=gpu,

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch.optim import Optimizer
 
@@ -117,10 +118,12 @@ def language_model_optimizers(module: pl.LightningModule) -> OptimizerLRSchedule
 
 
 def _can_use_fused_kernel(module: pl.LightningModule) -> bool:
-    if module.device.type != "cuda":
+    if module.device.type in ("cpu", "mps"):
         return False
     if any(parameter.is_complex() for parameter in module.parameters()):
         return False
-    # Lightning cannot clip gradients that a fused optimizer has yet to unscale.
-    scales_loss = getattr(module.trainer.precision_plugin, "scaler", None) is not None
-    return not (scales_loss and module.trainer.gradient_clip_val)
+    # In mixed precision, Lightning's own plugin refuses to clip for a fused optimizer.
+    precision = module.trainer.precision_plugin
+    if getattr(precision, "clips_for_fused_optimizers", False):
+        return True
+    return not (isinstance(precision, MixedPrecision) and module.trainer.gradient_clip_val)

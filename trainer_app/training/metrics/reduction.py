@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
+from trainer_app.distributed.device import has_float64
+
 Reduction = Literal["mean", "sum", "min", "max"]
 
 _MOST_UNREDUCED = 64  # values, before they are reduced to one
@@ -63,7 +65,7 @@ class RunningValue:
         return self.reduction, self.options, values, weights
 
     def _reduce(self) -> None:
-        values = _stack(self.values, _device_of(self.values))
+        values = _stack(self.values, _device_for_sums([*self.values, *self.weights]))
         weights = _stack(self.weights, values.device)
         total_weight = weights.sum()
         if self.reduction == "mean":
@@ -75,9 +77,10 @@ class RunningValue:
         self.weights = [total_weight]
 
 
-def _device_of(items: list[Any]) -> torch.device:
+def _device_for_sums(items: list[Any]) -> torch.device:
+    """Returns the GPU of any item that is on one, unless that lacks float64, or else the CPU."""
     for item in items:
-        if isinstance(item, torch.Tensor):
+        if isinstance(item, torch.Tensor) and not item.is_cpu and has_float64(item.device):
             return item.device
     return torch.device("cpu")
 
@@ -88,10 +91,10 @@ def _stack(items: list[Any], device: torch.device) -> torch.Tensor:
         return torch.tensor(items, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
     scalars = []
     for item in items:
-        if isinstance(item, torch.Tensor):
-            scalars.append(item.to(device, torch.float64).reshape(()))
+        if isinstance(item, torch.Tensor) and item.device == device:
+            scalars.append(item.to(torch.float64).reshape(()))
         else:  # unlike a copy from the host, `full` does not wait for the device
-            scalars.append(torch.full((), item, dtype=torch.float64, device=device))
+            scalars.append(torch.full((), float(item), dtype=torch.float64, device=device))
     return torch.stack(scalars)
 
 

@@ -26,12 +26,14 @@ def mean(losses: Sequence[WeightedLoss], total_weight: float, group: Group) -> A
         only_loss, _ = losses[0]
         return only_loss
 
-    total = torch.zeros((), dtype=torch.float64, device=group.device.torch_device)
+    device = group.device
+    dtype = torch.float64 if device.has_float64 else torch.float32
+    total = torch.zeros((), dtype=dtype, device=device.torch_device)
     for loss, weight in losses:
-        total = total + torch.as_tensor(loss, dtype=torch.float64).detach().reshape(()) * weight
-    if group.device.is_accelerator:
-        dist.all_reduce(total)
-    else:
+        total = total + torch.as_tensor(loss, dtype=dtype).detach().reshape(()) * weight
+    if not device.is_accelerator:
         [summed] = group.sum([total.item()], "the closure's loss")
-        total = torch.tensor(summed, dtype=torch.float64)
+        total = torch.tensor(summed, dtype=dtype)
+    elif group.world_size > 1:
+        dist.all_reduce(total)
     return total / total_weight

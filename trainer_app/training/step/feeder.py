@@ -116,6 +116,8 @@ class MicrobatchFeeder:
     def _select(self, micro_index: int) -> Microbatch:
         """Loads the microbatch if it is new, and makes it the current one."""
         if micro_index == len(self._on_host):
+            # The loader seeds the host for each sample, but a collate function may draw on a GPU.
+            self._seeder.seed_device("load", self._position.step + 1, self._number_of(micro_index))
             self._on_host.append(next(self._step.microbatches))
         microbatch = self._on_host[micro_index]
         self._current_index = micro_index

@@ -50,8 +50,9 @@ def main(rank: Rank, task: SideTask) -> Outcome:
         device.allow_tf32()
 
     with one_lightning():  # only a second name, without which the config's classes are refused
-        project = Project.build(config)
-        seeds = SameSeeds(project, Seeder(config.seed, device), config.seed, task)
+        seeder = Seeder(config.seed, device)
+        project = Project.build(config, seeder)
+        seeds = SameSeeds(project, seeder, config.seed, task)
         loaders.attach(project, config, task)
         prepare_weights = functools.partial(_prepare_weights, project.module, config, task)
         probes.watch_method(project.module, "configure_optimizers", prepare_weights)
