@@ -54,7 +54,8 @@ def test_a_recipe_never_waits(app, recipe, shape, precision):
         lines = [json.dumps({"text": "abc " * (1 + number % 7)}) for number in range(60)]
         (app.cwd / "lines.jsonl").write_text("\n".join(lines))
     more = [f"trainer.precision={precision}", "trainer.gradient_clip_val=1", *layout(shape)]
-    assert pretend.machine(app).train(*RECIPES[recipe], *TEN_STEPS, *more).result["global_step"] == 10
+    env = {"USE_HUB_KERNELS": "NO"}  # Hugging Face's refuse a device that they do not know.
+    assert pretend.machine(app).train(*RECIPES[recipe], *TEN_STEPS, *more, env=env).result["global_step"] == 10
     assert waits(app) == {}
     assert waits(app, steps=[9, 10])
 

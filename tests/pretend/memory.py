@@ -35,6 +35,7 @@ class Pool:
 
 
 on_device, pinned = Pool(), Pool()
+_pinned_spans = {}  # the end of each pinned storage, by its address
 _late_copies = []  # to the host: (target, values)
 
 
@@ -110,7 +111,9 @@ def copy(target, source, non_blocking=False):
 
 
 def is_pinned(tensor, device=None):
-    return getattr(tensor.untyped_storage(), "is_pretend_pinned", False)
+    """As CUDA does, it goes by the address, so a part of a pinned storage is pinned too."""
+    address = tensor.untyped_storage().data_ptr()
+    return tensor.is_cpu and any(start <= address < end for start, end in list(_pinned_spans.items()))
 
 
 def pin_in_place(tensor):
@@ -119,7 +122,8 @@ def pin_in_place(tensor):
     size = 1 << max(0, storage.nbytes() - 1).bit_length()
     if not pinned.has_room(size, settings.pinnable):
         raise RuntimeError("CUDA error: out of memory")  # what a failure to pin says
-    storage.is_pretend_pinned = True
+    _pinned_spans[storage.data_ptr()] = storage.data_ptr() + storage.nbytes()
+    weakref.finalize(storage, _pinned_spans.pop, storage.data_ptr(), None)
     pinned.take(storage, size)
     log.write("pin", bytes=size, held=pinned.used)
     return tensor

@@ -141,3 +141,10 @@ def test_bce_loss_is_computed_outside_autocast(monkeypatch):
     with torch.autocast("cpu", torch.bfloat16):
         module.training_step((torch.ones(3, 2), torch.ones(3, 1)), 0)
     assert seen == [(False, torch.float32)]
+
+
+def test_an_argument_that_hydra_has_bound_is_kept(recipe, trainer, points):
+    model, _ = recipe(*LINEAR, "+model.optimizer.lr=0.25", "model.scheduler=null")
+    fit = trainer(max_epochs=1)
+    fit.fit(model, points[2])
+    assert fit.optimizers[0].param_groups[0]["lr"] == 0.25

@@ -56,7 +56,7 @@ class Supervised(pl.LightningModule):
         self.save_hyperparameters(ignore=["net", "loss", "optimizer", "scheduler"])
         self.net = net
         self.loss = loss
-        self.make_optimizer = functools.partial(optimizer)
+        self.make_optimizer = parts.as_partial(optimizer)
         self.make_scheduler = scheduler
         self.scheduler_interval = scheduler_interval
         self.monitor = monitor

@@ -40,11 +40,21 @@ def check_loss_value(value: object) -> None:
     )
 
 
+def as_partial(factory: Callable[..., Any]) -> "functools.partial[Any]":
+    """Returns the factory as a partial whose `func` is the class or the function itself.
+
+    Hydra's `_partial_` makes a subclass of partial, which `functools.partial` would not unwrap.
+    """
+    if isinstance(factory, functools.partial):
+        return factory
+    return functools.partial(factory)
+
+
 def check_call(
     key: str, factory: Callable[..., Any], first_argument: object, options: Mapping[str, Any]
 ) -> None:
     """Refuses a factory that cannot be called as `factory(first_argument, **options)`."""
-    bound = functools.partial(factory)
+    bound = as_partial(factory)
     try:
         inspect.signature(bound.func).bind(*bound.args, first_argument, **bound.keywords, **options)
     except TypeError as error:
@@ -53,7 +63,7 @@ def check_call(
 
 def unset_arguments(factory: Callable[..., Any]) -> set[str]:
     """Returns the arguments that a factory's signature names, and that the user has not given."""
-    bound = functools.partial(factory)
+    bound = as_partial(factory)
     return set(inspect.signature(bound.func).parameters) - bound.keywords.keys()
 
 
