@@ -10,7 +10,20 @@ from tests.cluster.helpers import Bed
 from tests.harness import ROOT, until
 
 TESTBED = ROOT / "scripts" / "testbed"
-_PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "sshd", "ssh", "mpirun", "ip", "nft", "unshare", "nsenter")
+_PROGRAMS = (
+    "slurmctld",
+    "slurmd",
+    "sbatch",
+    "munged",
+    "sshd",
+    "ssh",
+    "mpirun",
+    "mpiexec.mpich",
+    "ip",
+    "nft",
+    "unshare",
+    "nsenter",
+)
 _PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 
 
@@ -53,6 +66,7 @@ def cluster():
     """The test bed: Slurm and sshd on `node1`, `node2` and `node3`, and a login host `ctl`. Mark its users `cluster`.
 
     Each node has 4 fake GPUs. The default partition has `node1` and `node2`, and the partition `wide` has all three.
+    Jobs in the partition `low` can be pre-empted.
 
     `cluster.env` points Slurm, ssh and mpirun at it, `cluster.on(host, *command)` is that command run on a host, and
     `cluster.address[host]` is the host's IP address. Host names resolve only on the hosts, and in ssh.

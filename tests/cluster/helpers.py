@@ -3,16 +3,19 @@
 import os
 import re
 import shlex
+import shutil
 import sys
 from contextlib import contextmanager, suppress
 
-from tests.harness import COMMAND, until
+from tests.harness import COMMAND, PROJECT, ROOT, until
 from tests.launch.helpers import free_port
 from tests.oracle import arguments
+from tests.project import toy
 
 TRAIN = [*COMMAND, *arguments(), "run_dir=run"]
 SSH = ["launcher=ssh", "launcher.hosts=[node1,node2]"]
 SECONDS = 180
+PROBE = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "tests" / "cluster" / "probe", PROJECT, ROOT)))}
 
 
 class Bed:
@@ -73,3 +76,26 @@ class Bed:
 
 def job_ids(started):
     return re.findall(r"submitted job (\d+)", started.wait_for("submitted job").out)
+
+
+def seen(app):
+    """What each rank has recorded under `PROBE`, in the order of the ranks, all of which must be there."""
+    ranks = sorted(toy.recorded(app.cwd, "seen"), key=lambda rank: rank["rank"])
+    (layout,) = {rank["layout"] for rank in ranks}
+    nodes, devices = map(int, layout.split("x"))
+    assert [rank["rank"] for rank in ranks] == list(range(nodes * devices))
+    return ranks
+
+
+def gpus_used(app):
+    """The GPU of each rank, as in "node1:0 node1:1"."""
+    return " ".join(f"{rank['host']}:{rank['visible'][rank['index']]}" for rank in seen(app))
+
+
+def without(app, bed, *programs):
+    """A PATH that lacks these of Slurm's programs, like a container's."""
+    folder = app.cwd.parent / "bin"
+    folder.mkdir()
+    for name in {"bash", "env", "date", "srun", "scontrol"} - set(programs):
+        (folder / name).symlink_to(shutil.which(name, path=bed.env["PATH"]))
+    return folder

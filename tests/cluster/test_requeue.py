@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.cluster.helpers import SECONDS, job_ids
-from tests.harness import COMMAND
+from tests.cluster.helpers import SECONDS, job_ids, without
+from tests.harness import COMMAND, until
 from tests.launch.helpers import SLOW
 from tests.oracle import Plain, arguments
 
@@ -76,3 +76,32 @@ def test_scancel_saves_and_does_not_requeue(app, bed):
         assert Plain(steps=run.result["global_step"], epochs=None).gap(run) < 1e-9, way
     for started in waiting:
         started.wait(143)
+
+
+def test_a_preempted_script_saves_in_the_grace_time(app, bed):
+    """On one node there is no step for Slurm to signal. On two there is."""
+    script = {"one": "--nodelist=node3", "two": "--nodelist=node[1-2]"}
+    jobs = {
+        way: bed.sbatch(f"--partition=low --exclusive {nodes}", [*COMMAND, *LONG, f"name={way}"])
+        for way, nodes in script.items()
+    }
+    for job in jobs.values():
+        bed.training(job)
+    bed.sbatch("--partition=wide --nodes=3 --exclusive", "sleep 300")
+    for way, job in jobs.items():
+        until(lambda job=job: bed.cluster.job(job)["Restarts"] == "1", 60, "a requeue within the grace time", every=0.5)
+        run = run_of(app, way)
+        assert run.result["status"] == "stopped"
+        assert Plain(steps=run.result["global_step"], epochs=None).gap(run) < 1e-9, way
+    assert "Slurm is pre-empting the job" in bed.log(jobs["one"])
+
+
+def test_without_scontrol_a_job_saves_by_its_end_time_and_says_so(app, bed):
+    """The test bed's Slurm may be older than these variables. They put the end one margin and 15 s away."""
+    times = "export SLURM_JOB_START_TIME=0 SLURM_JOB_END_TIME=$(($(date +%s) + 20 + 15))"
+    path = f"PATH={without(app, bed, 'srun', 'scontrol')}"
+    job = bed.sbatch("", times, ["env", path, *COMMAND, *LONG, "run_dir=run"])
+    assert bed.ended(job, "FAILED")["Restarts"] == "0"
+    said = " ".join(bed.log(job).split())
+    assert said.index("cannot requeue itself") < said.index("time limit is near") < said.index("submit it again")
+    assert Plain(steps=app["run"].result["global_step"], epochs=None).gap(app["run"]) < 1e-9

@@ -3,13 +3,14 @@
 "Parameters" are the executor's own arguments. "Options" are raw sbatch options, which win.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trainer_app.compat.submitit import sbatch_script
 from trainer_app.config import secrets
-from trainer_app.config.schema import Config
+from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.errors import Refused
 from trainer_app.launch.slurm.logs import LogFolder
 from trainer_app.launch.slurm.requeue import warning_margin
@@ -19,8 +20,18 @@ from trainer_app.runs.naming import safe
 ParametersFor = Callable[[Config], dict[str, Any]]
 
 _DEFAULT_CPUS_PER_DEVICE = 4
-_RESERVED_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "array", "output", "error")
+_RESERVED_OPTIONS = (
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "ntasks-per-gpu",
+    "array",
+    "output",
+    "error",
+)
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-task", "gpus-per-node")
+_GPU_COUNT = re.compile(r"(?:[^:,]+:)?(\d+)")  # [TYPE:]NUMBER
+_GRES_COUNT = re.compile(f"gpu:{_GPU_COUNT.pattern}")
 _HYDRA_PARAMETERS = (
     "partition",
     "qos",
@@ -145,6 +156,7 @@ def _combine(
 ) -> dict[str, Any]:
     """Returns all that the executor gets: our parameters, less those that an option replaces."""
     options = _checked_options(raw_options)
+    _check_enough_gpus(options, config.trainer)
     parameters = _not_replaced(parameters, options)
 
     combined: dict[str, Any] = {"job_name": safe(config.name), "wckey": None}
@@ -177,9 +189,27 @@ def _checked_options(raw_options: dict[str, Any]) -> dict[str, Any]:
         if name in _RESERVED_OPTIONS:
             raise Refused(
                 f"the sbatch option {name} cannot be set.\n"
-                "It follows from trainer.num_nodes and run_dir."
+                "It follows from trainer.num_nodes and run_dir: each node gets one task."
             )
     return options
+
+
+def _check_enough_gpus(options: dict[str, Any], trainer: TrainerConfig) -> None:
+    """Refuses an option for fewer GPUs than ranks, which would fail only after the queue."""
+    if trainer.accelerator == "cpu" or not trainer.device_count:
+        return
+    for name in options.keys() & _GPU_OPTIONS:
+        needed = trainer.device_count
+        if name == "gpus":
+            needed *= trainer.num_nodes or 1
+        pattern = _GRES_COUNT if name == "gres" else _GPU_COUNT
+        match = pattern.fullmatch(str(options[name]))
+        if match and int(match[1]) < needed:
+            raise Refused(
+                f"the sbatch option {name}={options[name]} gives too few GPUs for "
+                f"trainer.devices={trainer.device_count}, since each node has one task.\n"
+                f"Leave the option out, or ask for {needed}."
+            )
 
 
 def _not_replaced(parameters: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
