@@ -17,6 +17,16 @@ TORCHRUN = MASTER | {
     "GROUP_RANK": 1,
     "GROUP_WORLD_SIZE": 2,
 }
+KUBEFLOW = {"PET_NNODES": 2, "PET_NODE_RANK": 1, "PET_NPROC_PER_NODE": "auto", "PET_MASTER_ADDR": "head"}
+PALS = {"PALS_RANKID": 3, "PALS_LOCAL_SIZE": 2}
+
+
+def enroot(task, tasks):
+    return MASTER | {"RANK": task, "WORLD_SIZE": tasks, "SLURM_PROCID": task, "SLURM_NTASKS": tasks}
+
+
+def bound(tasks_per_node, binding):
+    return {"SLURM_STEP_TASKS_PER_NODE": tasks_per_node, "SLURMD_TRES_BIND": binding}
 
 
 def step(task, tasks, nodes=2):
@@ -30,7 +40,7 @@ def mpi(rank, size, local):
 
 
 def found(env, overrides=""):
-    return detect(config_of(overrides), {name: str(value) for name, value in env.items()})
+    return detect(config_of(overrides), {name: str(value) for name, value in env.items() if value is not None})
 
 
 @pytest.mark.parametrize(
@@ -57,6 +67,30 @@ def found(env, overrides=""):
         (mpi(3, 4, 4), "", "mpirun agent 3/4 1x4 127.0.0.1"),
         (mpi(1, 2, 1) | step(0, 1, nodes=1), "trainer.devices=4", "mpirun agent 1/2 2x4 None"),
         ({"PMI_RANK": 1, "PMI_SIZE": 4, "MPI_LOCALNRANKS": 2}, "launcher.master_addr=a", "mpirun agent 1/4 2x2 a"),
+        (PALS | {"PMI_SIZE": 4}, "", "mpirun agent 3/4 2x2 None"),
+        (MASTER | {"PMI_RANK": 1, "PMI_SIZE": 2}, "", "mpirun agent 1/2 NonexNone head"),
+        (BATCH | PALS | {"PMI_SIZE": 4}, "", "mpirun agent 3/4 2x2 None"),
+        ({"PMI_RANK": 0, "PMI_SIZE": 1}, "", "local agent 0/1 1x1 127.0.0.1"),
+        (step(5, 8) | {"PMI_RANK": 5, "PMI_SIZE": 8}, "", "srun agent 5/8 2x4 gpu08"),
+        (step(5, 8) | {"PMIX_RANK": 5}, "", "srun agent 5/8 2x4 gpu08"),
+        (MASTER | {"RANK": 1, "WORLD_SIZE": 2}, "trainer.devices=4", "env agent 1/2 2x4 head"),
+        (MASTER | {"RANK": 1, "WORLD_SIZE": 4}, "trainer.devices=4 trainer.num_nodes=4", "env agent 1/4 4x4 head"),
+        (MASTER | {"RANK": 1, "WORLD_SIZE": 8, "LOCAL_WORLD_SIZE": 1}, "trainer.devices=4", "env agent 1/8 8x4 head"),
+        (step(1, 2) | enroot(1, 2) | {"SLURM_GPUS_ON_NODE": 4}, "", "srun agent 1/2 2x4 head"),
+        (BATCH | enroot(0, 8) | {"MASTER_ADDR": None}, "", "sbatch srun 0/2 2x4 gpu08"),
+        (BATCH | enroot(0, 8), "", "env agent 0/8 NonexNone head"),
+        (KUBEFLOW, "", "kubeflow agent 1/2 2xNone head"),
+        (KUBEFLOW | {"PET_NPROC_PER_NODE": 4, "RANK": 1, "WORLD_SIZE": 8}, "", "kubeflow agent 1/2 2x4 head"),
+        (KUBEFLOW | {"PET_NPROC_PER_NODE": 16}, "trainer.devices=2", "kubeflow agent 1/2 2x2 head"),
+        ({"PET_NNODES": 1}, "", "kubeflow agent 0/1 1xNone 127.0.0.1"),
+        (KUBEFLOW | TORCHRUN, "", "torchrun agent 5/8 2x4 head"),
+        (TORCHRUN, "trainer.num_nodes=3 launcher.min_nodes=2", "torchrun agent 5/8 2x4 head"),
+        (step(1, 2) | {"MASTER_ADDR": "localhost"}, "", "srun agent 1/2 2x1 gpu08"),
+        (step(1, 2) | {"SLURM_GPUS_ON_NODE": 8, "CUDA_VISIBLE_DEVICES": "2,3"}, "", "srun agent 1/2 2x2 gpu08"),
+        (step(3, 4) | bound("2(x2)", "gres/gpu:per_task:2"), "", "srun agent 3/4 4x2 gpu08"),
+        (step(3, 4) | bound("2(x2)", "gpu:per_task:2"), "trainer.devices=2", "srun agent 3/4 2x2 gpu08"),
+        (step(4, 5, nodes=3) | bound("2(x2),1", "gpu:per_task:1"), "", "srun agent 4/5 5x1 gpu08"),
+        (BATCH | {"SLURM_NTASKS": 4, "SLURM_GPUS_ON_NODE": 8}, "", "sbatch srun 0/2 2x8 gpu08"),
     ],
 )
 def test_what_is_not_set_comes_from_the_launcher(env, overrides, expected):
@@ -82,6 +116,15 @@ def test_what_is_not_set_comes_from_the_launcher(env, overrides, expected):
         ({"NODE_RANK": 1}, "trainer.num_nodes=2", "node 0's address is not set"),
         (MASTER | {"NODE_RANK": 2}, "trainer.num_nodes=2", "the node rank is 2, but trainer.num_nodes=2"),
         (MASTER | {"NODE_RANK": 1}, "", "trainer.num_nodes is not set"),
+        (PALS, "", "PALS_LOCAL_SIZE=2 shows .* several processes, but nothing says how many"),
+        ({"PMIX_RANK": 1}, "", "PMIX_RANK=1 shows"),
+        ({"PMI_SIZE": 4}, "", "nothing says which of them this is"),
+        (KUBEFLOW, "trainer.num_nodes=3", "trainer.num_nodes=3, but Kubeflow started 2 nodes"),
+        (KUBEFLOW | {"PET_NNODES": "1:4"}, "", "Make `torchrun -m trainer_app` the pod's command"),
+        ({"PET_NNODES": 2}, "", "leaves it to torchrun"),
+        (KUBEFLOW | {"PET_NODE_RANK": 2}, "", "PET_NODE_RANK=2 is not below PET_NNODES=2"),
+        (KUBEFLOW | {"PET_MASTER_ADDR": None}, "", "neither PET_MASTER_ADDR nor MASTER_ADDR"),
+        (TORCHRUN, "trainer.num_nodes=1 launcher.min_nodes=1", "trainer.num_nodes=1, but torchrun"),
     ],
 )
 def test_a_contradiction_is_refused(env, overrides, words):

@@ -42,7 +42,15 @@ def test_a_raw_option_replaces_ours():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"), [("launcher.sbatch.nodes=3", "follows from"), ("trainer.devices=auto", "Give a count")]
+    ("overrides", "words"),
+    [
+        ("launcher.sbatch.nodes=3", "follows from"),
+        ("launcher.sbatch.ntasks-per-gpu=1", "each node gets one task"),
+        ("trainer.devices=auto", "Give a count"),
+        ("trainer.devices=4 launcher.sbatch.gpus-per-task=1", "too few GPUs"),
+        ("trainer.devices=4 launcher.sbatch.gres=gpu:a100:2", "ask for 4"),
+        ("trainer.devices=4 trainer.num_nodes=2 launcher.sbatch.gpus=4", "ask for 8"),
+    ],
 )
 def test_what_cannot_be_asked_for_is_refused(overrides, words):
     with pytest.raises(Refused, match=words):

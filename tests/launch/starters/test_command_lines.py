@@ -21,6 +21,7 @@ def test_ssh_passes_only_what_python_reads_as_it_starts(monkeypatch, overrides, 
 
 
 def test_srun_does_not_inherit_the_division_into_tasks(monkeypatch):
-    for name in "SLURM_NTASKS", "SLURM_CPUS_PER_TASK", "SLURM_JOB_ID":
+    names = {f"SLURM_{name}" for name in ("NTASKS", "CPUS_PER_TASK", "TRES_PER_TASK", "TRES_BIND", "GPUS", "JOB_ID")}
+    for name in names:
         monkeypatch.setenv(name, "4")
-    assert srun_environment().keys() & {"SLURM_NTASKS", "SLURM_CPUS_PER_TASK", "SLURM_JOB_ID"} == {"SLURM_JOB_ID"}
+    assert srun_environment().keys() & names == {"SLURM_JOB_ID"}

@@ -59,7 +59,7 @@ def _exchange_port_through_torchrun(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch.distributed as dist
 
-    key = f"trainer_app/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{token}"
+    key = f"trainer_app/{token}"  # without the restart count, on which the nodes may disagree
     try:
         store = dist.TCPStore(*store_address, timeout=timedelta(seconds=timeout))
         if hosted_port:

@@ -131,7 +131,7 @@ class Rendezvous:
 
     def _start_server(self) -> int | None:
         """Starts the server and returns its port, or returns None if every port is taken."""
-        loopback = network.is_loopback(self._topology.address)
+        loopback = network.is_loopback(self._topology.address) and not self._topology.may_span_hosts
         listener = self._listener or network.listen(self._topology.ports, loopback)
         if listener is None:
             return None

@@ -1,0 +1,27 @@
+"""From scontrol's description of a job to the GPUs that our step asks for."""
+
+import pytest
+
+from trainer_app.launch.slurm import allocation, scontrol
+
+DETAILS = (
+    "JobId=7 NumNodes=4 JOB_GRES=gpu:11 "
+    "Nodes=gpu[08-09] CPU_IDs=0-3,8 Mem=64 GRES=nic:1(IDX:0),gpu:a100:4(IDX:0,2-4) "
+    "Nodes=mixed CPU_IDs=0 Mem=0 GRES=gpu:1g.10gb:2(IDX:0-1),gpu:1(IDX:2) "
+    "Nodes=bare CPU_IDs=0 Mem=0 GRES= MinCPUsNode=1"
+)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "options"),
+    [
+        ([], ["--gpus=11"]),
+        (["gpu08", "gpu09"], ["--gpus-per-node=4"]),
+        (["gpu09", "mixed"], ["--gpus=7"]),
+        (["bare"], []),
+    ],
+)
+def test_a_step_asks_for_all_gpus_of_its_hosts(monkeypatch, hosts, options):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(scontrol, "run", lambda *arguments: DETAILS)
+    assert allocation.gpu_options(hosts) == options
