@@ -38,7 +38,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 @torch.compiler.disable
-def count_on_host(count: Callable[[Tensor], Any], labels: Tensor, on_device: Tensor) -> Any:
+def count_on_host(count: Callable[[Tensor], Any], labels: Tensor, on_device: Any) -> Any:
     """Returns `count(labels)`, computed from the labels' original on the CPU.
 
     If they have no original, or have been changed in place since the move, it returns `on_device`,

@@ -103,7 +103,8 @@ def test_a_background_save_holds_its_own_step(gpus):
 
 @slow
 def test_verify_passes(gpus):
-    assert "on pretend" not in gpus.run("command=verify", *arguments(), *layout("2")).err
+    gpus.run("command=verify", *arguments(), *layout("2"))  # It exits with 1 where runs differ.
+    assert pretend.events(gpus, "copy", rank=1)
 
 
 def test_a_bad_loss_is_found_before_the_next_save(gpus):

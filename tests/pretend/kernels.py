@@ -159,6 +159,8 @@ def install():
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     library = torch.library.Library("aten", "IMPL")
     library.impl("_to_copy", _to_copy, "PrivateUse1")
+    for key in "PrivateUse1", "AutogradPrivateUse1":  # So Module.to keeps its parameters, and tied ones stay tied.
+        library.impl("_has_compatible_shallow_copy_type", lambda tensor, other: True, key)
     library.impl("copy_", memory.copy, "PrivateUse1")
     for name in _taken_whole():
         library.impl(name, functools.partial(_run_by_name, name), "PrivateUse1")

@@ -20,6 +20,9 @@ from trainer_app.transfer import count_on_host
 Batch = dict[str, Tensor]
 """`input_ids`, `attention_mask` and `labels`, which are not shifted against the inputs."""
 
+PLAIN_DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "olmo2")
+"""Architectures that train the same with a cache of keys and values as without one."""
+
 
 class CausalLM(pl.LightningModule):
     """Trains a pretrained model to predict the next token. Losses are in nats per labelled token.
@@ -66,6 +69,8 @@ class CausalLM(pl.LightningModule):
                 f"but {self.hparams['pretrained']} takes {self.context}.\n"
                 f"Lower data.passage_bytes: {self.context - 3} fits whatever the text."
             )
+        if attention_mask is not None and self._can_do_without(attention_mask):
+            return self.net(input_ids=input_ids, use_cache=True).logits
         return self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
@@ -103,6 +108,23 @@ class CausalLM(pl.LightningModule):
         partial_folder.rename(folder)
         self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
 
+    def _can_do_without(self, attention_mask: Tensor) -> bool:
+        """Returns whether to leave the mask out, so that the host need not wait for a GPU.
+
+        Transformers reads a mask on the host. Given neither a mask nor a cache, it reads the
+        positions instead. Padding on the right needs no mask, since no token sees later ones.
+        """
+        config = self.net.config
+        if config.model_type not in PLAIN_DECODERS or torch.compiler.is_compiling():
+            return False
+        if self.net.is_gradient_checkpointing:  # which turns the cache off
+            return False
+        if getattr(config, "sliding_window", None):  # Its cache waits in every layer.
+            return False
+        if config.model_type == "gpt2" and config.pad_token_id is not None:  # It looks for that.
+            return False
+        return bool(count_on_host(_is_padded_on_the_right, attention_mask, on_device=False))
+
     def _step(self, batch: Batch, split: str) -> dict[str, Any]:
         """Logs the batch's mean loss, and returns it with its weight."""
         loss_sums, token_counts = self._losses_by_sample(batch)
@@ -123,6 +145,10 @@ class CausalLM(pl.LightningModule):
         loss_sums = losses.view_as(targets).sum(dim=1)
         token_counts = (targets != IGNORED).sum(dim=1)
         return loss_sums, token_counts
+
+
+def _is_padded_on_the_right(attention_mask: Tensor) -> bool:
+    return bool((attention_mask[:, 1:] <= attention_mask[:, :-1]).all())
 
 
 def _count_targets(labels: Tensor) -> Tensor:
