@@ -45,9 +45,11 @@ def test_without_a_key_it_logs_offline_and_says_how_to_sync(app):
 
 @pytest.mark.slow
 def test_an_outage_does_not_stop_training(app):
+    (app.cwd / ".netrc").write_text(f"default login user password {'a' * 40}\n")
+    (app.cwd / ".netrc").chmod(0o644)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        env = {"WANDB_MODE": None, "WANDB_API_KEY": SECRET, "HOME": app.cwd}
+        env = {"WANDB_MODE": None, "WANDB_API_KEY": None, "NETRC": None, "HOME": app.cwd}
         run = app.train(*TASK, env=env | {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"})
     assert "cannot be reached" in run.said
     assert Plain().gap(run) < 1e-9

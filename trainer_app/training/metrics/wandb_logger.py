@@ -1,15 +1,14 @@
 """Logs to Weights & Biases: one W&B run per run folder, however often that is continued."""
 
-import netrc
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from trainer_app.compat.wandb import has_credentials
 from trainer_app.errors import Refused
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs.folder import RunFolder
@@ -53,10 +52,10 @@ def _start_run(rank: Rank, folder: RunFolder, sweep: str | None) -> Any:
 
     mode = rank.config.logger.mode or os.environ.get("WANDB_MODE", "online")
     why_offline = None
-    if mode == "online" and not _has_api_key():
-        mode = "offline"
-        why_offline = "W&B has no API key"
     try:
+        if mode == "online" and not has_credentials():
+            mode = "offline"
+            why_offline = "W&B has no API key"
         run = _init(rank, folder, sweep, mode)
     except wandb.errors.UsageError as error:
         raise Refused(f"W&B refuses its settings: {error}\nCorrect the logger keys.") from None
@@ -103,14 +102,3 @@ def _init(rank: Rank, folder: RunFolder, sweep: str | None, mode: Any) -> Any:
         reinit="create_new" if wandb.run else "default",  # a Python caller may have its own
         settings=settings,
     )
-
-
-def _has_api_key() -> bool:
-    import wandb
-
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    with suppress(OSError, netrc.NetrcParseError):
-        server = urlsplit(wandb.setup().settings.base_url).netloc
-        return server in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
