@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
+from trainer_app.launch import nccl
 from trainer_app.protocol.rank import Place
 
 _ALWAYS_FORWARDED = re.compile(
-    r"(NCCL|TORCH_NCCL|GLOO|WANDB)_\w+|(OMP|MKL)_NUM_THREADS|PYTORCH_\w*ALLOC_CONF"
+    r"(NCCL|TORCH_NCCL|TORCH_FR|GLOO|WANDB)_\w+|(OMP|MKL)_NUM_THREADS|PYTORCH_\w*ALLOC_CONF"
 )
 
 
@@ -83,8 +84,11 @@ def applied(variables: Mapping[str, str]) -> Iterator[None]:
         sys.path[:] = previous_path
 
 
-def set_rank_variables(place: Place, interface: str | None) -> None:
-    """Sets torch's usual variables in a rank, and defaults for those that the user left unset."""
+def set_rank_variables(place: Place, interface: str | None, is_stated: bool = False) -> None:
+    """Sets torch's usual variables in a rank, and defaults for those that the user left unset.
+
+    The interface `is_stated` if it comes from launcher.interface.
+    """
     os.environ.update(
         RANK=str(place.rank),
         WORLD_SIZE=str(place.world_size),
@@ -98,4 +102,4 @@ def set_rank_variables(place: Place, interface: str | None) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(place.cores))
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        nccl.set_interface(interface, is_stated)

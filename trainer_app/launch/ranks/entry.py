@@ -15,12 +15,14 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trainer_app import given
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
-from trainer_app.launch import environment
+from trainer_app.launch import environment, nccl
+from trainer_app.launch.ranks import inspector, nccl_status
 from trainer_app.protocol import signals
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
@@ -55,6 +57,7 @@ class RankDescription:
     entry: EntryFunction
     task: Any
     interface: str | None  # the network interface for Gloo and NCCL
+    log_folder: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Descriptors:
     stdout: int
     stderr: int
     stack: int  # gets the Python stack on `DUMP_STACK_SIGNAL`
+    inspector: int  # a socket, on which the rank is asked for its trace
 
 
 def describe_rank(place: Place) -> str:
@@ -77,10 +81,16 @@ def main(
 ) -> None:
     """Sets this process up as a rank, runs its task, and sends the outcome. It never returns."""
     _redirect_streams(descriptors)
-    environment.set_rank_variables(description.place, description.interface)
+    place = description.place
+    is_stated = bool(description.config.launcher.interface)
+    environment.set_rank_variables(place, description.interface, is_stated)
+    if place.gpu is not None and place.world_size > 1:
+        _prepare_nccl(place, description.log_folder)
+    requests = Channel(socket.socket(fileno=descriptors.inspector), inspector.TraceRequest)
+    inspector.start(requests, place, describe_rank(place))
     _keep_freed_memory()
     _set_torch_threads()
-    rank = Rank(description.place, description.config, heartbeat, channel)
+    rank = Rank(place, description.config, heartbeat, channel)
 
     def request_stop(number: int) -> None:
         heartbeat.signal = number
@@ -141,6 +151,10 @@ def _redirect_streams(descriptors: Descriptors) -> None:
     sys.stdin = io.TextIOWrapper(io.FileIO(descriptors.stdin))
     sys.stdout = _unbuffered_stream(1)
     sys.stderr = _unbuffered_stream(2)
+    if sys.platform == "linux":
+        # NCCL logs to C's stdout, whose buffer would be lost when the rank is killed.
+        libc = ctypes.CDLL(None)
+        libc.setlinebuf(ctypes.c_void_p.in_dll(libc, "stdout"))
     faulthandler.enable(2)
     faulthandler.register(DUMP_STACK_SIGNAL, descriptors.stack, all_threads=False)
 
@@ -148,6 +162,12 @@ def _redirect_streams(descriptors: Descriptors) -> None:
 def _unbuffered_stream(descriptor: int) -> io.TextIOWrapper:
     file = io.FileIO(descriptor, "w", closefd=False)
     return io.TextIOWrapper(file, "utf-8", "replace", write_through=True)
+
+
+def _prepare_nccl(place: Place, log_folder: Path | None) -> None:
+    nccl.set_diagnostics(log_folder)
+    if nccl_status.is_reporter(place):
+        nccl_status.choose_port()
 
 
 def _set_torch_threads() -> None:

@@ -6,15 +6,18 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Literal, cast
 
 from trainer_app.launch.ranks.entry import RankDescription, describe_rank
 from trainer_app.launch.ranks.facts import RunFacts
+from trainer_app.launch.ranks.inspector import TraceRequest
 from trainer_app.launch.ranks.output import RankOutput
 from trainer_app.launch.ranks.process_starters import ProcessStarter
 from trainer_app.launch.rendezvous.messages import ENDED, SUSPENDED, Position
+from trainer_app.launch.rendezvous.traces import RankTrace, explain
 from trainer_app.protocol import signals
 from trainer_app.protocol.channel import READ_SIZE
 from trainer_app.protocol.console import Console, Text
@@ -68,11 +71,17 @@ class RankHandle:
         facts: RunFacts,
     ) -> None:
         self.outcome: Outcome | None = None
+        self.trace: RankTrace | None = None  # its answer to the last `inspect`
+        self._place = description.place
+        self._log_folder = log_folder
+        self._hang_folder: Path | None = None
         self._name = describe_rank(description.place)
         self._is_rank_zero = description.place.rank == 0
         self._facts = facts
         self._output = RankOutput(description.place.rank, console, log_folder, facts)
-        self._process = starter.start(description)
+        # The log folder's path may lead through a descriptor that only this process has.
+        real_folder = log_folder.resolve() if log_folder else None
+        self._process = starter.start(replace(description, log_folder=real_folder))
         self.heartbeat = self._process.heartbeat
         self._open_streams = [
             _OutputStream("stdout", self._process.stdout),
@@ -87,6 +96,8 @@ class RankHandle:
         }
         if self._process.channel.open:
             readers[self._process.channel.fileno()] = self._read_messages
+        if self._process.inspector.open:
+            readers[self._process.inspector.fileno()] = self._read_trace
         return readers
 
     def check_alive(self) -> None:
@@ -108,22 +119,42 @@ class RankHandle:
             return SUSPENDED
         return [self.heartbeat.microbatches, self.heartbeat.phase]
 
-    def blame(self) -> None:
-        """Records that this is the rank that the job waits for, with its Python stack."""
+    def inspect(self, folder_name: str) -> None:
+        """Asks the rank for its `trace`, and to write its records to that folder among the logs."""
+        self.trace = None
+        folder = None
+        if self._log_folder:
+            self._hang_folder = self._log_folder.resolve() / folder_name
+            folder = str(self._hang_folder)
+        self._process.inspector.send(TraceRequest(folder))
+
+    def may_yet_answer(self) -> bool:
+        """Returns whether its trace is still worth waiting for."""
+        return not self.trace and self._process.inspector.open and not self._process.is_suspended()
+
+    def blame(self, traces: list[RankTrace]) -> None:
+        """Records a hang in which this rank is furthest behind, given the traces of all ranks."""
         phase = Phase(self.heartbeat.phase)
+        finding = explain(self._place.rank, traces, self._place.world_size)
+        who = "the job is stuck"
+        if finding.names_the_rank:
+            who = f"{self._name} is stuck {_ACTIVITIES[phase]}"
         fix = "If it is only slow, raise trainer.hang_timeout."
         if phase == Phase.CONNECTING:
             fix = (
                 "Open the ports between the nodes, or set launcher.interface; "
                 "command=doctor checks both."
             )
-        error = (
-            f"{self._name} is stuck {_ACTIVITIES[phase]} after step {self.heartbeat.step:,}: "
-            f"no progress for {self.heartbeat.silence:.0f} s.\n{fix}"
+        headline = (
+            f"{who} after step {self.heartbeat.step:,}: "
+            f"no progress for {self.heartbeat.silence:.0f} s."
         )
+        error = "\n".join(filter(None, [headline, finding.text, self._describe_records(), fix]))
         trace = f"{error}\n"
         if self._process.is_suspended():
             trace += "Its process is stopped.\n"
+        if not finding.names_the_rank:
+            trace += f"This is where rank {self._place.rank} waits:\n"
         trace += self._process.python_stack()
         self._record(Outcome("failed", error, "hang", trace))
 
@@ -153,6 +184,25 @@ class RankHandle:
         if channel.unreadable:  # its outcome can no longer arrive, so the job would wait for ever
             error = f"{self._name} sent a message that cannot be read: {channel.unreadable}."
             self._record(Outcome("failed", error, "error"))
+
+    def _read_trace(self) -> None:
+        for trace in self._process.inspector.receive():
+            self.trace = trace
+
+    def _describe_records(self) -> str:
+        """Returns a sentence on what the ranks have written about a hang, if anything."""
+        folder = self._hang_folder
+        if folder is None:
+            return ""
+        kinds = {
+            "rank-*.txt": "each rank's stack",
+            "*_trace_rank_*": "the flight recorder's dumps",
+            "nccl-report-*": "NCCL's own report",
+        }
+        found = [kind for pattern, kind in kinds.items() if any(folder.glob(pattern))]
+        if not found:
+            return ""
+        return f"See {folder} for {' and '.join(found)}."
 
     def _drain(self) -> None:
         """Reads what the rank has already sent."""

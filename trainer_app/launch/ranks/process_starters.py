@@ -16,6 +16,7 @@ import psutil
 from trainer_app.launch import processes
 from trainer_app.launch.ranks import entry
 from trainer_app.launch.ranks.entry import Descriptors, RankDescription
+from trainer_app.launch.rendezvous.traces import RankTrace
 from trainer_app.launch.spawning import SpawnedProcess
 from trainer_app.protocol import forking
 from trainer_app.protocol.channel import READ_SIZE, Channel
@@ -35,6 +36,7 @@ class RankProcess(ABC):
 
     heartbeat: Heartbeat
     channel: Channel  # delivers `FromRank`
+    inspector: Channel  # takes a `TraceRequest`, and delivers a `RankTrace`
     stdout: int  # the descriptors from which its output is read
     stderr: int
 
@@ -128,8 +130,12 @@ class _ChildRank(RankProcess):
         self.stderr, rank_stderr = os.pipe()
         self._stack, rank_stack = os.pipe()
         rank_stdin = _open_stdin(description.place.rank)
+        agent_end, rank_end = socket.socketpair()
+        self.inspector = Channel(agent_end, RankTrace)
 
-        descriptors = Descriptors(rank_stdin, rank_stdout, rank_stderr, rank_stack)
+        descriptors = Descriptors(
+            rank_stdin, rank_stdout, rank_stderr, rank_stack, rank_end.detach()
+        )
         self._process = start(Channel(rank_socket), descriptors)
         rank_socket.close()
         for descriptor in astuple(descriptors):
@@ -161,6 +167,7 @@ class _ChildRank(RankProcess):
         for descriptor in self.stdout, self.stderr, self._stack:
             os.close(descriptor)
         self.channel.close()
+        self.inspector.close()
 
 
 def _open_stdin(rank: int) -> int:

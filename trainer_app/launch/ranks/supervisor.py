@@ -9,9 +9,18 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import cast
 
+from trainer_app.launch.ranks import inspector
 from trainer_app.launch.ranks.handles import RankHandle
 from trainer_app.launch.rendezvous.client import RendezvousClient
-from trainer_app.launch.rendezvous.messages import STATUS_INTERVAL, Blame, Halt, RankStatus, Stop
+from trainer_app.launch.rendezvous.messages import (
+    STATUS_INTERVAL,
+    Blame,
+    Halt,
+    Inspect,
+    RankStatus,
+    Stop,
+)
+from trainer_app.launch.rendezvous.traces import RankTrace
 from trainer_app.launch.slurm.requeue import TimeLimit
 from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
@@ -46,6 +55,7 @@ class Supervisor:
         self._halted = False
         self._last_tick = time.monotonic()
         self._next_status = 0.0
+        self._inspection_deadline: float | None = None
 
     def run(self) -> Outcome:
         """Returns how the ranks ended, once all have, one has failed or the job is halted."""
@@ -81,8 +91,12 @@ class Supervisor:
             match message:
                 case Stop():
                     self._stop(message.signal)
+                case Inspect():
+                    self._inspection_deadline = time.monotonic() + inspector.TIMEOUT
+                    for rank in self._ranks:
+                        rank.inspect(message.folder_name)
                 case Blame():
-                    self._furthest_behind().blame()
+                    self._furthest_behind().blame(message.traces)
                 case Halt():
                     self._halted = True
 
@@ -132,11 +146,22 @@ class Supervisor:
         return min(self._ranks, key=RankHandle.position)
 
     def _send_status(self) -> None:
-        if self._last_tick < self._next_status:
+        traces = self._finish_inspection()
+        if traces is None and self._last_tick < self._next_status:
             return
         self._next_status = self._last_tick + STATUS_INTERVAL
         overdue = all(rank.outcome or rank.heartbeat.overdue for rank in self._ranks)
-        self._client.send(RankStatus(overdue, self._furthest_behind().position()))
+        self._client.send(RankStatus(overdue, self._furthest_behind().position(), traces))
+
+    def _finish_inspection(self) -> list[RankTrace] | None:
+        """Returns the ranks' traces, once: when all have answered or their time is up."""
+        if self._inspection_deadline is None:
+            return None
+        has_time = self._last_tick < self._inspection_deadline
+        if has_time and any(rank.may_yet_answer() for rank in self._ranks):
+            return None
+        self._inspection_deadline = None
+        return [rank.trace for rank in self._ranks if rank.trace]
 
 
 def announce_stop(console: Console, number: int) -> None:

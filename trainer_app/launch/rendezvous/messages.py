@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trainer_app.launch.rendezvous.membership import JoinRequest
+from trainer_app.launch.rendezvous.traces import RankTrace
 from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol.outcome import Outcome
 
@@ -34,6 +35,7 @@ class RankStatus:
 
     overdue: bool  # none of them has made progress in time
     position: Position  # of the one that is furthest behind
+    traces: list[RankTrace] | None = None  # the answer to an `Inspect`
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,17 @@ class StatusHeard:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """The job hangs, so every rank is to say where it stands."""
+
+    folder_name: str  # for the ranks' records, among their logs
+
+
+@dataclass(frozen=True)
 class Blame:
-    """The job hangs, and this agent has the rank that the others wait for."""
+    """The job hangs, and this agent has the rank that is furthest behind."""
+
+    traces: list[RankTrace]  # of all ranks that have answered
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,7 @@ class JobEnded:
 
 
 ToServer = JoinRequest | RoundValue | RankStatus | Quit | Stop | Halt
-ToAgent = Greeting | Waiting | Reply | StatusHeard | Blame | JobEnded | Stop | Halt
+ToAgent = Greeting | Waiting | Reply | StatusHeard | Inspect | Blame | JobEnded | Stop | Halt
 
 
 def lost(

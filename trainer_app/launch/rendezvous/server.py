@@ -17,9 +17,9 @@ from trainer_app.launch.rendezvous import membership, network
 from trainer_app.launch.rendezvous.hangs import MAX_SILENCE, HangDetector
 from trainer_app.launch.rendezvous.membership import JoinRequest
 from trainer_app.launch.rendezvous.messages import (
-    Blame,
     Greeting,
     Halt,
+    Inspect,
     JobEnded,
     Quit,
     RankStatus,
@@ -294,7 +294,11 @@ class RendezvousServer:
         if hang.frozen:
             self._end_without(hang.agent, "is frozen")
             return
-        for channel, index in self._members.items():
-            if index == hang.agent:
-                channel.send(Blame())
-        self._hangs.clear()
+        step = self._hangs.next_step()
+        if isinstance(step, Inspect):
+            self._broadcast(step)
+        elif step:
+            for channel, index in self._members.items():
+                if index == hang.agent:
+                    channel.send(step)
+            self._hangs.clear()
