@@ -17,11 +17,11 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_runtest_setup(item):
-    marker = item.get_closest_marker("gpu")
-    if marker and not REHEARSAL:
+    markers = list(item.iter_markers("gpu"))
+    if markers and not REHEARSAL:
         import torch
 
-        needed = marker.kwargs.get("devices", 1)
+        needed = max(marker.kwargs.get("devices", 1) for marker in markers)
         if torch.cuda.device_count() < needed:
             pytest.skip("needs a CUDA device" if needed == 1 else f"needs {needed} CUDA devices")
 

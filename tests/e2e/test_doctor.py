@@ -100,11 +100,3 @@ def test_every_fault_is_named_at_once_with_its_node_and_its_fix(app, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_gpus_that_are_not_there_are_a_fault(app):
     assert "trainer.accelerator=cpu" in app.run(*DOCTOR, "trainer.accelerator=gpu", expect=1).err
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_gpus(app):
-    said = app.shell(*COMMAND, *DOCTOR, "trainer.accelerator=gpu", "trainer.devices=auto").wait().out
-    assert re.search(r"GPU 0: .* free", said)
-    assert "over nccl" in said

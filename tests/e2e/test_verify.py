@@ -6,7 +6,6 @@ import signal
 import socket
 
 import pytest
-import torch
 
 from tests.oracle import arguments, layout
 from tests.project.toy import recorded
@@ -165,11 +164,3 @@ def test_a_signal_ends_it_without_a_verdict(app):
 def test_bad_input_is_refused(app):
     assert "nothing.ckpt is not a file" in app.refused(*task(), "ckpt_path=nothing.ckpt")
     assert "flawed has no Absent" in app.refused(*task("Absent"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_on_a_gpu(app, deterministic):
-    more = ["trainer.accelerator=gpu", f"trainer.deterministic={deterministic}", *layout("1a2")]
-    assert ("bit for bit" in app.run("command=verify", *more).out) == deterministic

@@ -66,8 +66,18 @@ class WithNcclsReport(Hanging):
             client.sendall(b"the answer to " + client.recv(100))
 
 
-class OnAHungGpu(Hanging):
-    """The last rank's GPU is busy for about a minute."""
+class Reducing(toy.Net):
+    def on_train_start(self):
+        self.reduce()
+
+    def reduce(self):
+        total = torch.ones(3, device=self.device)
+        dist.all_reduce(total)
+        return total.sum().item()
+
+
+class OnAHungGpu(Hanging, Reducing):
+    """The last rank's GPU is busy for about a minute, and every host queues an all-reduce behind that."""
 
     def hang(self):
         if self.global_rank == self.trainer.world_size - 1:
@@ -75,3 +85,13 @@ class OnAHungGpu(Hanging):
                 torch.cuda._sleep(10**11)
             else:
                 time.sleep(60)
+        self.reduce()
+
+
+class WaitingForASlowValidation(Reducing):
+    def validation_step(self, batch, batch_idx):
+        time.sleep(6 if self.global_rank == 0 else 0)
+        super().validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self):
+        self.reduce()

@@ -133,7 +133,8 @@ class Impatient:
     """Raises if the host waits for the GPU anywhere from step 12 to step 18."""
 
     def on_train_batch_start(self, batch, batch_idx):
-        torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")
+        if self.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")
 
 
 class NeverWaiting(Impatient, toy.Net):
