@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 try:
@@ -29,10 +30,13 @@ PARTS = ("smoke", "tests", "benchmark")
 SMOKE_TEST = ROOT / "tests" / "gpu" / "test_smoke.py"
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-# The share of the time by which each stage must have ended, if the benchmark is to follow.
-_SMOKE_ENDS = 0.25
-_SHARED_TESTS_END = 0.55
-_TESTS_END = 0.68
+# How the time is divided. What a stage does not use goes to those after it.
+_SMOKE_SHARE = 3
+_TESTS_SHARE = 6
+_ALONE_SHARE = 2
+_BENCHMARK_SHARE = 5
+_SHORTEST_STAGE = 10  # seconds, below which pytest would hardly have started
+_BENCHMARK_RUNS = 3
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -103,39 +107,31 @@ def wheels_to_add(folder: Path | None) -> list[Path]:
 
 
 def test_paths(parts: list[str]) -> list[str]:
-    """Returns the test files that the parts name, apart from the smoke test."""
+    """Returns the tests that the parts name, apart from the smoke test.
+
+    Only tests/gpu is collected, since other tests import packages that may be missing.
+    """
     paths = [os.path.abspath(part) for part in parts if part not in PARTS]
     if "tests" in parts:
-        # The other files are not collected, since they import packages that may be missing.
-        for path in sorted(ROOT.glob("tests/**/test_*.py")):
-            is_for_gpus = (
-                path.parent == SMOKE_TEST.parent or "\n@pytest.mark.gpu" in path.read_text()
-            )
-            if is_for_gpus and path != SMOKE_TEST:
-                paths.append(str(path))
+        files = sorted(SMOKE_TEST.parent.rglob("test_*.py"))
+        paths += [str(file) for file in files if file != SMOKE_TEST]
     return paths
 
 
 def check(arguments: argparse.Namespace, scratch: Path) -> bool:
-    """Runs the parts, and returns whether all went well."""
-    started = time.monotonic()
-    parts = arguments.parts or list(PARTS)
-    jobs = arguments.jobs or min(max(len(os.sched_getaffinity(0)) // 3, 1), 6)
-
-    def after(share: float) -> float:
-        if "benchmark" not in parts:
-            share /= _TESTS_END
-        return started + 60 * arguments.minutes * min(share, 1)
-
+    """Finds out what the machine has, runs the parts, and returns whether all went well."""
+    deadline = time.monotonic() + 60 * arguments.minutes
     python = dependencies.make_environment(scratch / "python", wheels_to_add(arguments.wheels))
     path = arguments.results or ROOT / "outputs" / time.strftime("gpu-%Y-%m-%d_%H-%M-%S.md")
-    title = "A rehearsal on the CPU, which says nothing about GPUs"
-    results = Results(path.absolute(), title if arguments.rehearse else "Checks on a GPU")
+    title = "Checks on a GPU"
+    if arguments.rehearse:
+        title = "A rehearsal on the CPU, which says nothing about GPUs"
+    results = Results(path.absolute(), title)
     stages = Stages(python, scratch, results, arguments.rehearse)
 
-    facts = stages.probe_machine(after(1))
+    facts = stages.probe_machine(deadline)
     if facts is None:
-        raise Lacking(f"torch cannot be imported, or cannot list the GPUs. See {results.path}")
+        raise Lacking(f"torch did not start, or could not list the GPUs. See {results.path}")
     results.describe_machine(facts)
     if facts["GPUs"] == "none" and not arguments.rehearse:
         results.record("finding a GPU", Check("failed"))
@@ -145,19 +141,49 @@ def check(arguments: argparse.Namespace, scratch: Path) -> bool:
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU with --rehearse."
         )
 
-    paths = test_paths(parts)
-    if "smoke" in parts:
-        is_all = not paths and "benchmark" not in parts
-        stages.run_tests(
-            "the smoke test", [str(SMOKE_TEST)], 1, after(1 if is_all else _SMOKE_ENDS)
-        )
-    if paths:
-        stages.run_tests("the tests", paths, jobs, after(_SHARED_TESTS_END))
-        stages.run_tests("the tests that run alone", paths, 1, after(_TESTS_END), alone=True)
-    if "benchmark" in parts:
-        stages.run_benchmark(after(1))
+    run_parts(arguments, stages, deadline)
     results.finish()
     return results.all_good
+
+
+def run_parts(arguments: argparse.Namespace, stages: Stages, deadline: float) -> None:
+    """Gives each stage its share of the time, so that a slow one does not cost the later ones.
+
+    What is left then goes to the tests that were cut off, and last to repeats of the benchmark.
+    """
+    parts = arguments.parts or list(PARTS)
+    jobs = arguments.jobs or min(max(len(os.sched_getaffinity(0)) // 3, 1), 6)
+    planned = []
+    if "smoke" in parts:
+        smoke = partial(stages.run_tests, "the smoke test", [str(SMOKE_TEST)], 1)
+        planned.append((_SMOKE_SHARE, smoke))
+    if paths := test_paths(parts):
+        together = partial(stages.run_tests, "the tests", paths, jobs)
+        alone = partial(stages.run_tests, "the tests that run alone", paths, 1, alone=True)
+        planned += [(_TESTS_SHARE, together), (_ALONE_SHARE, alone)]
+
+    shares_left = sum(share for share, _ in planned)
+    if "benchmark" in parts:
+        shares_left += _BENCHMARK_SHARE
+    cut_off = []
+    for share, run in planned:
+        now = time.monotonic()
+        if not run(now + (deadline - now) * share / shares_left):
+            cut_off.append(run)
+        shares_left -= share
+
+    benchmark = None
+    if "benchmark" in parts:
+        benchmark = stages.run_benchmark(1, deadline)
+    for run in cut_off:
+        if deadline - time.monotonic() > _SHORTEST_STAGE:
+            run(deadline)
+    for number in range(2, _BENCHMARK_RUNS + 1):
+        if arguments.rehearse or benchmark is None or benchmark.status != 0:
+            return
+        if deadline - time.monotonic() < 1.25 * benchmark.seconds:
+            return
+        benchmark = stages.run_benchmark(number, deadline)
 
 
 def main() -> int:

@@ -35,6 +35,11 @@ class Results:
         statuses = [check.status for check in self.checks.values()]
         return "passed" in statuses and all(status in _GOOD for status in statuses)
 
+    @property
+    def decided(self) -> list[str]:
+        """The names of the checks that have come to their end."""
+        return [name for name, check in self.checks.items() if check.status in (*_GOOD, "failed")]
+
     def describe_machine(self, facts: dict[str, str]) -> None:
         """Records and shows the versions and the devices."""
         self._facts = facts
@@ -44,9 +49,10 @@ class Results:
 
     def record(self, name: str, check: Check) -> None:
         """Records a check's state, and shows it if it is a result."""
+        is_news = check.status != self.checks.get(name, Check()).status
         self.checks[name] = check
         self._write()
-        if check.status not in ("not run", "running"):
+        if is_news and check.status not in ("not run", "running"):
             print(f"{check.status:<8} {check.seconds:4.0f} s  {name}", flush=True)
 
     def finish(self) -> None:

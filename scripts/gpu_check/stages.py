@@ -16,8 +16,21 @@ from results import Check, Results
 
 _TICK = 0.2
 _TEST_SECONDS = 150  # More than the limit that tests put on a run, whose failure says more.
-_BENCHMARK_REPEATS = 3
 _STAGE_VARIABLE = "GPU_CHECK_STAGE"
+_PYTEST_OPTIONS = [
+    *("-m", "gpu"),
+    *("-p", "xdist.plugin"),
+    *("-p", "pytest_timeout"),
+    *("-p", "tests.gpu.progress"),
+    *("-p", "no:cacheprovider"),
+    *("-c", str(ROOT / "pyproject.toml")),
+    "--tb=short",
+    "--continue-on-collection-errors",
+    f"--timeout={_TEST_SECONDS}",
+    "--timeout-method=thread",  # A signal would not interrupt a call into CUDA.
+    "--max-worker-restart=100",
+    "--maxschedchunk=1",
+]
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,25 @@ class Ran:
         """Returns the command's own result."""
         names = {0: "passed", None: "cut off"}
         return Check(names.get(self.status, "failed"), self.seconds, self.output)
+
+
+class _Events:
+    """Follows the file to which tests/gpu/progress.py appends a line for each event."""
+
+    def __init__(self, path: Path, results: Results) -> None:
+        self.has_failure = False
+        self._path = path
+        self._results = results
+        self._lines_read = 0
+        path.touch()
+
+    def record_new(self) -> None:
+        """Puts the events since the last call into the results."""
+        *lines, _unfinished = self._path.read_text().split("\n")
+        for event in map(json.loads, lines[self._lines_read :]):
+            self.has_failure |= event["status"] == "failed"
+            self._results.record(event.pop("name"), Check(**event))
+        self._lines_read = len(lines)
 
 
 class Stages:
@@ -54,58 +86,45 @@ class Stages:
 
     def run_tests(
         self, stage: str, paths: list[str], jobs: int, deadline: float, alone: bool = False
-    ) -> None:
+    ) -> bool:
         """Runs the GPU tests among `paths` that need the GPU `alone`, or else the others.
 
-        A test that crashes or hangs costs its worker process, which pytest-xdist replaces.
+        It leaves out those that have a result, and returns whether the time was enough. A test that
+        crashes or hangs costs only its worker process, which pytest-xdist replaces.
         """
-        arguments = ["-m", "pytest", *paths, "-m", "gpu", f"--numprocesses={jobs}", "--tb=short"]
-        arguments += ["-p", "xdist.plugin", "-p", "pytest_timeout", "-p", "tests.gpu.progress"]
-        arguments += ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
-        arguments += [f"--timeout={_TEST_SECONDS}", "--timeout-method=thread"]
-        arguments += ["--max-worker-restart=100", "--maxschedchunk=1", f"--rootdir={ROOT}"]
-        arguments += [f"--config-file={ROOT / 'pyproject.toml'}"]
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        (folder / "decided").write_text(json.dumps(self._results.decided))
+        arguments = ["-m", "pytest", *paths, *_PYTEST_OPTIONS]
+        arguments += [f"--numprocesses={jobs}", f"--progress={folder}"]
         if alone:
             arguments.append("--alone")
 
         self._results.record(stage, Check())
-        with tempfile.NamedTemporaryFile("rb", dir=self._scratch) as events:
-            unread = b""
-
-            def read_events() -> None:
-                nonlocal unread
-                *lines, unread = (unread + events.read()).split(b"\n")
-                for event in map(json.loads, lines):
-                    self._results.record(event.pop("name"), Check(**event))
-
-            ran = self._run([*arguments, f"--progress={events.name}"], deadline, read_events)
-            read_events()
-
+        events = _Events(folder / "events", self._results)
+        ran = self._run(arguments, deadline, events.record_new)
+        events.record_new()
         for name, check in list(self._results.checks.items()):
             if check.status == "running":
                 self._results.record(name, Check("cut off"))
-        if ran.status in (0, 1, 5):  # All passed, some failed, or there was none: each has its row.
+
+        # Pytest exits with 5 if there was no test. With 1, the failures have rows of their own.
+        if ran.status in (0, 5) or (ran.status == 1 and events.has_failure):
             del self._results.checks[stage]
-        if ran.status not in (0, 5) and (ran.status != 1 or not self._has_failure()):
+        else:
             self._results.record(stage, ran.as_check())
+        return ran.status is not None
 
-    def _has_failure(self) -> bool:
-        return any(check.status == "failed" for check in self._results.checks.values())
-
-    def run_benchmark(self, deadline: float) -> None:
-        """Runs the GPU row once, and again while there is time. Each run gives its own figures."""
+    def run_benchmark(self, number: int, deadline: float) -> Ran:
+        """Runs the benchmark's GPU row once. It gives figures only at its end."""
         row = "gpu_rehearsal" if self._rehearsal else "gpu"
-        arguments = [str(ROOT / "scripts" / "benchmarks" / "main.py"), row, "--repeats=1"]
-        for repeat in range(1 if self._rehearsal else _BENCHMARK_REPEATS):
-            name = f"benchmark {row}, run {repeat + 1}"
-            self._results.record(name, Check("running"))
-            ran = self._run(arguments, deadline)
-            self._results.record(name, ran.as_check())
-            if ran.status != 0:
-                return
+        name = f"benchmark {row}, run {number}"
+        self._results.record(name, Check("running"))
+        script = ROOT / "scripts" / "benchmarks" / "main.py"
+        ran = self._run([str(script), row, "--repeats=1"], deadline)
+        self._results.record(name, ran.as_check())
+        if ran.status == 0:
             print(ran.output.strip(), flush=True)
-            if time.monotonic() + 1.25 * ran.seconds > deadline:
-                return
+        return ran
 
     def _run(
         self, arguments: list[str], deadline: float, meanwhile: Callable[[], None] = lambda: None

@@ -2,18 +2,19 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--progress", help="the file that gets a line of JSON for each event")
+    parser.addoption("--progress", help="the folder of the files `decided` and `events`")
     parser.addoption("--alone", action="store_true", help="run only the tests marked gpu(alone=True)")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Progress(config.option.progress))
+        config.pluginmanager.register(Progress(Path(config.option.progress, "events")))
 
 
 @pytest.hookimpl(trylast=True)
@@ -21,7 +22,10 @@ def pytest_collection_modifyitems(config, items):
     def needs_the_gpu_alone(item):
         return any(marker.kwargs.get("alone") for marker in item.iter_markers("gpu"))
 
-    items[:] = [item for item in items if needs_the_gpu_alone(item) == config.option.alone]
+    decided = json.loads(Path(config.option.progress, "decided").read_text())
+    items[:] = [
+        item for item in items if item.nodeid not in decided and needs_the_gpu_alone(item) == config.option.alone
+    ]
 
 
 class Progress:

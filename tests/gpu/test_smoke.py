@@ -10,7 +10,7 @@ from tests.harness import COMMAND, App
 pytestmark = pytest.mark.gpu
 
 TASK = ["trainer=gpu", ON_GPU, "trainer.max_steps=20", "trainer.log_every_n_steps=1", "data.global_batch_size=16"]
-TASK += ["+callbacks.stop._target_=on_gpu.StopOnRequest", "+trainer.limit_val_batches=4"]
+TASK += ["+callbacks.stop._target_=on_gpu.StopOnRequest"]
 
 
 @pytest.fixture(scope="module")

@@ -58,6 +58,8 @@ class GpuStatus:
 
 def check(agent: Agent, leads_node: bool, deadline: float) -> GpuStatus:
     """Returns the status of the GPUs. Only one agent a node opens them: the others count them."""
+    if hardware.gpu_kind(agent.config.trainer) != "cuda":  # the inventory is CUDA's alone
+        return _assign_ranks(agent, Inventory(count=hardware.usable_gpus(agent.config.trainer)))
     if not _may_use_gpus(agent):
         return _assign_ranks(agent, Inventory())
     inventory = call_in_child(lambda: _take_inventory(open_devices=leads_node), deadline, Inventory)

@@ -70,6 +70,9 @@ class _Trial:
 
         self._enter("connecting")
         group = Group(self._place)
+        if group.device.backend is None:  # such a device has one rank, and no collectives
+            self._enter("done")
+            return
         self._enter("reducing", backend=group.device.backend, world_size=group.world_size)
         latency = measure.latency(group)
         self._enter("timing", latency=latency)

@@ -113,7 +113,7 @@ class Supervisor:
     def _check_for_stop_request(self) -> None:
         """Stops for Slurm's time limit, or for a signal to this process or to one of its ranks."""
         if self._time_limit and not self._stop_signal and self._time_limit.is_near():
-            self._console.line("Slurm's time limit is near")
+            self._console.line(self._time_limit.reason)
             self._stop(signal.SIGUSR2)
         sent_to_a_rank = max(rank.heartbeat.signal for rank in self._ranks)
         if number := self._stop_requests.number or sent_to_a_rank:
