@@ -64,7 +64,7 @@ def _default_interfaces(to_node_zero: str) -> str | None:
         return to_node_zero
 
     # NCCL prefers every interface whose name begins with "ib", even one that leads nowhere.
-    infiniband = [name for name in addresses if name.startswith("ib")]
+    infiniband = [name for name in addresses if name.startswith("ib") and _is_running(name)]
     configured = [
         name for name in infiniband if any(not each.is_link_local for each in addresses[name])
     ]
@@ -78,15 +78,20 @@ def _default_interfaces(to_node_zero: str) -> str | None:
 def _addresses(
     family: int | None,
 ) -> dict[str, list[ipaddress.IPv4Address | ipaddress.IPv6Address]]:
-    """Returns the IP addresses of each running interface that has some, of one family if given."""
+    """Returns the IP addresses of each interface that has some, of one family if given."""
     families = [family] if family else list(_FAMILIES.values())
-    stopped = {name for name, state in psutil.net_if_stats().items() if not state.isup}
     found = {}
     for name, entries in psutil.net_if_addrs().items():
         texts = [entry.address for entry in entries if entry.family in families]
-        if texts and name not in stopped:
+        if texts:
             found[name] = [ipaddress.ip_address(text) for text in texts]
     return found
+
+
+def _is_running(interface: str) -> bool:
+    with suppress(OSError, KeyError):  # a sandbox may have no /proc
+        return psutil.net_if_stats()[interface].isup
+    return False
 
 
 def set_diagnostics(log_folder: Path | None) -> None:
