@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 600
 HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 256 * 2**20}
 # These peers stand for the least that a step can cost, so they get the heap settings too. Stock
 # Lightning and Accelerate stand for what their users get, and keep their defaults.
-LIMIT_PEERS = ("plain", "bare", "compiled")
+LIMIT_PEERS = ("plain", "plain_node", "bare", "compiled")
 
 
 def environment(**settings: Any) -> dict[str, str]:
@@ -72,6 +72,12 @@ def peer_command(name: str, ranks: int) -> list[str]:
     if name in LIMIT_PEERS:
         return with_heap_settings(command)
     return command
+
+
+def on_two_nodes(command: list[str], megabits: int) -> list[str]:
+    """Returns a command that runs `command` once on each end of a link of that speed."""
+    namespaces = ["unshare", "--user", "--map-root-user", "--net", "--uts"]
+    return [*namespaces, str(HERE / "two_nodes"), f"{megabits}mbit", *command]
 
 
 def script_command(name: str, *arguments: str) -> list[str]:

@@ -35,6 +35,14 @@ class Net(pl.LightningModule):
         return work.optimizer(self.net)
 
 
+class RegisteredBackwards(Net):
+    """Has the network whose last-registered layer runs first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = work.RegisteredBackwards()
+
+
 class OncePerStep(Net):
     """Ticks the clock once for each step, however many microbatches it has."""
 

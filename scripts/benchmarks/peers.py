@@ -62,6 +62,17 @@ def plain(ranks: int) -> None:
     train(net, work.optimizer(net), endless(loader), work.Clock().tick)
 
 
+def plain_node(ranks: int) -> None:
+    """Trains the network that is registered backwards under plain DDP, as one node of several."""
+    torch.distributed.init_process_group("gloo")
+    net = nn.parallel.DistributedDataParallel(
+        work.RegisteredBackwards(), bucket_cap_mb=work.SETTINGS["bucket_cap_mb"]
+    )
+    samples = work.Samples()
+    loader = DataLoader(samples, work.BATCH, sampler=DistributedSampler(samples))
+    train(net, work.optimizer(net), endless(loader), work.Clock().tick)
+
+
 def stock(ranks: int) -> None:
     """Trains with Lightning's Trainer and its defaults."""
     import module
@@ -133,7 +144,8 @@ def compiled(ranks: int) -> None:
 
 
 PEERS = {
-    peer.__name__: peer for peer in (bare, plain, stock, stock_own_batches, accelerate, compiled)
+    peer.__name__: peer
+    for peer in (bare, plain, plain_node, stock, stock_own_batches, accelerate, compiled)
 }
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from commands import (
     TRAINER_APP,
     app_command,
     environment,
+    on_two_nodes,
     output_of,
     peer_command,
     script_command,
@@ -140,6 +141,32 @@ def contrastive(options: Options) -> None:
         results = interleaved_step_ms(sides, options.repeats)
         title = f"Four microbatches of a 20 ms model on each of {ranks} rank(s), contrastive"
         show(title, "ms", results, [("global", "plain")])
+
+
+def overlap(options: Options) -> None:
+    """Times a step on two nodes with a slow link, of a model whose last layer runs first.
+
+    With one bucket, nothing travels until the backward pass is over. That side shows what losing
+    the overlap would cost.
+    """
+    megabits = 500
+    shape = {"width": 512, "layers": 12, "sequence": 24}  # Each layer is 1 MB.
+    ours = app_command(
+        1,
+        "model._target_=module.RegisteredBackwards",
+        "trainer.num_nodes=2",
+        f"data.global_batch_size={2 * BATCH_PER_RANK}",
+        "trainer.bucket_cap_mb=1",
+    )
+    plain = on_two_nodes(peer_command("plain_node", 2), megabits)
+    sides = {
+        "ours": Side(on_two_nodes(ours, megabits), **shape),
+        "plain": Side(plain, **shape, bucket_cap_mb=1),
+        "one bucket": Side(plain, **shape, bucket_cap_mb=100),
+    }
+    results = interleaved_step_ms(sides, options.repeats, dict.fromkeys(sides, 6))
+    title = f"A step on 2 nodes at {megabits} Mbit/s, of a model whose last layer runs first"
+    show(title, "ms", results, [("ours", "plain"), ("one bucket", "plain")])
 
 
 def terminal(options: Options) -> None:
@@ -390,5 +417,5 @@ def _compare_gpt(options: Options, device: str, shape: dict[str, int], steps: in
 
 
 CPU_ROWS = [answer, start, sweep, step, terminal, patches, workers, save, replicas, scale]
-CPU_ROWS += [fixed, whole, contrastive]
+CPU_ROWS += [fixed, whole, contrastive, overlap]
 GPU_ROWS = [gpu, gpu_rehearsal]

@@ -71,6 +71,25 @@ def network(width: int | None = None) -> nn.Module:
     )
 
 
+class RegisteredBackwards(nn.Module):
+    """A deep perceptron whose last-registered layer runs first. A sample is a sequence of rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.set_flush_denormal(True)
+        width = SETTINGS["width"]
+        self.head = nn.Linear(width, CLASSES)
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(SETTINGS["layers"]))
+        self.embedding = nn.Linear(FEATURES, width)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns the logits."""
+        hidden = self.embedding(rows.unsqueeze(1).repeat(1, SETTINGS["sequence"], 1))
+        for block in self.blocks:
+            hidden = hidden + block(hidden).relu() / len(self.blocks)
+        return self.head(hidden.mean(1))
+
+
 def optimizer(net: nn.Module) -> torch.optim.Optimizer:
     """Returns the optimizer that every side uses."""
     return torch.optim.AdamW(net.parameters(), lr=1e-4)
@@ -92,7 +111,7 @@ class Clock:
     """Writes the number of steps begun, and when each began, to a file that the benchmark maps."""
 
     def __init__(self) -> None:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK")):
             clock_file = np.memmap("clock", np.float64, "r+")
         else:  # The other ranks do the same work, on a private copy.
             clock_file = np.memmap("clock", np.float64, "c")

@@ -3,6 +3,7 @@
 import torch
 import torchmetrics
 
+from trainer_app.compat import process_group
 from trainer_app.compat import torch as torch_compat
 from trainer_app.compat import torchmetrics as metric_compat
 
@@ -69,9 +70,9 @@ def test_a_worker_is_shown_another_data_set():
 def test_counting_collectives_and_broadcasting_many_tensors():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        before = torch_compat.collective_count(torch.distributed.group.WORLD)
+        before = process_group.collective_count(torch.distributed.group.WORLD)
         torch_compat.broadcast_all([torch.ones(1), torch.ones(2)])
-        assert torch_compat.collective_count(torch.distributed.group.WORLD) == before + 1
+        assert process_group.collective_count(torch.distributed.group.WORLD) == before + 1
     finally:
         torch.distributed.destroy_process_group()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
 from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
@@ -101,14 +102,18 @@ def broadcast_all(tensors: list[torch.Tensor]) -> None:
             dist._broadcast_coalesced(world, tensors, _BROADCAST_BYTES, 0)
 
 
-def collective_count(group: Any) -> int:
-    """Returns how many collectives this rank has begun in a process group."""
-    return int(group._get_sequence_number_for_group())
-
-
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     """Returns the names of the parameters and buffers that DDP was told to leave alone."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def allow_compiling(ddp: DistributedDataParallel) -> None:
+    """Lets `torch.compile` run under DDP whose buckets are smaller than 1 MB.
+
+    The compiler cuts its graph by this attribute, and asserts that it is no smaller. DDP's reducer
+    has a copy of its own, so the buckets keep their size.
+    """
+    ddp.bucket_bytes_cap = max(ddp.bucket_bytes_cap, dist._DEFAULT_FIRST_BUCKET_BYTES)
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

@@ -6,7 +6,7 @@ before the first step.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 
@@ -24,6 +24,7 @@ from trainer_app.training.checkpoint.saved_run import SavedRun
 from trainer_app.training.checkpoint.state import RunState
 from trainer_app.training.loaders.fit import FitLoaders
 from trainer_app.training.seeding import Seeder
+from trainer_app.training.strategy import RankStrategy
 
 _MOST_NOTES = 8
 _SPLITS = ("train", "val")
@@ -49,7 +50,9 @@ class Restorer:
     seeder: Seeder
 
     def prepare(self) -> None:
-        """Has the start build the loaders as the run's first start built them."""
+        """Has the start build the loaders and DDP's buckets as the run's first start built them."""
+        strategy = cast(RankStrategy, self.trainer.strategy)
+        strategy.parallelism.gradient_order = self.saved.gradient_order
         moments = self._saved_moments()
         first = {
             split: moments[f"first {split}"] for split in _SPLITS if f"first {split}" in moments

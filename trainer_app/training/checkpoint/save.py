@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 import torch
@@ -24,6 +24,7 @@ from trainer_app.training.loaders.fit import FitLoaders
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.metrics.csv_logger import CsvLogger
 from trainer_app.training.step.loss_scaling import LossScaler
+from trainer_app.training.strategy import RankStrategy
 from trainer_app.training.user_hooks import UserHooks
 
 
@@ -101,6 +102,7 @@ class Checkpointer:
     def _run_state(self, capture: Capture, has_ended: bool) -> RunState:
         """Gathers the ranks' states. The result is whole on rank 0 only."""
         config = self.rank.config
+        strategy = cast(RankStrategy, self.trainer.strategy)
         steps = self.loaders.steps()
         live = self.capturer.collect(capture)
         by_rank = live["by_rank"] or [capture.own.copy()]
@@ -125,6 +127,7 @@ class Checkpointer:
             best=self.best.state(),
             best_step=self.best.step,
             live=live,
+            gradient_order=strategy.parallelism.gradient_order,
         )
 
     def reserve_memory(self) -> None:

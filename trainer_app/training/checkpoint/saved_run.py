@@ -16,6 +16,7 @@ from trainer_app.training.checkpoint.live import weights
 from trainer_app.training.checkpoint.read import read_checkpoint
 from trainer_app.training.checkpoint.state import KEY, LiveEntry, RunState
 from trainer_app.training.loaders.batching import SavedBatching
+from trainer_app.training.parallel.gradient_order import GradientOrder
 from trainer_app.training.strategy import PreloadedCheckpoint
 
 _HOLD_TENSORS = ("state_dict", "optimizer_states", KEY)
@@ -79,6 +80,15 @@ class SavedRun:
     def has_legacy_loaders(self) -> bool:
         """Whether the run goes on with the loaders of the release that began it."""
         return self.state is not None and self.same_run and self.state.legacy_loaders
+
+    @property
+    def gradient_order(self) -> GradientOrder:
+        """The order that DDP's buckets had. A branch finds its own where none was saved."""
+        if self.state is None or self.is_other_model:
+            return []
+        if self.same_run:
+            return self.state.gradient_order
+        return self.state.gradient_order or []
 
     @property
     def has_same_length(self) -> bool:

@@ -77,6 +77,7 @@ class RunState:
     fixed_microbatches: int | None = None  # data.microbatches_per_step, if it is a number
     whole_batches: int | None = None  # in a step, where the loader's batches stay whole
     legacy_loaders: bool = True  # see data.source.Source.is_legacy
+    gradient_order: list[str] | None = None  # see parallel.gradient_order
 
     def to_entry(self) -> dict[str, Any]:
         """Returns the state as plain data. Its large parts are not copied."""

@@ -9,13 +9,15 @@ The step makes three assumptions that a kind must meet, or change:
 - Lightning's precision plugin clips `.grad` after the last backward pass.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 import torch
 
 from trainer_app.errors import Refused
+from trainer_app.training.parallel.gradient_order import GradientOrder
+from trainer_app.training.parallel.zero_loss import zero_loss
 
 T = TypeVar("T")
 
@@ -25,6 +27,8 @@ class Parallelism:
 
     def __init__(self, module: pl.LightningModule) -> None:
         self.module = module
+        # Checkpoints hold it. A resume sets it before `wrap`, and one device only passes it on.
+        self.gradient_order: GradientOrder = []
 
     def wrap(self) -> None:
         """Prepares the module for training. It is on its device, and has no optimizers yet."""
@@ -58,7 +62,7 @@ class Parallelism:
         Such a loss is None, or a mean over nothing, whose gradient would be NaN.
         """
         if is_left_out:
-            return zero_loss(self.trainable_parameters())
+            return zero_loss(self.module, self.trainable_parameters())
         assert loss is not None
         return loss
 
@@ -88,9 +92,3 @@ class Parallelism:
     def trainable_parameters(self) -> list[torch.nn.Parameter]:
         """Returns the parameters that are not frozen."""
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-
-
-def zero_loss(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Returns a loss of zero that reaches every parameter, since DDP waits for each gradient."""
-    zeros = [parameter.flatten()[:0].sum().real.float() for parameter in parameters]
-    return torch.stack(zeros).sum()

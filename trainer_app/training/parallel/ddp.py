@@ -10,16 +10,20 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
-from trainer_app.compat.torch import broadcast_all, ignored_by_ddp
+from trainer_app.compat.torch import allow_compiling, broadcast_all, ignored_by_ddp
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed, Refused
 from trainer_app.training.parallel import drift
-from trainer_app.training.parallel.base import Parallelism, zero_loss
+from trainer_app.training.parallel.base import Parallelism
+from trainer_app.training.parallel.gradient_order import OrderRecorder
+from trainer_app.training.parallel.zero_loss import sparse_weights, zero_loss
 
 T = TypeVar("T")
 
+_TORCHS_BUCKET_CAP_MB = 25
 _UNUSED_FIX = "Set trainer.find_unused_parameters=true, or list them in freeze."
 
 
@@ -43,6 +47,8 @@ class DataParallel(Parallelism):
         self._on_gradients_ready = on_gradients_ready
         self._ddp: DistributedDataParallel | None = None
         self._requires_grad: list[tuple[torch.nn.Parameter, bool]] = []  # when DDP was built
+        self._recorder: OrderRecorder | None = None
+        self._last_hook: RemovableHandle | None = None  # on the gradient that is finished last
         self.has_sync_batchnorm = False
         self._buffers_are_shared = False
 
@@ -54,6 +60,8 @@ class DataParallel(Parallelism):
         super().wrap()
         module = self.module
         _refuse_lazy_layers(module)
+        if self._group.device.is_accelerator:
+            _refuse_sparse_gradients(module)
         self._requires_grad = [(p, p.requires_grad) for p in module.parameters()]
         self.has_sync_batchnorm = any(
             isinstance(child, torch.nn.SyncBatchNorm) for child in module.modules()
@@ -63,32 +71,65 @@ class DataParallel(Parallelism):
             module,
             device_ids=None,  # with them, DDP would move its arguments, and fail on finding none
             find_unused_parameters=self._config.find_unused_parameters or is_manual,
-            bucket_cap_mb=self._config.bucket_cap_mb,
+            bucket_cap_mb=self._bucket_cap_mb(),
             gradient_as_bucket_view=not is_manual,
         )
+        allow_compiling(self._ddp)
         if self._buffers_are_shared:  # DDP would send them again before the next forward pass
             self._ddp.broadcast_buffers = False
         if self._config.compress_gradients:
             self._ddp.register_comm_hook(None, _compress)
-        # The first parameter's gradient is the last to be computed.
-        first_parameter = self.trainable_parameters()[0]
-        first_parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradients_ready())
+        self._arrange_buckets(self._ddp)
 
-        has_sparse = any(getattr(child, "sparse", False) is True for child in module.modules())
-        if not self._ddp.find_unused_parameters and not has_sparse:
-            self._settle_buckets()
+    def _bucket_cap_mb(self) -> float | None:
+        """Returns None for torch's default, since only then does DDP start with a small bucket."""
+        if self._config.bucket_cap_mb == _TORCHS_BUCKET_CAP_MB and self.gradient_order is not None:
+            return None
+        return self._config.bucket_cap_mb
 
-    def _settle_buckets(self) -> None:
-        """Runs an empty backward pass.
+    def _arrange_buckets(self, ddp: DistributedDataParallel) -> None:
+        """Repeats the order of gradients that the run has found, or lets the next step find it."""
+        ignored = ignored_by_ddp(self.module)
+        parameters = {
+            name: parameter
+            for name, parameter in self.module.named_parameters()
+            if parameter.requires_grad and name not in ignored
+        }
+        order = self.gradient_order
+        if ddp.find_unused_parameters:  # DDP then keeps the buckets that it began with
+            self._report_after(next(iter(parameters.values())))
+        elif order is None:
+            self._replay(list(reversed(parameters.values())))
+        elif set(order) == parameters.keys():
+            self._replay([parameters[name] for name in order])
+        else:
+            self._recorder = OrderRecorder(parameters, self._keep_order)
 
-        DDP regroups its buckets after its first one, which changes the order of its sums. The
-        first step after a resume would otherwise round differently from the same step in one go.
-        """
-        loss = self.forward(lambda: zero_loss(self.trainable_parameters()), sync_gradients=True)
+    def _replay(self, in_order: Sequence[torch.Tensor]) -> None:
+        """Runs an empty backward pass in that order, by which DDP then groups its buckets."""
+        self._report_after(in_order[-1])
+        loss = self.forward(lambda: zero_loss(self.module, reversed(in_order)), sync_gradients=True)
         loss.backward()
         self.module.zero_grad()
 
+    def _keep_order(self, names: list[str]) -> None:
+        """Runs at the end of the first backward pass that is all-reduced."""
+        self.gradient_order = names
+        self._on_gradients_ready()
+        self._report_after(self.module.get_parameter(names[-1]))
+
+    def _report_after(self, last: torch.Tensor) -> None:
+        """Has `on_gradients_ready` called whenever that parameter has its gradient."""
+        self._last_hook = last.register_post_accumulate_grad_hook(
+            lambda _: self._on_gradients_ready()
+        )
+
     def unwrap(self) -> None:
+        for hooks in self._recorder, self._last_hook:
+            if hooks:
+                hooks.remove()
+        self._recorder = None
+        self._last_hook = None
         self._ddp = None
 
     def follow_frozen_parameters(self) -> None:
@@ -100,6 +141,8 @@ class DataParallel(Parallelism):
 
     def forward(self, function: Callable[[], T], sync_gradients: bool) -> T:
         assert self._ddp is not None
+        if self._recorder:
+            self._recorder.before_forward(sync_gradients)
         _redirect_next_forward(self.module, function)
         try:
             if sync_gradients:
@@ -171,6 +214,17 @@ def _refuse_lazy_layers(module: torch.nn.Module) -> None:
             f"{lazy[0]} belongs to a lazy layer and has no shape yet, so several ranks cannot "
             "share it.\nCall the module once on an example input at the end of its __init__ or "
             "in its setup(), or train on one device."
+        )
+
+
+def _refuse_sparse_gradients(module: torch.nn.Module) -> None:
+    ignored = ignored_by_ddp(module)
+    sparse = [name for name in sparse_weights(module) if f"{name}.weight" not in ignored]
+    if sparse:
+        raise Refused(
+            f"{sparse[0]} is an embedding with sparse=True, and GPUs cannot all-reduce sparse "
+            "gradients.\nBuild it with sparse=False, and use Adam in place of any SparseAdam. "
+            "Or train on one device."
         )
 
 
