@@ -1,6 +1,5 @@
 """How a rank, a node or a job ended."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 from trainer_app.errors import Failed, Refused
 from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol.messages import EvaluateResult, Result, RunSummary, TrainResult
+from trainer_app.protocol.out_of_memory import is_out_of_memory as is_out_of_memory
 
 Status = Literal["finished", "stopped", "failed", "refused"]
 Cause = Literal["lost", "crash", "memory", "error", "exception", "hang", "peer", "halted"]
@@ -25,10 +25,6 @@ _ROOT_CAUSE_ORDER = (
     "stopped",
     "halted",
     "finished",
-)
-_OUT_OF_MEMORY = re.compile(
-    r"OutOfMemoryError|^MemoryError|can't allocate memory"
-    r"|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
 )
 
 
@@ -88,12 +84,3 @@ def worst(outcomes: Iterable[Outcome]) -> Outcome:
     return min(
         outcomes, key=lambda outcome: _ROOT_CAUSE_ORDER.index(outcome.cause or outcome.status)
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Returns whether an exception says that memory ran out, on a GPU or on the host.
-
-    It goes by the name and the text, because a loader worker's error arrives rebuilt, and because
-    this module does not import torch.
-    """
-    return bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"))
