@@ -37,7 +37,7 @@ class OneFileStore(TorchCheckpointIO, CheckpointStore):
         self._rank = rank
         self._device = device
         self._folder = folder
-        self._copier = snapshot.Copier()
+        self._copier = snapshot.Copier(device)
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._in_background: Future[None] | None = None
         self._has_saved = False
@@ -87,7 +87,7 @@ class OneFileStore(TorchCheckpointIO, CheckpointStore):
         elif self._device.is_accelerator:
             self._write(self._copier.copy(checkpoint), request)
         else:
-            self._copier = snapshot.Copier()  # frees what it has reserved, which is not needed
+            self._copier = snapshot.Copier(self._device)  # frees the reserve, which is not needed
             self._write(snapshot.map_tensors(checkpoint, lambda tensor: tensor), request)
 
     def remove_checkpoint(self, path: Any) -> None:

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
+from trainer_app.distributed.device import Device
+from trainer_app.training.checkpoint import host_buffers
+
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.Tensor, torch.dtype, torch.device)
 
 
@@ -68,9 +71,13 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 def tensors(value: Any) -> list[torch.Tensor]:
     """Returns the tensors in nested dicts, lists and tuples, in their order."""
-    collected: list[torch.Tensor] = []
-    map_tensors(value, collected.append)
-    return collected
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if type(value) in (list, tuple):
+        return [tensor for item in value for tensor in tensors(item)]
+    return []
 
 
 class Copier:
@@ -79,7 +86,8 @@ class Copier:
     Fresh pages cost many times more than the copying does. So a copy is valid only until the next.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._buffers: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)  # by `_buffer_kind`
 
     def reserve(self, state: list[torch.Tensor]) -> None:
@@ -87,33 +95,43 @@ class Copier:
 
         It reads none of their values, so training may go on beside it.
         """
-        for tensor in state:
-            if _fits_a_buffer(tensor):
-                self._buffers[_buffer_kind(tensor)].append(_new_buffer(tensor).zero_())
+        for buffer in self._take_buffers(state).values():
+            buffer.zero_()
 
     def copy(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Returns a deep copy with its tensors on the CPU. Tied weights stay one tensor."""
-        free_buffers = self._buffers
-        self._buffers = defaultdict(list)
-        copies: dict[Any, torch.Tensor] = {}  # by the memory that they are a copy of
+        buffers = self._take_buffers(tensors(checkpoint))
+        filled = set()
 
         def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
             if not _fits_a_buffer(tensor):
                 return tensor.detach().to("cpu", copy=True)
-            kind = _buffer_kind(tensor)
-            memory = (tensor.device, tensor.data_ptr(), kind)
-            if memory not in copies:
-                if not free_buffers[kind]:
-                    free_buffers[kind].append(_new_buffer(tensor))
-                buffer = free_buffers[kind].pop()
-                self._buffers[kind].append(buffer)
-                copies[memory] = buffer.copy_(tensor.detach(), non_blocking=True)
-            return copies[memory]
+            memory = _memory_of(tensor)
+            if memory not in filled:
+                filled.add(memory)
+                buffers[memory].copy_(tensor.detach(), non_blocking=self._device.pins_memory)
+            return buffers[memory]
 
         copied: dict[str, Any] = map_tensors(checkpoint, copy_tensor)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # The copies from a GPU did not block.
+        self._device.synchronize()  # The copies from a GPU did not block.
         return copied
+
+    def _take_buffers(self, state: list[torch.Tensor]) -> dict[Any, torch.Tensor]:
+        """Returns a buffer for each tensor, by `_memory_of`. It keeps those, and no others."""
+        by_memory = {_memory_of(tensor): tensor for tensor in state if _fits_a_buffer(tensor)}
+        buffers = {}
+        lacking = {}
+        for memory, tensor in by_memory.items():
+            if free := self._buffers[_buffer_kind(tensor)]:
+                buffers[memory] = free.pop()
+            else:
+                lacking[memory] = tensor
+        self._buffers.clear()
+        new_buffers = host_buffers.allocate_like(list(lacking.values()), self._device)
+        buffers.update(zip(lacking, new_buffers, strict=True))
+        for memory, tensor in by_memory.items():
+            self._buffers[_buffer_kind(tensor)].append(buffers[memory])
+        return buffers
 
 
 def _fits_a_buffer(tensor: torch.Tensor) -> bool:
@@ -125,10 +143,9 @@ def _fits_a_buffer(tensor: torch.Tensor) -> bool:
 
 def _buffer_kind(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Returns what tensors must have in common for one buffer to serve each of them."""
-    return tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _new_buffer(tensor: torch.Tensor) -> torch.Tensor:
-    # In a new thread, pinning would otherwise start the first GPU, which may be another rank's.
-    with torch.cuda.device_of(tensor):
-        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Returns what is the same for tied weights, and differs for any other two tensors."""
+    return tensor.data_ptr(), *_buffer_kind(tensor)
