@@ -1,5 +1,6 @@
 """Loads and collates the samples of an indexed data set, each under a seed of its own."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -86,6 +87,12 @@ class Fetch(data.Dataset[Any]):
                 yield self._call_getitems(epoch, [index], seed_torch)
             else:
                 yield self._load_sample(epoch, index, seed_torch)
+
+    def preview_batches(self, epoch: EpochName, indices: Iterable[Any], size: int) -> Iterator[Any]:
+        """Yields collated batches of that size. It starts again if the indices run out."""
+        endless = itertools.cycle(indices)
+        while batch_indices := list(itertools.islice(endless, size)):
+            yield self.load(Request(epoch, batch_indices))
 
     def _find_generators(self) -> HeldGenerators:
         return HeldGenerators.of(self.source.dataset, self.source.collate)

@@ -62,6 +62,12 @@ class LoaderSettings:
     pin: bool = False
     persistent: bool = False
 
+    def finish(self, batch: Any) -> Any:
+        """Pins, if that is set, a batch that was made outside a DataLoader of ours."""
+        if self.pin:
+            return pinned(batch)
+        return batch
+
 
 class MicrobatchLoader:
     """Loads one series of requests after another, with the same workers if they persist.
@@ -140,6 +146,22 @@ def iterate(loader: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
+def pinned(batch: Any) -> Any:
+    """Returns the batch with its tensors in pinned memory, as far as they can be."""
+    # Torch would turn a tuple into a list, and give up the whole batch for one tensor.
+    if type(batch) in (tuple, list):
+        return type(batch)(map(pinned, batch))
+    if type(batch) is dict:
+        return {key: pinned(value) for key, value in batch.items()}
+    try:
+        result = pin_memory(batch)
+    except RuntimeError:  # It is expanded or on a GPU already, or no more can be pinned.
+        return batch
+    if type(result) is not type(batch):  # a container that torch could not build again
+        return batch
+    return result
+
+
 def stop_all_workers() -> None:
     """Ends the workers of every loader, in a process that outlives its run."""
     for iterator in list(_iterators):
@@ -164,10 +186,7 @@ class _Pinnable:
 
     def pin_memory(self) -> Any:
         """Returns the batch, pinned if possible. The DataLoader yields what this returns."""
-        try:
-            return pin_memory(self.batch)
-        except RuntimeError:  # It holds an expanded tensor, or one that is on a GPU already.
-            return self.batch
+        return pinned(self.batch)
 
 
 def _unchanged(item: Any) -> Any:

@@ -129,6 +129,10 @@ class IndexedPass(SamplePass):
         indices = (self.order[position] for position in positions)
         return Fetch(self.source, self.settings.seed).preview(EPOCH, indices)
 
+    def upcoming_batches(self, size: int) -> Iterator[Any]:
+        """Returns the first samples as batches of that size, for measuring them."""
+        return Fetch(self.source, self.settings.seed).preview_batches(EPOCH, self.order, size)
+
     def dataset_indices(self, positions: Sequence[int]) -> list[Any]:
         return [self.order[position] for position in positions]
 
@@ -210,7 +214,7 @@ class StreamPass(SamplePass):
             has_samples = True
             positions = [position for position, _ in pairs]
             samples = [sample for _, sample in pairs]
-            yield Microbatch(self.source.collate_samples(samples), positions)
+            yield Microbatch(self.settings.finish(self.source.collate_samples(samples)), positions)
         if not has_samples and self.stream.padding_samples:
             padding_samples = self.stream.padding_samples[: self.batch_size]
             yield Microbatch(self.source.collate_samples(padding_samples), ())

@@ -183,6 +183,11 @@ class IndexedStepSource(SampleStepSource):
         indices = self._upcoming_indices(position)
         return Fetch(self.source, self.seed).preview(self._epoch_of_order, indices)
 
+    def upcoming_batches(self, position: Position, size: int) -> Iterator[Any]:
+        """Returns the same samples as batches of that size, for measuring them."""
+        indices = self._upcoming_indices(position)
+        return Fetch(self.source, self.seed).preview_batches(self._epoch_of_order, indices, size)
+
     def redraw(self, epoch: int) -> None:
         """Draws that epoch's order. Every rank must call it."""
         self.source.set_epoch(epoch)

@@ -219,7 +219,7 @@ class StreamStepSource(SampleStepSource):
             else:
                 batch = self.source.collate_and_watch(samples, self._held)
             self._has_collated = True
-            yield microbatch.with_batch(batch)
+            yield microbatch.with_batch(self.settings.finish(batch))
 
     def _no_first_step(self, sample_count: int, epoch: int) -> Refused:
         """Returns the error for an epoch whose samples do not make a step."""

@@ -5,8 +5,9 @@ There are as many as the measured cost of the data calls for, within the rank's 
 
 import itertools
 import math
+import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,9 @@ from trainer_app.errors import Failed
 _MAX_MEASURED_SECONDS = 0.5
 _MAX_MEASURED_SAMPLES = 16
 _SECONDS_TO_RECEIVE = 0.002  # about what it costs to receive one microbatch from a worker
+_MAX_MEASURED_BATCHES = 4
+_MAX_MEASURED_BATCH_SIZE = 64
+_NEEDS_THE_GPU = re.compile("CUDA|XPU|in forked subprocess")
 _MAX_WORKERS = 32
 _MAX_WORKERS_PER_CORE = 8
 
@@ -30,14 +34,26 @@ class Cost:
     cpu: float
 
 
-def probe(samples: Iterable[Any], worker_init: loading.WorkerInit | None) -> Cost | None:
-    """Returns the cost of the samples, or None if they use CUDA, which a worker cannot.
+@dataclass(frozen=True)
+class Collating:
+    """How samples become microbatches of `size`. `batches(n)` loads and collates n at a time."""
+
+    batches: Callable[[int], Iterable[Any]]
+    size: int
+
+
+def probe(
+    samples: Iterable[Any],
+    worker_init: loading.WorkerInit | None,
+    collating: Collating | None = None,
+) -> Cost | None:
+    """Returns the cost of a sample, or None if loading uses the GPU, which a worker cannot.
 
     It measures in a worker, because a data set that opens its files at first use must not do so in
     this process before the real workers are forked.
     """
     settings = loading.LoaderSettings(seed=0, workers=1)
-    loader = loading.make_dataloader(_Measurement(samples), worker_init, settings)
+    loader = loading.make_dataloader(_Measurement(samples, collating), worker_init, settings)
     cost: Cost | None = next(loading.iterate(loader))
     return cost
 
@@ -56,6 +72,23 @@ def measure(samples: Iterable[Any]) -> Cost:
         wall=sum(cost.wall for cost in costs) / kept_count,
         cpu=sum(cost.cpu for cost in costs) / kept_count,
     )
+
+
+def measure_with_collating(alone: Cost, collating: Collating) -> Cost:
+    """Returns a sample's cost with its share of the collate function, given its cost without.
+
+    Where samples are slow, it times smaller batches, so that it still takes about half a second.
+    """
+    affordable = int(_MAX_MEASURED_SECONDS / 2 / max(alone.wall, 1e-6))
+    size = min(collating.size, max(2, affordable), _MAX_MEASURED_BATCH_SIZE)
+    try:
+        costs = _time_samples(itertools.islice(collating.batches(size), _MAX_MEASURED_BATCHES))
+    except Exception as error:
+        if _needs_the_gpu(error):
+            raise
+        return alone  # It may need another size. If not, the real loading will raise this.
+    fastest = min(costs, default=alone)
+    return max(alone, Cost(fastest.wall / size, fastest.cpu / size))
 
 
 def choose(cost: Cost | None, microbatch: int, cores: int) -> tuple[int, str]:
@@ -106,18 +139,26 @@ def _time_samples(samples: Iterable[Any]) -> list[Cost]:
     return costs
 
 
+def _needs_the_gpu(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(_NEEDS_THE_GPU.search(str(error)))
+
+
 class _Measurement(data.IterableDataset[Any]):
     """A data set whose one item is the result for `probe`, so that a worker does the measuring."""
 
-    def __init__(self, samples: Iterable[Any]) -> None:
+    def __init__(self, samples: Iterable[Any], collating: Collating | None) -> None:
         self._samples = samples
+        self._collating = collating
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            yield measure(self._samples)
+            cost = measure(self._samples)
+            if self._collating:
+                cost = measure_with_collating(cost, self._collating)
+            yield cost
         except Failed as error:
             yield error
         except RuntimeError as error:
-            if "CUDA" not in str(error):
+            if not _needs_the_gpu(error):
                 raise
             yield None

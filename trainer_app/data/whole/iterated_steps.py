@@ -182,7 +182,7 @@ class IteratedWholeSteps(WholeStepSource):
             if slot == 0:
                 self._padding_batch = batch
             if slot % world_size == self.group.rank:
-                own.append(microbatch)
+                own.append(microbatch.with_batch(self.settings.finish(batch)))
         return _ReadBatches(own, batch_counts, samples, self._has_more(reader, index))
 
     def _read_own_batches(self, reader: BatchReader, index: int) -> _ReadBatches:
@@ -191,7 +191,7 @@ class IteratedWholeSteps(WholeStepSource):
         world_size = self.group.world_size
         slots = range(rank, self.batch.microbatches, world_size)
         pairs = zip(slots, reader.take(len(slots)), strict=False)
-        own = [self._named(batch, index, slot) for slot, batch in pairs]
+        own = [self._named(self.settings.finish(batch), index, slot) for slot, batch in pairs]
         if own:
             self._padding_batch = own[0].batch
 

@@ -175,7 +175,7 @@ class IteratedWholePass(EvaluationPass):
         for position, batch in zip(positions, itertools.chain(first, batches), strict=False):
             if position % world_size == rank and not _is_in(self.done, position):
                 own_count += 1
-                yield WholeBatch(batch, [position], count_samples(batch))
+                yield WholeBatch(self.settings.finish(batch), [position], count_samples(batch))
         if batch is None and reader.taken == 0:
             raise empty(self._key)
 

@@ -173,7 +173,9 @@ class EvaluationLoaders:
             return factory.iterated(new_loaders, self.split)
 
         iterated = factory.iterated(loaders, self.split)
-        return IteratedWholePass(iterated, make_again, name, seed, factory.group, limit)
+        whole = IteratedWholePass(iterated, make_again, name, seed, factory.group, limit)
+        whole.settings = factory.settings_of_iterated()
+        return whole
 
     def _sample_pass(self, source: Source, name: str) -> EvaluationPass:
         factory = self._factory
@@ -198,7 +200,9 @@ class EvaluationLoaders:
         indexed = IndexedPass(source, name, batch_size, self._config.seed, factory.group)
         factory.check_same_length(source.key, indexed.total)
         indexed.total = limited(indexed.total, limit, limit_unit)
-        indexed.settings = factory.settings([source], indexed.upcoming(), batch_size)
+        indexed.settings = factory.settings(
+            [source], indexed.upcoming(), batch_size, batches=indexed.upcoming_batches
+        )
         return indexed
 
     def _batch_size(self, source: Source) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from trainer_app.data import own_iter, workers
 from trainer_app.data import source as sources
@@ -141,12 +141,18 @@ class LoaderFactory:
         items: Iterable[Any],
         items_per_batch: int,
         stream: Stream | None = None,
+        batches: Callable[[int], Iterable[Any]] | None = None,
     ) -> LoaderSettings:
         """Decides how sources are loaded together.
 
         `items` are their samples or their batches, which are timed if the workers are left to us.
+        Where workers also collate the samples, `batches(size)` gives them collated.
         """
-        count = self._choose_workers(loaded, items, items_per_batch)
+        collating = None
+        # Torch's own function needs no GPU, and costs less than receiving its result does.
+        if batches and loaded[0].collate is not default_collate:
+            collating = workers.Collating(batches, items_per_batch)
+        count = self._choose_workers(loaded, items, items_per_batch, collating)
         if stream:
             count = self._limit_workers(count, stream)
         self.worker_counts[loaded[0].split] = count
@@ -154,9 +160,13 @@ class LoaderFactory:
         return LoaderSettings(
             self.config.seed,
             count.number,
-            pin=self.group.device.is_accelerator,
+            pin=self.group.device.pins_memory,
             persistent=self._workers_may_persist() and not has_set_epoch,
         )
+
+    def settings_of_iterated(self) -> LoaderSettings:
+        """Returns the settings for loaders that keep their own workers."""
+        return LoaderSettings(self.config.seed, pin=self.group.device.pins_memory)
 
     def _try_own_iter(self, source: Source) -> None:
         [agreed] = self.group.max([own_iter.try_out(source)], "a loader's own __iter__")
@@ -168,7 +178,11 @@ class LoaderFactory:
         heartbeat.mark(Phase(heartbeat.phase), heartbeat.timeout)
 
     def _choose_workers(
-        self, loaded: Sequence[Source], items: Iterable[Any], items_per_batch: int
+        self,
+        loaded: Sequence[Source],
+        items: Iterable[Any],
+        items_per_batch: int,
+        collating: workers.Collating | None,
     ) -> WorkerCount:
         stated = self.config.data.num_workers[loaded[0].split]
         if stated != "auto":
@@ -181,8 +195,10 @@ class LoaderFactory:
                 source.start_worker(worker_id)
 
         if forking.is_allowed():
-            cost = workers.probe(items, start_worker)
+            cost = workers.probe(items, start_worker, collating)
             number, reason = workers.choose(cost, items_per_batch, self._rank.place.cores)
+            if cost is None:  # not even for a worker_init_fn
+                return WorkerCount(number, reason)
         else:  # A spawned worker takes seconds to start, and so would the measurement.
             number = max(source.loader.num_workers for source in loaded)
             reason = "not measured, since workers are spawned here"

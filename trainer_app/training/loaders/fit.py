@@ -110,7 +110,9 @@ class FitLoaders:
         seed = self._config.seed
         steps = IndexedStepSource(source, batch, seed, factory.group, position, self._limit())
         factory.check_same_length(source.key, steps.length)
-        steps.settings = factory.settings([source], steps.upcoming(position), batch.micro)
+        batches = partial(steps.upcoming_batches, position)
+        samples = steps.upcoming(position)
+        steps.settings = factory.settings([source], samples, batch.micro, batches=batches)
         self._observer.note_in_use("train_dataset", source.dataset)
         self._observer.note_in_use("train_sampler", source.sampler)
         if source.runs_own_iter:
@@ -157,6 +159,7 @@ class FitLoaders:
             make_again=self._users_method,
             on_used_up=partial(self._end_with_the_data, loaders.key),
         )
+        steps.settings = factory.settings_of_iterated()
         epochs_read = range(self._observer.epoch_of_training_loader(), self._position.epoch)
         steps.repeat_epochs(epochs_read, most_steps=self._position.step)
         self._follow_state_of(loaders.members, steps)
