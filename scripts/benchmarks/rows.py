@@ -313,6 +313,33 @@ def save(options: Options) -> None:
         show(title, "s", costs, [("ours", "stock")], attrgetter(field))
 
 
+def resume(options: Options) -> None:
+    """Compares the peak memory of a resumed run with a fresh one's, before either saves."""
+    cases = {
+        "a 400 MB checkpoint with AdamW's state, 1 rank": (1, {"width": 4096}),
+        "the same, 2 ranks": (2, {"width": 4096}),
+        "1 GB of weights that are not trained, 1 rank": (1, {"width": 256, "ballast": 10**9}),
+    }
+
+    def peak_memory_mb(side: RunningSide) -> float:
+        side.wait_for_steps(5)
+        return side.peak_memory_mb()
+
+    for title, (ranks, settings) in cases.items():
+        results = []
+        for _ in range(options.repeats):
+            with tempfile.TemporaryDirectory() as folder:
+                command = app_command(ranks, f"run_dir={folder}/run", "data.num_workers=0")
+                with Side([*command, "trainer.max_steps=2"], **settings).start() as first:
+                    first.wait_for_end()
+                sides = {
+                    "resumed": Side(command, **settings),
+                    "fresh": Side(app_command(ranks, "data.num_workers=0"), **settings),
+                }
+                results += one_at_a_time(sides, peak_memory_mb, repeats=1)
+        show(f"Peak memory (RSS) of a rank: {title}", "MB", results, [("resumed", "fresh")])
+
+
 @dataclass
 class CheckCost:
     """The duration of a run, and the share of it that was spent comparing replicas."""
@@ -417,5 +444,5 @@ def _compare_gpt(options: Options, device: str, shape: dict[str, int], steps: in
 
 
 CPU_ROWS = [answer, start, sweep, step, terminal, patches, workers, save, replicas, scale]
-CPU_ROWS += [fixed, whole, contrastive, overlap]
+CPU_ROWS += [fixed, whole, contrastive, overlap, resume]
 GPU_ROWS = [gpu, gpu_rehearsal]

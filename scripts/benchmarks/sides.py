@@ -1,6 +1,7 @@
 """Runs one side of a comparison, in processes and a folder of its own, and reads its clock."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -81,9 +82,19 @@ class RunningSide:
             time.sleep(0.05)
         return self.step_times[:steps]
 
+    def wait_for_end(self) -> None:
+        """Waits for a side that ends by itself, and exits if it fails."""
+        if self._process.wait(TIMEOUT_SECONDS):
+            sys.exit(f"{' '.join(self._command)} failed:\n{self.output}")
+
     def memory_mb(self) -> float:
         """Returns the proportional set size (PSS) of all the side's processes."""
         return sum(process.memory_full_info().pss for process in self._processes()) / 2**20
+
+    def peak_memory_mb(self) -> float:
+        """Returns the highest resident set size of any of its processes, with mapped files."""
+        statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in self._processes()]
+        return max(int(kb) for kb in re.findall(r"VmHWM:\s+(\d+)", "".join(statuses))) / 2**10
 
     def suspend(self) -> None:
         """Pauses all the side's processes.

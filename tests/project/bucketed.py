@@ -2,8 +2,8 @@
 
 import os
 
-import toy
 import torch
+import toy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 

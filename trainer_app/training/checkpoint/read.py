@@ -3,6 +3,10 @@
 import io
 import pickle
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +18,17 @@ from trainer_app.errors import Refused
 from trainer_app.runs.checkpoints import fingerprint
 from trainer_app.runs.folder import check_version
 from trainer_app.training.checkpoint import load_guard
+from trainer_app.training.checkpoint.mapped import MappedFile, can_be_mapped
 from trainer_app.training.checkpoint.state import KEY
 
-_CHUNK_BYTES = 2**28
+_CHUNK_BYTES = 4 * 2**20
 
 
-def read_checkpoint(path: str, trust: bool, group: Group, for_training: bool) -> dict[str, Any]:
+def read_checkpoint(
+    path: str, trust: bool, group: Group, for_training: bool, mapped: MappedFile | None = None
+) -> dict[str, Any]:
     """Returns a Lightning checkpoint. Only with `trust` may it hold Python objects."""
-    checkpoint = read_file(path, "the checkpoint", trust, group)
+    checkpoint = read_file(path, "the checkpoint", trust, group, mapped)
     needed = ["state_dict", "pytorch-lightning_version"]
     fix = "Give a Lightning checkpoint."
     if for_training:
@@ -35,15 +42,23 @@ def read_checkpoint(path: str, trust: bool, group: Group, for_training: bool) ->
     return checkpoint
 
 
-def read_file(path: str, what: str, trust: bool, group: Group) -> dict[str, Any]:
-    """Returns a checkpoint or a state dict. Messages call the file `what`."""
-    file = _rank_0s_file(Path(path), group)
-    try:
-        if path.lower().endswith(".safetensors"):
-            return _load_safetensors(file)
-        content = torch.load(file, map_location="cpu", weights_only=not trust)
-    except Exception as error:
-        raise _unreadable(f"{what} {path}", error) from None
+def read_file(
+    path: str, what: str, trust: bool, group: Group, mapped: MappedFile | None = None
+) -> dict[str, Any]:
+    """Returns a checkpoint or a state dict. Messages call the file `what`.
+
+    With `mapped`, the tensors are views of the file wherever it can be mapped.
+    """
+    with _rank_0s_file(Path(path), group) as file:
+        try:
+            if path.lower().endswith(".safetensors"):
+                return _load_safetensors(file)
+            if mapped and isinstance(file, Path) and can_be_mapped(file):
+                content = mapped.load(file, weights_only=not trust)
+            else:
+                content = torch.load(file, map_location="cpu", weights_only=not trust)
+        except Exception as error:
+            raise _unreadable(f"{what} {path}", error) from None
 
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
@@ -75,26 +90,48 @@ def _unreadable(name: str, error: Exception) -> Refused:
     return Refused(f"{name} is damaged or not a checkpoint ({why}).\nGive another file.")
 
 
-def _rank_0s_file(path: Path, group: Group) -> Path | io.BytesIO:
-    """Returns the path if this rank has the same file as rank 0, and else rank 0's content."""
+@contextmanager
+def _rank_0s_file(path: Path, group: Group) -> Iterator[Path | io.BytesIO]:
+    """Gives the path if this rank has the same file as rank 0, and else a copy of rank 0's.
+
+    The copy is a temporary file, which can be mapped. Where there is no room, it is in memory.
+    """
     identity = None
     if path.is_file():
         identity = (fingerprint(path), path.stat().st_size)
     identities = group.all_gather(identity)
     if all(other == identities[0] for other in identities):
-        return path
-
-    if group.rank == 0:
+        yield path
+    elif group.rank == 0:
         with open(path, "rb") as file:
             while group.broadcast(file.read(_CHUNK_BYTES)):
                 pass
-        return path
-    has_same_file = identity == identities[0]
-    received = io.BytesIO()
+        yield path
+    elif identity == identities[0]:
+        for _ in _received_chunks(group):
+            pass
+        yield path
+    elif _has_temporary_room(identities):
+        with tempfile.NamedTemporaryFile(prefix="checkpoint-") as copy:
+            copy.writelines(_received_chunks(group))
+            copy.flush()
+            yield Path(copy.name)
+    else:
+        received = io.BytesIO()
+        received.writelines(_received_chunks(group))
+        received.seek(0)
+        yield received
+
+
+def _received_chunks(group: Group) -> Iterator[bytes]:
     while chunk := group.broadcast(b""):
-        if not has_same_file:
-            received.write(chunk)
-    if has_same_file:
-        return path
-    received.seek(0)
-    return received
+        yield chunk
+
+
+def _has_temporary_room(identities: list[Any]) -> bool:
+    """Returns whether there is room even if all ranks that lack the file share this disk."""
+    if identities[0] is None:
+        return False
+    _, size = identities[0]
+    copies = sum(identity != identities[0] for identity in identities)
+    return bool(shutil.disk_usage(tempfile.gettempdir()).free > 2 * copies * size)

@@ -65,6 +65,7 @@ class Restorer:
         state = saved.state
         if state is None:  # Lightning has loaded all that there is
             saved.position.samples = self.loaders.steps().samples_in(saved.position.step)
+            saved.release()
             return [_STOCK_NOTE]
         module = self.trainer.lightning_module
         moments = self._saved_moments()
@@ -76,11 +77,7 @@ class Restorer:
         self._repeat_epoch_start_hooks()
 
         # Then load everything, over what that code has done.
-        checkpoint = saved.for_second_load()
-        load_checkpoint_again(self.trainer, checkpoint, lambda: self._load_weights(checkpoint))
-        if saved.live.get("overwritten"):  # a callback's load hook may have swapped the weights
-            self._load_weights(checkpoint)
-        not_restored = self.live_loader.load_optimizers(checkpoint, saved.live)
+        not_restored = self.live_loader.load_optimizers(self._load_all_but_optimizers(), saved)
         not_restored += self.live_loader.load_attributes_and_metrics(saved, state)
         self.live_state.continue_from(saved.live)
         if saved.same_run:
@@ -99,6 +96,15 @@ class Restorer:
         saved.release()
         self.live_state.moments.replay({})
         return notes
+
+    def _load_all_but_optimizers(self) -> dict[str, Any]:
+        """Runs the load hooks and loads the weights. Returns the entries that are left."""
+        checkpoint = self.saved.for_second_load()
+        with self.saved.file.copying_in_pieces():
+            load_checkpoint_again(self.trainer, checkpoint, lambda: self._load_weights(checkpoint))
+            if self.saved.live.get("overwritten"):  # a callback's hook may have swapped the weights
+                self._load_weights(checkpoint)
+        return {key: checkpoint.get(key, []) for key in ("optimizer_states", "lr_schedulers")}
 
     def _load_weights(self, checkpoint: dict[str, Any]) -> None:
         module = self.trainer.lightning_module

@@ -13,6 +13,7 @@ from trainer_app.errors import Refused
 from trainer_app.protocol.messages import TrainResult, TrainTask
 from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.checkpoint.live import weights
+from trainer_app.training.checkpoint.mapped import MappedFile
 from trainer_app.training.checkpoint.read import read_checkpoint
 from trainer_app.training.checkpoint.state import KEY, LiveEntry, RunState
 from trainer_app.training.loaders.batching import SavedBatching
@@ -32,7 +33,9 @@ class SavedRun:
         self._config = config
 
         trust = task.trusted or config.trust_checkpoint
-        checkpoint = read_checkpoint(self.path, trust, group, for_training=True)
+        self.file = MappedFile()
+        checkpoint = read_checkpoint(self.path, trust, group, for_training=True, mapped=self.file)
+        self._copy_our_entry_out(checkpoint)
         # Lightning would restore its counters from this. The position sets them instead.
         fit_loop = checkpoint.pop("loops", {}).get("fit_loop", {})
         self.state = RunState.of(checkpoint)  # None for a checkpoint of stock Lightning
@@ -49,6 +52,15 @@ class SavedRun:
         self._checkpoint = checkpoint
         # Such a checkpoint holds the state from before the last validation and the end hooks.
         self.must_repeat_end = self._had_ended() and bool(self.live)
+
+    def _copy_our_entry_out(self, checkpoint: dict[str, Any]) -> None:
+        """Leaves in the file only that part of our entry which stands in for Lightning's."""
+        live = checkpoint.get(KEY, {}).get("live", {})
+        overwritten = live.pop("overwritten", None)
+        if KEY in checkpoint:
+            checkpoint[KEY] = self.file.deepcopy(checkpoint[KEY])
+        if overwritten is not None:
+            checkpoint[KEY]["live"]["overwritten"] = overwritten
 
     @property
     def last_epoch(self) -> int:
@@ -130,24 +142,33 @@ class SavedRun:
         Of our own checkpoints that is only what those hooks may need to see. They may yet add
         weights and parameter groups, so all of it is loaded after them, from `for_second_load`.
         """
-        checkpoint = self._checkpoint
-        if self.state is None:
-            self._checkpoint = {}
-            return PreloadedCheckpoint(checkpoint)
-        self._checkpoint = _copy_sharing_tensors(checkpoint)  # hooks may alter what they are given
-        if not self.live:
-            return PreloadedCheckpoint(checkpoint, skips_optimizers=True)
+        checkpoint = self._copy_for_hooks()
 
         def load_weights(loaded: Mapping[str, Any]) -> None:
-            weights.load_what_fits(module, self.live_weights(loaded))
+            with self.file.copying_in_pieces():
+                if self.live:
+                    weights.load_what_fits(module, self.live_weights(loaded))
+                else:
+                    module.load_state_dict(loaded["state_dict"], strict=module.strict_loading)
 
-        return PreloadedCheckpoint(checkpoint, load_weights, skips_optimizers=True)
+        if self.state is None:  # Lightning loads all of it now, and the optimizers keep their part.
+            self._checkpoint = {}
+            checkpoint["optimizer_states"] = self.file.copy_out(checkpoint["optimizer_states"])
+        return PreloadedCheckpoint(checkpoint, load_weights, skips_optimizers=bool(self.state))
 
     def for_second_load(self) -> dict[str, Any]:
         """Hands over the checkpoint, as no hook has seen it."""
-        checkpoint = self._checkpoint
+        checkpoint = self._copy_for_hooks()
         self._checkpoint = {}
         return checkpoint
+
+    def _copy_for_hooks(self) -> dict[str, Any]:
+        """Returns a deep copy for hooks to alter. The weights and optimizers stay in the file."""
+        others = {key: value for key, value in self._checkpoint.items() if key not in _HOLD_TENSORS}
+        copied: dict[str, Any] = self.file.deepcopy(others)
+        for key in self._checkpoint.keys() & _HOLD_TENSORS:
+            copied[key] = snapshot.map_tensors(self._checkpoint[key], lambda tensor: tensor)
+        return copied
 
     def live_weights(self, checkpoint: Mapping[str, Any]) -> weights.Weights:
         """Returns the state dict, with the live weights wherever a save hook had put others."""
@@ -159,21 +180,11 @@ class SavedRun:
         return state_dict
 
     def release(self) -> None:
-        """Lets go of the live state once it is restored. It may hold copies of the weights."""
+        """Lets go of the live state and of the file once they are restored."""
         self.live = LiveEntry()
         if self.state:
             self.state.live = LiveEntry()
-
-
-def _copy_sharing_tensors(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Returns a deep copy, except that the large tensors are not copied."""
-    copied = {}
-    for key, value in checkpoint.items():
-        if key in _HOLD_TENSORS:
-            copied[key] = snapshot.map_tensors(value, lambda tensor: tensor)
-        else:
-            copied[key] = copy.deepcopy(value)
-    return copied
+        self.file.close()
 
 
 def _position_in_stock_checkpoint(checkpoint: dict[str, Any], fit_loop: dict[str, Any]) -> Position:

@@ -35,8 +35,9 @@ class LiveLoader:
         self._live_state = live_state
         self._collector = collector
 
-    def load_optimizers(self, checkpoint: dict[str, Any], live: LiveEntry) -> list[str]:
+    def load_optimizers(self, checkpoint: dict[str, Any], saved: SavedRun) -> list[str]:
         """Loads the optimizers with the groups that they had, the schedulers and any gradients."""
+        live = saved.live
         trainer = self._trainer
         module = trainer.lightning_module
         notes = []
@@ -49,14 +50,19 @@ class LiveLoader:
 
         for optimizer, names in zip(trainer.optimizers, live.get("groups", []), strict=False):
             optimizers.regroup(optimizer, module, names)
-        pairs = list(zip(trainer.optimizers, checkpoint.get("optimizer_states", []), strict=False))
+        pairs = [
+            (optimizer, saved.file.copy_out(state, optimizers.device_of_state(optimizer)))
+            for optimizer, state in zip(
+                trainer.optimizers, checkpoint["optimizer_states"], strict=False
+            )
+        ]
         inner_optimizers = self._live_state.inner_optimizers()
         for path, state in (inner_states or {}).items():
             if path in inner_optimizers:
                 pairs.append((inner_optimizers[path], copy.deepcopy(state)))
         optimizers.load(pairs)
 
-        scheduler_states = checkpoint.get("lr_schedulers", [])
+        scheduler_states = checkpoint["lr_schedulers"]
         for config, state in zip(trainer.lr_scheduler_configs, scheduler_states, strict=False):
             config.scheduler.load_state_dict(state)
         if live:

@@ -46,6 +46,14 @@ def regroup(optimizer: Optimizer, module: torch.nn.Module, saved: Groups) -> Non
             optimizer.add_param_group({"params": members})
 
 
+def device_of_state(optimizer: Optimizer) -> torch.device:
+    """Returns the device that `load_state_dict` is sure to move the state to, or else the CPU."""
+    devices = {each.device for group in optimizer.param_groups for each in group["params"]}
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict and len(devices) == 1:
+        return devices.pop()
+    return torch.device("cpu")
+
+
 def load(pairs: Sequence[tuple[Optimizer, dict[str, Any]]]) -> None:
     """Loads each optimizer's state dict into the lists and dicts that the optimizer has now.
 
