@@ -141,7 +141,8 @@ class App:
 
     def env(self, **more):
         """Without what would make the command think that a launcher started it, or that this is a cluster."""
-        outside = ("SLURM", "OMPI_", "PMIX_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_")
+        outside = ("SLURM", "OMPI_", "PMIX_", "PMI_", "PALS_", "TORCHELASTIC_", "PET_")
+        outside += ("RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_")
         env = {name: value for name, value in os.environ.items() if not name.startswith(outside)}
         env |= {"PYTHONPATH": os.pathsep.join(map(str, (PROJECT, ROOT))), **more}
         return {name: str(value) for name, value in env.items() if value is not None}

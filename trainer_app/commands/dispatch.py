@@ -11,6 +11,7 @@ from trainer_app.commands.job import Job
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import capacity, environment
 from trainer_app.launch.agent import Conclude
+from trainer_app.launch.slurm import allocation
 from trainer_app.launch.starters import remote, remote_agent
 from trainer_app.plan.topology import Topology, detect
 from trainer_app.protocol import forking, streams
@@ -35,7 +36,7 @@ def execute(job: Job, console: Console, topology: Topology | None = None) -> Out
 
 def check(job: Job, console: Console) -> Topology:
     """Refuses all that can be refused without starting anything, and returns the topology."""
-    topology = detect(job.config, os.environ)
+    topology = allocation.with_allocated_gpus(detect(job.config, os.environ), job.config.trainer)
     if job.config.command == "doctor" and topology.role != "ssh" and not forking.is_allowed():
         raise Refused(
             "command=doctor forks its checks, which this process cannot.\n"
@@ -76,8 +77,7 @@ def in_queue(content: dict[str, Any]) -> Outcome:
 
 def as_remote_agent() -> None:
     """Serves as an agent that ssh or srun has started. The outcome travels back as a message."""
-    with remote_agent.taking_orders() as (content, topology):
-        relay = remote_agent.Relay(topology.index)
+    with remote_agent.taking_orders() as (content, topology, relay):
         job = Job.from_json(content)
         serving.serve(job, topology, relay, conclude=lambda _, outcome: relay.report_end(outcome))
 

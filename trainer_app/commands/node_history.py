@@ -26,6 +26,8 @@ def of(agent: Agent, job: Job, folder: RunFolder) -> NodeHistory:
         return NodeHistory()
     assignment = agent.membership.assignment
     if agent.topology.launcher != "torchrun":
+        if not job.lost_nodes:
+            return NodeHistory()
         return NodeHistory(job.lost_nodes, assignment.nodes + len(job.lost_nodes))
 
     host = socket.gethostname() if assignment.local_index == 0 else None

@@ -28,6 +28,7 @@ class Connection:
     ) -> None:
         self.index = orders.index  # of its one agent; None for srun, which leads to all
         self.outcomes: dict[int, Outcome] = {}  # of the agents that have ended
+        self.cut_off: dict[int, Outcome] = {}  # those of agents that could no longer hear us
         self._name = name
         self._process = subprocess.Popen(
             command,
@@ -52,7 +53,7 @@ class Connection:
     @property
     def is_broken(self) -> bool:
         """Whether the process has gone without any agent saying how it ended."""
-        return not (self._readers or self.outcomes)
+        return not (self._readers or self.outcomes or self.cut_off)
 
     def send(self, message: Orders | ForwardedSignal | KeepAlive) -> None:
         """Sends a message to the agents, unless they are gone."""
@@ -71,6 +72,8 @@ class Connection:
             match item:
                 case Text() | Progress():
                     console.show(item)
+                case AgentEnded(is_cut_off=True):
+                    self.cut_off[item.index] = item.outcome
                 case AgentEnded():
                     self.outcomes[item.index] = item.outcome
                 case Noise():

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import cast
@@ -108,11 +109,18 @@ class Follower:
         return next((number for number in self._signals if number not in signals.REQUEUE), 0)
 
     def _outcomes(self) -> dict[int, Outcome]:
-        """Returns the outcomes that have come, in the order of their agents."""
+        """Returns the outcomes of the agents that can still be reached, in their order."""
         outcomes = {}
         for connection in self._connections:
             outcomes.update(connection.outcomes)
         return dict(sorted(outcomes.items()))
+
+    def _cut_off(self) -> dict[int, Outcome]:
+        """Returns the outcomes of the agents that could no longer hear this process."""
+        outcomes = {}
+        for connection in self._connections:
+            outcomes.update(connection.cut_off)
+        return outcomes
 
     def _verdict(self) -> Outcome:
         """Returns the outcome that counts, which is agent 0's if no connection has broken.
@@ -122,7 +130,7 @@ class Follower:
         """
         if self._broken:
             return self._broken
-        outcomes = self._outcomes()
+        outcomes = self._outcomes() or self._cut_off()
         if 0 in outcomes:
             return outcomes[0]
         if not outcomes:
@@ -139,21 +147,24 @@ class Follower:
         known = agents_of(self._verdict().lost)
         if not known:
             return []
-        outcomes = self._outcomes()
         ended = {each.index for each in self._connections if not each.open_descriptors}
-        accounted_for = known | outcomes.keys() | ended
+        accounted_for = known | ended | self._outcomes().keys() | self._cut_off().keys()
         return [index for index in range(1, len(self._hosts)) if index not in accounted_for]
 
-    def _nodes(self, indices: list[int]) -> tuple[LostNode, ...]:
-        return tuple(LostNode(index, self._hosts[index], (index,)) for index in indices)
+    def _nodes(self, indices: Iterable[int]) -> tuple[LostNode, ...]:
+        return tuple(LostNode(index, self._hosts[index], (index,)) for index in sorted(indices))
 
     def _outcome(self) -> Outcome:
         outcome = self._verdict()
         lost = [replace(node, host=self._hosts[node.node]) for node in outcome.lost]
-        folders = [each.run_dir for each in self._outcomes().values() if each.run_dir]
+        if lost and self._outcomes():
+            others = {*self._silent_nodes(), *self._cut_off()} - agents_of(lost)
+            lost += self._nodes(others)
+        reported = self._cut_off() | self._outcomes()
+        folders = [each.run_dir for each in reported.values() if each.run_dir]
         return replace(
             outcome,
             signal=outcome.signal or self._stop_signal(),
             run_dir=next(iter(folders), None),
-            lost=(*lost, *self._nodes(self._silent_nodes())),
+            lost=tuple(lost),
         )

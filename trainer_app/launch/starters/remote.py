@@ -50,9 +50,13 @@ def run(
         else:
             connections = _start_by_ssh(config, orders, hosts)
     except FileNotFoundError as error:
-        raise Refused(
-            f"{error.filename} is not on the PATH.\nInstall it, or use launcher=local."
-        ) from None
+        fix = "Install it, or use launcher=local."
+        if topology.role == "srun":
+            fix = (
+                "In a container, put srun outside it, as in `srun apptainer exec IMAGE python -m "
+                "trainer_app`, or use launcher=local to train on this node alone."
+            )
+        raise Refused(f"{error.filename} is not on the PATH.\n{fix}") from None
     try:
         return Follower(connections, hosts, console, config.launcher).run()
     finally:

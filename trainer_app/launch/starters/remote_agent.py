@@ -5,6 +5,7 @@ in `ps`. The input then stays open as a lifeline: signals come through it, and i
 the starting process is gone. The agent answers with messages on standard output and error.
 """
 
+import ctypes
 import os
 import select
 import signal
@@ -12,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from multiprocessing.sharedctypes import RawValue
 from typing import IO, Any
 
 from trainer_app.errors import Refused
@@ -24,6 +26,7 @@ from trainer_app.protocol.outcome import Outcome
 
 FLAG = "--agent"
 _MAX_SSH_SILENCE = 60.0  # seconds without a message, after which the connection counts as lost
+_CUT_OFF_AFTER = 10.0  # seconds without one, after which an agent doubts its own network
 _BRIEF_ERROR_LENGTH = 400
 
 
@@ -52,18 +55,22 @@ class KeepAlive:
 
 @dataclass(frozen=True)
 class AgentEnded:
-    """How the job has ended for one agent."""
+    """How the job has ended for one agent.
+
+    An agent that can send but not receive takes the others for lost, so `is_cut_off` marks it.
+    """
 
     index: int
     outcome: Outcome
+    is_cut_off: bool
 
 
 FromAgent = Event | AgentEnded
 
 
 @contextmanager
-def taking_orders() -> Iterator[tuple[dict[str, Any], Topology]]:
-    """Yields the job and this agent's topology, and watches the lifeline during the block."""
+def taking_orders() -> Iterator[tuple[dict[str, Any], Topology, "Relay"]]:
+    """Yields the job, this agent's topology and its console, and watches the lifeline meanwhile."""
     stdin = os.fdopen(os.dup(0), "rb", buffering=0)  # a buffer would swallow the next messages
     orders = _read_orders(stdin)
     os.environ.update(orders.env)
@@ -75,9 +82,11 @@ def taking_orders() -> Iterator[tuple[dict[str, Any], Topology]]:
         max_silence = _MAX_SSH_SILENCE
     if not forking.is_allowed():
         raise Refused("a node that ssh or srun starts needs Linux, with fork and /proc.")
-    watcher = processes.fork(_watch_lifeline, stdin, os.getpid(), max_silence, orders.grace)
+    heard_at = RawValue(ctypes.c_double, time.monotonic())
+    agent = os.getpid()
+    watcher = processes.fork(_watch_lifeline, stdin, agent, max_silence, orders.grace, heard_at)
     try:
-        yield orders.job, replace(orders.topology, index=index)
+        yield orders.job, replace(orders.topology, index=index), Relay(index, heard_at)
     finally:
         processes.end(watcher)
 
@@ -92,7 +101,9 @@ def _read_orders(stdin: IO[bytes]) -> Orders:
     )
 
 
-def _watch_lifeline(stdin: IO[bytes], agent: int, max_silence: float | None, grace: float) -> None:
+def _watch_lifeline(
+    stdin: IO[bytes], agent: int, max_silence: float | None, grace: float, heard_at: ctypes.c_double
+) -> None:
     """Passes signals on to the agent. Once the lifeline is lost, stops it and later kills it."""
     os.close(1)  # or ssh and srun would wait for this process to close them
     os.close(2)
@@ -104,6 +115,7 @@ def _watch_lifeline(stdin: IO[bytes], agent: int, max_silence: float | None, gra
         line = stdin.readline()
         if not line:
             break
+        heard_at.value = time.monotonic()
         for message in reader.feed(line):
             if isinstance(message, ForwardedSignal):
                 os.kill(agent, message.number)
@@ -118,9 +130,11 @@ class Relay(Console):
     Only the first agent's events are passed on, through standard output.
     """
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, heard_at: ctypes.c_double) -> None:
+        """`heard_at` holds the time of the last message from that process."""
         super().__init__()
         self._index = index
+        self._heard_at = heard_at
 
     def show(self, event: Event) -> None:
         """Passes the event on, or drops it."""
@@ -133,10 +147,11 @@ class Relay(Console):
         The other agents use standard error and cut their outcome short, because srun splits long
         lines and mixes those of its tasks.
         """
+        is_cut_off = bool(outcome.lost) and time.monotonic() - self._heard_at.value > _CUT_OFF_AFTER
         if self._index == 0:
-            self._write(self.out, frame(AgentEnded(0, outcome)))
+            self._write(self.out, frame(AgentEnded(0, outcome, is_cut_off)))
             return
         brief = replace(outcome, trace=None, result=None, text="", lost=outcome.lost[:1])
         if outcome.error:
             brief.error = outcome.error[:_BRIEF_ERROR_LENGTH]
-        self._write(self.err, frame(AgentEnded(self._index, brief)))
+        self._write(self.err, frame(AgentEnded(self._index, brief, is_cut_off)))
