@@ -24,11 +24,9 @@ def on_both(bed, env_of, *overrides, expect=0):
     return " ".join([each.wait(expect, SECONDS) for each in started][0].text.split())
 
 
-@pytest.mark.parametrize(
-    ("tasks", "overrides"), [(1, []), (1, ["trainer.devices=4"]), (4, [])], ids=["node", "stated", "rank"]
-)
-def test_enroots_hook(app, bed, tasks, overrides):
-    srun = ["srun", "--nodes=2", f"--ntasks-per-node={tasks}", "--gpus-per-node=4"]
+@pytest.mark.parametrize("overrides", [[], ["trainer.devices=4"]], ids=["unset", "stated"])
+def test_enroots_hook(app, bed, overrides):
+    srun = ["srun", "--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=4"]
     bed.on("ctl", *srun, *ENROOT, *TRAIN, *overrides, env=PROBE).wait(0, SECONDS)
     assert gpus_used(app) == ALL_EIGHT
 

@@ -78,6 +78,7 @@ def found(env, overrides=""):
         (MASTER | {"RANK": 1, "WORLD_SIZE": 8, "LOCAL_WORLD_SIZE": 1}, "trainer.devices=4", "env agent 1/8 8x4 head"),
         (step(1, 2) | enroot(1, 2) | {"SLURM_GPUS_ON_NODE": 4}, "", "srun agent 1/2 2x4 head"),
         (BATCH | enroot(0, 8) | {"MASTER_ADDR": None}, "", "sbatch srun 0/2 2x4 gpu08"),
+        (step(5, 8) | enroot(5, 8), "", "srun agent 5/8 2x4 head"),
         (BATCH | enroot(0, 8), "", "env agent 0/8 NonexNone head"),
         (KUBEFLOW, "", "kubeflow agent 1/2 2xNone head"),
         (KUBEFLOW | {"PET_NPROC_PER_NODE": 4, "RANK": 1, "WORLD_SIZE": 8}, "", "kubeflow agent 1/2 2x4 head"),

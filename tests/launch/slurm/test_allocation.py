@@ -1,5 +1,7 @@
 """From scontrol's description of a job to the GPUs that our step asks for."""
 
+import os
+
 import pytest
 
 from trainer_app.launch.slurm import allocation, scontrol
@@ -25,3 +27,19 @@ def test_a_step_asks_for_all_gpus_of_its_hosts(monkeypatch, hosts, options):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(scontrol, "run", lambda *arguments: DETAILS)
     assert allocation.gpu_options(hosts) == options
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "options"),
+    [
+        ("SLURM_GPUS_PER_TASK", "a100:2", ["--gpus=8"]),
+        ("SLURM_TRES_PER_TASK", "cpu=8,gres/gpu:a100=2", ["--gpus=8"]),
+        ("SLURM_TRES_PER_TASK", "gres/gpu:1,cpu:8", ["--gpus=4"]),
+        ("SLURM_TRES_PER_TASK", "cpu=8", []),
+        ("SLURM_NTASKS_PER_GPU", "2", ["--gpus=2"]),
+    ],
+)
+def test_without_scontrol_the_tasks_gpus_are_added_up(monkeypatch, name, value, options):
+    monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", name: value})
+    monkeypatch.setattr(scontrol, "run", lambda *arguments: None)
+    assert allocation.gpu_options([]) == options

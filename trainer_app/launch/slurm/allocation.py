@@ -1,6 +1,7 @@
 """Gives each GPU of a Slurm allocation to an agent, and each agent a rank for every GPU it has."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,9 @@ from trainer_app.config.schema import TrainerConfig
 from trainer_app.launch.slurm import scontrol
 from trainer_app.plan.launcher_variables import read_int, slurm_gpus_per_node
 from trainer_app.plan.topology import Topology
+
+# Newer Slurm writes --gpus-per-task as in "cpu=8,gres/gpu:a100=2".
+_GPUS_IN_TRES = re.compile(r"gres/gpu(?::[^:=,]+)?[:=](\d+)(?:,|$)")
 
 
 def with_allocated_gpus(topology: Topology, trainer: TrainerConfig) -> Topology:
@@ -49,6 +53,8 @@ def _gpus_of_all_tasks() -> int | None:
     """Returns the job's GPUs according to its variables, if it has asked for them by the task."""
     tasks = read_int(os.environ, "SLURM_NTASKS") or 0
     per_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # It is [TYPE:]NUMBER.
+    if match := _GPUS_IN_TRES.search(os.environ.get("SLURM_TRES_PER_TASK", "")):
+        per_task = match[1]
     if per_task.isdecimal():
         return tasks * int(per_task)
     if tasks_per_gpu := read_int(os.environ, "SLURM_NTASKS_PER_GPU"):
