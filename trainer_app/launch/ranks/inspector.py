@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import pickle
+import socket
 import sys
 import threading
 from contextlib import suppress
@@ -31,9 +32,13 @@ def start(channel: Channel, place: Place, name: str) -> None:
     """Answers requests from now on, while the main thread may be stuck in a call."""
 
     def serve() -> None:
-        while channel.open:
-            for request in channel.receive():
-                channel.send(_inspect(request, place, name))
+        try:
+            while channel.open:
+                for request in channel.receive():
+                    channel.send(_inspect(request, place, name))
+        finally:  # so that the agent does not wait for an answer that cannot come
+            with suppress(OSError):
+                channel.socket.shutdown(socket.SHUT_RDWR)
 
     threading.Thread(target=serve, name="inspector", daemon=True).start()
 

@@ -50,8 +50,8 @@ def _own_address() -> tuple[str, int] | None:
     port = nccl.settings().get("NCCL_RAS_ADDR", "").rpartition(":")[2]
     if not port:
         return None
-    for connection in psutil.Process().net_connections("tcp"):
-        is_listening = connection.status == psutil.CONN_LISTEN
+    for connection in psutil.net_connections("tcp"):
+        is_listening = connection.pid == os.getpid() and connection.status == psutil.CONN_LISTEN
         if is_listening and connection.laddr and str(connection.laddr.port) == port:
             return connection.laddr.ip, connection.laddr.port
     return None
