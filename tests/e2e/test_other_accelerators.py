@@ -24,13 +24,14 @@ def test_an_absent_device_is_refused(app, kind, fix):
 
 
 @pretend.needed
+@pytest.mark.slow
 def test_mps_trains_resumes_and_evaluates_without_float64_pinning_or_a_process_group(mac):
     task = [*arguments(model="on_device.ScoresOnBothSides"), "trainer.accelerator=mps", IN_FLOAT32, *layout("1a2")]
     mac.train(*task, env={"TOY_FAULT": "SIGTERM:2:0"}, expect=143)
     run = mac.train(*task)
     assert ("on pretend" in run.said, "trainer.accelerator=mps is untested" in run.said) == (True, True)
     assert Plain().gap(run) < 1e-5
-    mac.run("command=evaluate", "run_dir=run")
+    mac.run("command=evaluate", "run_dir=run", "trainer.accelerator=mps")
     assert run.json("evaluate-val")["metrics"]["val/loss"] == pytest.approx(Plain().val_loss, abs=1e-5)
 
 

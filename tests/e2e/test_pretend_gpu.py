@@ -42,7 +42,7 @@ def test_train_stop_resume_evaluate_and_predict(gpus, shape):
     assert torch.allclose(values, plain.net(Points(11).x.double()), atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=slow), 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_resume_is_bit_for_bit_with_every_kind_of_state(app, ranks):
     """It has dropout, weight averaging, tensors in attributes, and torchmetrics on the GPU and on the CPU."""
     gpus = pretend.machine(app, host_collectives=True)
@@ -107,6 +107,7 @@ def test_verify_passes(gpus):
     assert pretend.events(gpus, "copy", rank=1)
 
 
+@slow
 def test_a_bad_loss_is_found_before_the_next_save(gpus):
     more = ["trainer.log_every_n_steps=50", "checkpoint.every_n_steps=2"]
     run = gpus.train(*arguments(), *more, env={"TOY_FAULT": "nan:2:0"}, expect=1)

@@ -11,6 +11,7 @@ the CPU's. Like CUDA, it has its own random generator and limited memory, and re
     collectives.py  the backend that stands for NCCL
     backend.py      `torch.pretend`, and the registration with torch
     product.py      puts it in CUDA's place in the product
+    settings.py     what kind of machine is pretended
     log.py          the record of host syncs, copies and pinning
 
 Registering cannot be undone, so all of it happens in the processes that these functions start.

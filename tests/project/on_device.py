@@ -57,7 +57,7 @@ class LogsFromBothSides(toy.Net):
 
 
 def _gpu():
-    return torch.accelerator.current_accelerator() or "cpu"
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
 
 
 class BuiltOnTheGpu(toy.Net):
@@ -100,6 +100,24 @@ class WithAdam(toy.Net):
         if self.fused:
             return fused_where_possible(self, torch.optim.AdamW, self.parameters(), **options)
         return torch.optim.AdamW(self.parameters(), **options)
+
+
+class WithAdamNeverWaiting(WithAdam):
+    """Raises if the host waits for a CUDA device anywhere from step 12 to step 18."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        torch.cuda.set_sync_debug_mode("error" if 11 <= batch_idx < 18 else "default")
+
+
+class _Lstm(torch.nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class Recurrent(toy.Net):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.net = torch.nn.Sequential(_Lstm(4, 8, num_layers=2, dropout=0.3, batch_first=True), torch.nn.Linear(8, 1))
 
 
 class Hungry(toy.Net):
