@@ -80,7 +80,7 @@ def test_by_ssh_node_0_cannot_be_replaced_without_a_shared_folder(app, bed, tmp_
 
 def test_under_salloc_two_nodes_lose_their_network_and_one_of_them_is_node_0(app, bed):
     command = [*COMMAND, *RUN, "launcher.min_nodes=1", "trainer.accelerator=cpu", "run_dir=run"]
-    started = bed.on("ctl", "salloc", *ALLOCATION.split(), "--gpus=6", *command)
+    started = bed.on("ctl", "salloc", *ALLOCATION.split(), "--gres=gpu:2", *command)
     with cut_off(app, bed, "node1", "node3"):
         started.wait_for("finished at step 10")
     started.wait()
