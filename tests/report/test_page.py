@@ -1,6 +1,7 @@
 """The page in headless Chromium, under a real pointer, wheel, keyboard and finger."""
 
 import functools
+import json
 import math
 import os
 import shutil
@@ -374,3 +375,11 @@ def test_a_saved_picture_has_a_title_and_a_legend(write_run, open_report):
     assert float(drawing.find(".//*[@class='scrollbar']").get("height")) == 0  # No entry is scrolled out of sight.
     assert picture.size == (int(drawing.get("width")), int(drawing.get("height")))
     assert chart(page).locator(".legend").count() == 0
+
+
+def test_lost_nodes_are_listed(write_run, open_report):
+    plan = write_run("a") / "plan.json"
+    lost = [{"node": 1, "host": "<b>gpu2", "time": "2026-03-01T04:10:27+01:00"}]
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"lost_nodes": lost}))
+    listed = open_report("desktop").locator("#lost-nodes dd:visible").all_inner_texts()
+    assert listed == ["node 1 (<b>gpu2) at 2026-03-01 04:10:27+01:00"]
