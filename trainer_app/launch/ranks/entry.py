@@ -27,7 +27,8 @@ from trainer_app.protocol import signals
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
 from trainer_app.protocol.messages import OutOfMemory, TrainResult
-from trainer_app.protocol.outcome import Outcome, is_out_of_memory
+from trainer_app.protocol.out_of_memory import is_out_of_memory
+from trainer_app.protocol.outcome import Outcome
 from trainer_app.protocol.rank import Place, Rank
 
 EntryFunction = Callable[[Rank, Any], Outcome]
