@@ -7,26 +7,34 @@ from tests.oracle import Plain, arguments, layout
 
 pytestmark = pytest.mark.gpu
 TWO_GPUS = pytest.mark.gpu(devices=2)
+COMPILING = 400 if REHEARSAL else 140  # seconds for a run; compiling for a CPU takes far longer
 
 
 @pytest.mark.parametrize(("precision", "compiled"), [("bf16-mixed", True), ("16-mixed", False), ("bf16-mixed", False)])
+@pytest.mark.timeout(COMPILING + 40)
 def test_resume_is_bit_for_bit_and_goes_on_on_the_cpu(app, precision, compiled):
     """An epoch is four steps of 12 samples and one of 2. The stops come just before that step, and after it."""
-    task = [*arguments(size=50, batch=12, dropout=0.3), ON_GPU, f"trainer.precision={precision}"]
+    task = [
+        *arguments(model="on_gpu.Compilable", size=50, batch=12, dropout=0.3),
+        ON_GPU,
+        f"trainer.precision={precision}",
+    ]
     task += ["trainer.deterministic=true", f"trainer.compile={compiled}"]
-    alone = app.train(*task, into="alone")
+    task += ["+callbacks.stop._target_=on_gpu.StopOnRequest"]
+    alone = app.train(*task, into="alone", seconds=COMPILING)
     for step in 4, 7:
-        stopped = app.train(*task, env={"TOY_FAULT": f"SIGTERM:{step - 1}:0"}, expect=143)
+        stopped = app.train(*task, env={"STOP_AFTER": step}, expect=143)
         assert stopped.checkpoint()["global_step"] == step
     assert app.train(*task).weights.equal(alone.weights)
     more = ["trainer.accelerator=cpu", "trainer.precision=32-true", "trainer.compile=false", "trainer.max_epochs=3"]
     assert app.train(*task, *more, env={"CUDA_VISIBLE_DEVICES": ""}).result["global_step"] == 15
 
 
+@pytest.mark.timeout(COMPILING + 40)
 def test_a_background_save_and_the_compiled_recipe(app):
     more = ["trainer.compile=true", "trainer.max_steps=6", "checkpoint.every_n_steps=2", "+trainer.limit_val_batches=0"]
     more += [] if REHEARSAL else ["model=gpt_25m"]
-    run = app.train("trainer=gpu", ON_GPU, *more, "data.global_batch_size=8", seconds=140)
+    run = app.train("trainer=gpu", ON_GPU, *more, "data.global_batch_size=8", seconds=COMPILING)
     [optimizer] = run.checkpoint("step-00000004")["optimizer_states"]
     assert {int(state["step"]) for state in optimizer["state"].values()} == {4}
     end_rehearsal("the fused optimizer")

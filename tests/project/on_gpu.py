@@ -4,6 +4,14 @@ import os
 import signal
 
 import pytorch_lightning as pl
+import toy
+
+
+class Compilable(toy.Net):
+    """Has none of the faults, at which the compiler would break its graph."""
+
+    def training_step(self, batch, batch_idx):
+        return toy.mean_loss(self.net, batch)
 
 
 class StopOnRequest(pl.Callback):
