@@ -15,7 +15,8 @@ from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.plan.batch import Batch, ceil_div
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import FindMicrobatchTask, MicrobatchFound
-from trainer_app.protocol.outcome import Ended, Outcome, is_out_of_memory
+from trainer_app.protocol.out_of_memory import is_out_of_memory
+from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import fit
 from trainer_app.training.assembly import Training
