@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import pretend
+from tests.launch.helpers import free_port
 from tests.oracle import arguments
 from tests.project.toy import recorded
 
@@ -30,6 +31,26 @@ def test_a_resume_never_holds_the_whole_file_and_lets_go_of_it(app, writer):
     fresh, resumed = recorded(app.cwd, "memory")
     assert (resumed["step"], resumed["is_mapped"]) == (2, False)
     assert resumed["peak"] - fresh["peak"] < megabytes * 1024 / 2
+
+
+@slow
+@needs_linux
+def test_a_node_without_the_folder_maps_a_temporary_copy(app):
+    megabytes = 96
+    command = [*arguments(model="frugal.Watching", size=24, epochs=0, val=0, megabytes=megabytes), "run_dir=run"]
+    folders = [app.cwd / name for name in ("0", "1", "tmp")]
+    for folder in folders:
+        folder.mkdir()
+    for steps in 1, 2:
+        meet = ["trainer.num_nodes=2", "launcher.master_addr=127.0.0.1", f"launcher.master_port={free_port()}"]
+        job = [*command, *meet, f"trainer.max_steps={steps}"]
+        env = {"TMPDIR": folders[2]}
+        for node in [app.start(*job, f"launcher.node_rank={n}", cwd=folders[n], env=env) for n in range(2)]:
+            node.wait()
+    fresh, resumed = recorded(folders[1], "memory")
+    assert (resumed["step"], resumed["is_mapped"]) == (2, False)
+    assert resumed["peak"] - fresh["peak"] < megabytes * 1024 / 2
+    assert not list(folders[2].glob("checkpoint-*"))
 
 
 def with_data(kind):

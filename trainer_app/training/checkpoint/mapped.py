@@ -49,7 +49,7 @@ class MappedFile:
     def load(self, path: Path, weights_only: bool) -> Any:
         """Returns the file's content, whose tensors are views of it."""
 
-        def keep_on_host(storage: torch.UntypedStorage, _device: str) -> torch.UntypedStorage:
+        def keep_on_host(storage: Any, _device: str) -> Any:
             if storage.nbytes():
                 self._storages.append(storage)
             return storage
