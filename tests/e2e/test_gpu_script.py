@@ -95,11 +95,10 @@ def test_a_failure_a_hang_and_a_stop_lose_no_other_result(app):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(500)
 def test_the_rehearsal(app):
-    """Compiling takes minutes on a CPU, so it is left out here. test_benchmark.py runs the benchmark's row."""
-    chosen = "-k 'not compiled and not bf16-mixed-True and not verify'"
-    start(app, "--rehearse", "--results=results.md", "smoke", "tests", PYTEST_ADDOPTS=chosen).wait(seconds=480)
+    """Every file is collected, and a few tests of each stage are run. test_benchmark.py runs the benchmark's row."""
+    chosen = "-k 'smoke or 1a3 or bf16-mixed-False or real_memory'"
+    start(app, "--rehearse", "--results=results.md", "smoke", "tests", PYTEST_ADDOPTS=chosen).wait(seconds=230)
     found = statuses(app.cwd / "results.md")
     assert list(found)[:4] == ["test_train", "test_stop", "test_resume", "test_evaluate"]
     assert found["test_real_memory_decides_the_microbatch"] == "passed"
