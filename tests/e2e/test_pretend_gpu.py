@@ -85,6 +85,15 @@ def test_two_gpus_and_a_resume_give_what_two_cpus_give(app, gpus, name, more):
 
 
 @slow
+def test_gradients_pass_through_all_gather_on_cpus_and_gpus(app, gpus):
+    task = arguments(model="on_device.GathersWithGradients", size=24, epochs=1, val=0)
+    one = app.train(*task, into="one")
+    for name, machine in ("cpus", app), ("gpus", gpus):
+        two = machine.train(*task, *layout("2"), into=name)
+        assert (two.weights - one.weights).abs().max() < 1e-9, name
+
+
+@slow
 def test_a_run_moves_between_gpus_and_cpus_and_is_exported(app, gpus):
     gpus.train(*arguments(), *layout("2"), **stop_after(2))
     app.train(*arguments(), *layout("1"), **stop_after(5))

@@ -15,6 +15,13 @@ def test_a_torchmetric_may_stay_on_the_cpu(app, ranks):
     assert ranks == 1 or f"ddp over {BACKEND}" in run.said
 
 
+@pytest.mark.gpu(devices=2)
+def test_gradients_pass_through_all_gather(app):
+    task = [*arguments(model="on_device.GathersWithGradients", size=24, epochs=1, val=0), ON_GPU]
+    one, two = (app.train(*task, *layout(ranks), into=f"on-{ranks}") for ranks in "12")
+    assert (two.weights - one.weights).abs().max() < 1e-9
+
+
 @pytest.mark.gpu
 def test_what_is_drawn_on_the_gpu_while_building_follows_the_seed(app):
     for number, seed in enumerate([1, 1, 2]):

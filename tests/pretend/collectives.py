@@ -22,6 +22,7 @@ _COLLECTIVES = (
     "scatter_",
     "reduce_scatter_",
     "_reduce_scatter_base_",
+    "alltoall_",
     "alltoall_base_",
     "barrier",
 )

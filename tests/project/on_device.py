@@ -130,3 +130,12 @@ class Hungry(toy.Net):
 
 def labelled(size=96):
     return torch.utils.data.TensorDataset(torch.randn(size, 4), torch.arange(size) % 3)
+
+
+class GathersWithGradients(toy.Net):
+    """Compares each sample with those of all ranks. The gathered features get a transposed gradient."""
+
+    def training_step(self, batch, batch_idx):
+        features = self.net(batch[0]).flatten(1) * batch[0].flatten(1)
+        gathered = self.all_gather(features, sync_grads=True).flatten(0, 1)
+        return torch.einsum("id,jd->ij", features, gathered).logsumexp(dim=1).mean()

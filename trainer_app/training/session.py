@@ -15,6 +15,7 @@ from trainer_app.compat import torch as torch_compat
 from trainer_app.compat.hydra import accepted_by_omegaconf
 from trainer_app.compat.lightning_names import one_lightning
 from trainer_app.compat.patching import replaced
+from trainer_app.compat.process_group import gathered_gradients_in_order
 from trainer_app.config import secrets
 from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.distributed.group import Group
@@ -78,6 +79,7 @@ def open_session(rank: Rank) -> Iterator[Session]:
         patches.enter_context(one_lightning())
         patches.enter_context(_lightning_quietened())
         patches.enter_context(accepted_by_omegaconf(AttributeDict))
+        patches.enter_context(gathered_gradients_in_order())
         group = Group(rank.place)
         rank.mark(Phase.STARTING, slow=True)
 
