@@ -44,10 +44,18 @@ def count_on_host(count: Callable[[Tensor], Any], labels: Tensor, on_device: Any
     If they have no original, or have been changed in place since the move, it returns `on_device`,
     which is the same count as the caller has computed it on the device.
     """
-    original, edits_after_move = _originals.get(labels, (None, None))
-    if original is None or edit_count(labels) != edits_after_move:
+    original = original_of(labels)
+    if original is None:
         return on_device
     return count(original)
+
+
+def original_of(moved: Tensor) -> Tensor | None:
+    """Returns the tensor's original on the CPU, or None if it has none or has changed since."""
+    original, edits_after_move = _originals.get(moved, (None, None))
+    if original is None or edit_count(moved) != edits_after_move:
+        return None
+    return original
 
 
 def _move_and_remember(item: Any, device: torch.device) -> Any:

@@ -35,13 +35,16 @@ def compare_each_decoder():
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     on_the_right = pad([torch.arange(1, 8), torch.arange(3, 7)])
     on_the_left = {name: tensor.flip(1) for name, tensor in on_the_right.items()}
+    labelled_padding = {**on_the_right, "labels": on_the_right["input_ids"]}
+    two_documents = torch.block_diag(torch.ones(3, 3), torch.ones(4, 4)).tril().bool()
+    packed = {**on_the_right, "attention_mask": two_documents.repeat(2, 1, 1, 1)}
     for name in PLAIN_DECODERS:
         module.net = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **sizes)).eval()
         on_gpu = copy.deepcopy(module).to("pretend")
-        for batch in on_the_right, on_the_left:
+        for batch in on_the_right, on_the_left, labelled_padding, packed:
             before = waits()
             found = gradients(on_gpu, to_device(batch, torch.device("pretend")))
-            assert batch is on_the_left or waits() == before, name
+            assert batch is not on_the_right or waits() == before, name
             torch.testing.assert_close(found.cpu(), gradients(module, batch), atol=1e-5, rtol=1e-4)
 
 

@@ -15,7 +15,7 @@ from trainer_app.recipes.common.checks import check_flag, check_number
 from trainer_app.recipes.common.optimization import check_optimization, language_model_optimizers
 from trainer_app.recipes.finetune.dataset import IGNORED
 from trainer_app.recipes.finetune.hub import from_pretrained
-from trainer_app.transfer import count_on_host
+from trainer_app.transfer import count_on_host, original_of
 
 Batch = dict[str, Tensor]
 """`input_ids`, `attention_mask` and `labels`, which are not shifted against the inputs."""
@@ -69,9 +69,10 @@ class CausalLM(pl.LightningModule):
                 f"but {self.hparams['pretrained']} takes {self.context}.\n"
                 f"Lower data.passage_bytes: {self.context - 3} fits whatever the text."
             )
-        if attention_mask is not None and self._can_do_without(attention_mask):
-            return self.net(input_ids=input_ids, use_cache=True).logits
-        return self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+        # Given neither a mask nor a cache, Transformers would read the positions on the host.
+        use_cache = attention_mask is None and not input_ids.is_cpu and self._can_spare_the_wait()
+        output = self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=use_cache)
+        return output.logits
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         """Returns the mean loss, and as its weight the number of tokens that the mean is over."""
@@ -108,12 +109,22 @@ class CausalLM(pl.LightningModule):
         partial_folder.rename(folder)
         self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
 
-    def _can_do_without(self, attention_mask: Tensor) -> bool:
-        """Returns whether to leave the mask out, so that the host need not wait for a GPU.
+    def _mask_if_needed(self, batch: Batch) -> Tensor | None:
+        """Leaves out a mask that cannot change the loss, since the host would wait to read it."""
+        mask = batch.get("attention_mask")
+        has_own_forward = type(self).forward is not CausalLM.forward  # which may use the mask
+        if mask is None or has_own_forward or not self._can_spare_the_wait():
+            return mask
+        mask_on_host = original_of(mask)
+        labels_on_host = original_of(batch["labels"])
+        if mask_on_host is None or labels_on_host is None:
+            return mask
+        if _changes_a_prediction(mask_on_host, labels_on_host):
+            return mask
+        return None
 
-        Transformers reads a mask on the host. Given neither a mask nor a cache, it reads the
-        positions instead. Padding on the right needs no mask, since no token sees later ones.
-        """
+    def _can_spare_the_wait(self) -> bool:
+        """Returns whether the net keeps the host from waiting if it gets a cache and no mask."""
         config = self.net.config
         if config.model_type not in PLAIN_DECODERS or torch.compiler.is_compiling():
             return False
@@ -121,9 +132,7 @@ class CausalLM(pl.LightningModule):
             return False
         if getattr(config, "sliding_window", None):  # Its cache waits in every layer.
             return False
-        if config.model_type == "gpt2" and config.pad_token_id is not None:  # It looks for that.
-            return False
-        return bool(count_on_host(_is_padded_on_the_right, attention_mask, on_device=False))
+        return config.model_type != "gpt2" or config.pad_token_id is None  # It looks for that.
 
     def _step(self, batch: Batch, split: str) -> dict[str, Any]:
         """Logs the batch's mean loss, and returns it with its weight."""
@@ -137,7 +146,7 @@ class CausalLM(pl.LightningModule):
 
     def _losses_by_sample(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns each sample's summed loss, and the number of tokens in that sum."""
-        logits = self(batch["input_ids"], batch.get("attention_mask")).flatten(0, 1)
+        logits = self(batch["input_ids"], self._mask_if_needed(batch)).flatten(0, 1)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         # Shifting the labels spares a copy of the logits, the largest tensor of the step.
         targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
@@ -147,8 +156,12 @@ class CausalLM(pl.LightningModule):
         return loss_sums, token_counts
 
 
-def _is_padded_on_the_right(attention_mask: Tensor) -> bool:
-    return bool((attention_mask[:, 1:] <= attention_mask[:, :-1]).all())
+def _changes_a_prediction(mask: Tensor, labels: Tensor) -> bool:
+    """Returns whether any label comes after a masked token. No token sees later ones anyway."""
+    if mask.shape != labels.shape:  # It says for each token which others that one sees.
+        return True
+    follows_masked = (mask[:, :-1] != 1).cumsum(dim=1) > 0
+    return bool((follows_masked & (labels[:, 1:] != IGNORED)).any())
 
 
 def _count_targets(labels: Tensor) -> Tensor:
