@@ -150,7 +150,7 @@ def overlap(options: Options) -> None:
     the overlap would cost.
     """
     megabits = 500
-    shape = {"width": 512, "layers": 12, "sequence": 24}  # Each layer is 1 MB.
+    shape = {"width": 512, "layers": 12, "wait": 0.02}  # A layer is 1 MB, and travels for 17 ms.
     ours = app_command(
         1,
         "model._target_=module.RegisteredBackwards",

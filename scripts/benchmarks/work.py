@@ -72,7 +72,11 @@ def network(width: int | None = None) -> nn.Module:
 
 
 class RegisteredBackwards(nn.Module):
-    """A deep perceptron whose last-registered layer runs first. A sample is a sequence of rows."""
+    """A deep perceptron whose last-registered layer runs first.
+
+    Each layer's backward pass also waits, as if a GPU were computing it. So the time that the
+    all-reduce can hide in is the same on any machine, and the cores are free to send meanwhile.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,10 +88,11 @@ class RegisteredBackwards(nn.Module):
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns the logits."""
-        hidden = self.embedding(rows.unsqueeze(1).repeat(1, SETTINGS["sequence"], 1))
+        hidden = self.embedding(rows)
         for block in self.blocks:
             hidden = hidden + block(hidden).relu() / len(self.blocks)
-        return self.head(hidden.mean(1))
+            hidden.register_hook(lambda _: time.sleep(SETTINGS["wait"]))
+        return self.head(hidden)
 
 
 def optimizer(net: nn.Module) -> torch.optim.Optimizer:
