@@ -7,7 +7,6 @@ from typing import Literal
 from trainer_app.errors import Failed, Refused
 from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol.messages import EvaluateResult, Result, RunSummary, TrainResult
-from trainer_app.protocol.out_of_memory import is_out_of_memory as is_out_of_memory
 
 Status = Literal["finished", "stopped", "failed", "refused"]
 Cause = Literal["lost", "crash", "memory", "error", "exception", "hang", "peer", "halted"]
