@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from tests.cluster.helpers import SECONDS
+from tests.cluster.helpers import SECONDS, SSH
 from tests.cluster.test_network import CUT
 from tests.harness import COMMAND, until
 from tests.launch.helpers import check, free_port
@@ -68,6 +68,24 @@ def test_by_ssh_a_host_that_is_down_is_left_out_and_a_crash_is_restarted(app, be
     assert lost(app["run"]) == [(0, down)]
 
 
+def test_by_ssh_the_run_keeps_its_new_folder_though_no_node_could_say_how_it_ended(app, bed):
+    """The ranks wait, so they cannot save within the grace after one connection has broken."""
+    started = bed.start(*RUN, *SSH, "launcher.min_nodes=1", "launcher.grace=2")
+    until((app.cwd / "waiting").exists, SECONDS, "five steps")
+    frozen = bed.processes_on("node2")
+    for process in frozen:
+        process.suspend()
+    [ssh] = [child for child in psutil.Process(started.pid).children() if "node2" in child.cmdline()]
+    ssh.kill()
+    started.wait_for("Going on")
+    for process in frozen:
+        process.kill()
+    (app.cwd / "go").touch()
+    assert "continuing from step" in started.wait().out
+    [folder] = app.cwd.glob("outputs/*/*")
+    check(app[folder], "ssh", 1, 1)
+
+
 def test_by_ssh_node_0_cannot_be_replaced_without_a_shared_folder(app, bed, tmp_path):
     (own := tmp_path / "own").mkdir()
     with bed.changed("node2", f"mount --bind {own} {app.cwd}", f"umount --lazy {app.cwd}"):
@@ -93,6 +111,7 @@ def test_a_submitted_job_loses_a_network_and_then_slurm_gives_the_node_up(app, b
     started = bed.start(*RUN, "launcher=slurm", *more, "+launcher.env.TOY_DELAY=1", "run_dir=run")
     try:
         with cut_off(app, bed, "node2"):
+            started.wait_for("Slurm keeps the job until each lost node is back or has been marked down.")
             bed.cluster.call("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
             started.wait()
     finally:

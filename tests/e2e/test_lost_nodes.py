@@ -1,16 +1,22 @@
 """launcher.min_nodes, with all nodes on this machine. tests/cluster has real networks and launchers."""
 
 import json
+import os
 import re
 import signal
+import time
 from datetime import datetime, timedelta
 
+import psutil
 import pytest
 
+from tests.harness import until
 from tests.launch.helpers import check, free_port, table
 from tests.oracle import Plain, arguments, layout
+from trainer_app.launch.rendezvous.silence import FROZEN_AFTER
 
 LOSING = ["+callbacks.lose._target_=losing.KillNode", "checkpoint.every_n_steps=3"]
+WAITING = [*arguments(), "+callbacks.wait._target_=losing.WaitForLoss", "checkpoint.every_n_steps=3", "run_dir=run"]
 
 
 def lost(run):
@@ -108,3 +114,98 @@ def test_where_each_rank_has_an_agent_its_whole_node_leaves(app):
     assert "The job goes on without this node." in ranks[3].err
     assert Plain().gap(app["run"]) < 1e-9
     assert (app["run"].plan["world_size"], lost(app["run"])) == (4, [1])
+
+
+def signal_nodes(number, *nodes):
+    """Signals all processes of these nodes."""
+    for node in nodes:
+        agent = psutil.Process(node.pid)
+        for process in agent, *agent.children(recursive=True):
+            process.send_signal(number)
+
+
+def waiting(app, nodes, min_nodes):
+    """Starts nodes by hand, and returns them once they wait in the middle of the run."""
+    started = by_hand(app, nodes, *WAITING, f"launcher.min_nodes={min_nodes}", lose="")
+    until((app.cwd / "waiting").exists, 120, "five steps")
+    return started
+
+
+@pytest.mark.slow
+def test_losses_during_the_start_a_save_and_the_test(app):
+    testing = ["+data.test_dataset={_target_:toy.Points,size:9}", "test=true"]
+    command = [*arguments(), *testing, *layout("4x1"), *LOSING, "launcher.min_nodes=1"]
+    run = app.train(*command, env={"LOSE": "setup:3,save:2,test:1"})
+    assert Plain().gap(run) < 1e-9
+    assert "test/loss" in run.result["metrics"]
+    assert lost(run) == [3, 2, 1]
+    assert "finished at step 10" in run.said and "already finished" not in run.said
+
+
+@pytest.mark.slow
+def test_a_sweep_below_its_minimum_fails_its_later_jobs_at_once(app):
+    command = ["-m", *arguments(), *LOSING, "launcher.min_nodes=2", "+model.lr=0.01,0.05", "run_dir=sweep"]
+    first, _ = by_hand(app, 2, *command, lose="4:1")
+    assert re.search(r"the sweep has lost node 1 .*\s+That leaves 1 node, fewer than", first.wait(1, 60).err)
+    assert [row[0] for row in table(first.out).values()] == ["failed"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_that_comes_just_before_a_loss_is_not_forgotten(app, number):
+    """After Ctrl-C the job does not go on. One that is to be requeued goes on for a step, to save and stop."""
+    first, second = waiting(app, 2, min_nodes=1)
+    os.kill(first.pid, number)
+    first.wait_for("saving after this step")
+    os.kill(second.pid, signal.SIGKILL)
+    if number == signal.SIGINT:
+        assert "Going on" not in first.wait(1).err
+    else:
+        assert "stopped by SIGUSR1 at step 4 · saved" in first.wait(128 + number).out
+
+
+@pytest.mark.slow
+def test_a_frozen_node_is_left_behind_and_ends_when_it_thaws(app):
+    first, frozen = waiting(app, 2, min_nodes=1)
+    signal_nodes(signal.SIGSTOP, frozen)
+    (app.cwd / "go").touch()
+    assert re.search(r"warning: node 1 .* is frozen", first.wait().err)
+    signal_nodes(signal.SIGCONT, frozen)
+    assert "The job goes on without this node." in frozen.wait(1).err
+    check(app["run"], "manual", 1, 1)
+
+
+@pytest.mark.slow
+def test_the_others_do_not_wait_for_ever_for_a_frozen_node_0(app):
+    frozen, other = waiting(app, 2, min_nodes=1)
+    signal_nodes(signal.SIGSTOP, frozen)
+    (app.cwd / "go").touch()
+    assert re.search(r"error: node 0 .* is frozen", other.wait(1).err)
+    signal_nodes(signal.SIGCONT, frozen)
+    frozen.wait()
+    check(app["run"], "manual", 1, 1)
+
+
+@pytest.mark.slow
+def test_a_job_that_is_suspended_as_a_whole_loses_nothing(app):
+    nodes = waiting(app, 2, min_nodes=1)
+    signal_nodes(signal.SIGSTOP, *nodes)
+    time.sleep(FROZEN_AFTER + 2)
+    signal_nodes(signal.SIGCONT, *nodes)
+    (app.cwd / "go").touch()
+    for node in nodes:
+        node.wait()
+    check(app["run"], "manual", 2, 1)
+
+
+@pytest.mark.slow
+def test_a_second_node_is_lost_while_the_rest_regroup(app):
+    first, second, third = waiting(app, 3, min_nodes=1)
+    signal_nodes(signal.SIGSTOP, third)
+    os.kill(second.pid, signal.SIGKILL)
+    first.wait_for("waiting for node 1")
+    os.kill(third.pid, signal.SIGKILL)
+    (app.cwd / "go").touch()
+    first.wait()
+    check(app["run"], "manual", 1, 1)
+    assert lost(app["run"]) == [1, 2]

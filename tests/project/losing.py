@@ -10,10 +10,25 @@ import toy
 
 
 class KillNode(pl.Callback):
-    """With LOSE="4:2,7:1", kills the agent of node 2 after four steps, and that of node 1 after seven."""
+    """With LOSE="4:2,7:1", kills the agent of node 2 after four steps, and that of node 1 after seven.
+
+    In the place of a step, there may be setup, save or test.
+    """
+
+    def setup(self, trainer, *args, **kwargs):
+        self.kill_if_due(trainer, "setup")
 
     def on_train_batch_start(self, trainer, *args):
-        moment = f"{trainer.global_step}:{trainer.node_rank}"
+        self.kill_if_due(trainer, trainer.global_step)
+
+    def on_save_checkpoint(self, trainer, *args):
+        self.kill_if_due(trainer, "save")
+
+    def on_test_batch_start(self, trainer, *args):
+        self.kill_if_due(trainer, "test")
+
+    def kill_if_due(self, trainer, when):
+        moment = f"{when}:{trainer.node_rank}"
         spent = Path(f"lost-{moment}")
         if moment in os.environ["LOSE"].split(",") and trainer.local_rank == 0 and not spent.exists():
             spent.touch()

@@ -39,6 +39,7 @@ def claimed(agent: Agent, job: Job) -> Iterator[Claim]:
         try:
             claim = _take(agent, job, holder)
             agent.folders.append(claim.main_folder.path)
+            agent.console.note_folder(str(claim.main_folder.path))
             yield claim
         except signals.Interrupted:
             holder.remove_new_folders()

@@ -27,6 +27,7 @@ class Job:
     sweep: str | None = None  # its sweep's name
     lost_nodes: tuple[LostNode, ...] = ()  # that it goes on without, numbered as at its start
     identity: str | None = None  # names it across the starts of its agents, if it has several
+    requeue_signal: int = 0  # that an earlier start got, and could not answer for a lost node
 
     def to_json(self) -> dict[str, Any]:
         """Returns the job as plain data. A job in Slurm's queue holds it, so keep the keys."""
@@ -37,15 +38,21 @@ class Job:
             "references": self.config.references,
             "lost_nodes": [node.as_json() for node in self.lost_nodes],
             "identity": self.identity,
+            "requeue_signal": self.requeue_signal,
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Job":
         """Returns the job that `to_json` was called on."""
         config = parse(content["config"], references=content.get("references"))
-        lost_nodes = tuple(map(LostNode.from_json, content.get("lost_nodes", [])))
-        identity = content.get("identity")
-        return cls(config, content["arguments"], content["sweep"], lost_nodes, identity)
+        return cls(
+            config,
+            content["arguments"],
+            content["sweep"],
+            lost_nodes=tuple(map(LostNode.from_json, content.get("lost_nodes", []))),
+            identity=content.get("identity"),
+            requeue_signal=content.get("requeue_signal", 0),
+        )
 
     def with_config(self, **changes: Any) -> "Job":
         """Returns the job with other values for some top-level keys of its config."""

@@ -7,6 +7,7 @@ from trainer_app.commands.job import Job
 from trainer_app.config import secrets
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch.ranks.facts import RunFacts
+from trainer_app.plan.lost_nodes import LostNode, added_to
 from trainer_app.plan.plan import table
 from trainer_app.protocol import signals
 from trainer_app.protocol.messages import RunSummary, TrainResult
@@ -47,7 +48,8 @@ def already_trained(job: Job, folder: RunFolder) -> Outcome | None:
             and not changes.is_longer(saved_config, job.config)
             and not start.goes_back(job.config, folder)
         ):
-            return _nothing_to_do(RunSummary(result["global_step"], result["metrics"]), folder)
+            summary = RunSummary(result["global_step"], result["metrics"])
+            return _nothing_to_do(job, summary, folder)
     start.check_checkpoints_exist(job.config, folder)
     if start.nickname(job.config) and not checkpoints.candidates(folder.checkpoints):
         start.by_nickname(job.config, warn=lambda text: None)  # refuses before a job is queued
@@ -65,20 +67,27 @@ def needs_test(job: Job, folder: RunFolder) -> bool:
     return not scores["metrics"].items() <= folder.read("result").get("metrics", {}).items()
 
 
-def add_metrics(folder: RunFolder, metrics: Mapping[str, float | None]) -> None:
-    """Adds scores to the metrics in result.json."""
+def add_test(
+    folder: RunFolder, metrics: Mapping[str, float | None], lost: tuple[LostNode, ...]
+) -> None:
+    """Adds a test's scores to result.json, and any node that was lost during it to plan.json."""
     result = folder.read("result")
     try:
+        if lost:
+            plan = folder.read("plan")
+            folder.write("plan", plan | {"lost_nodes": added_to(plan, lost)})
         folder.write("result", result | {"metrics": {**result.get("metrics", {}), **metrics}})
     except OSError as error:
         raise Failed(f"cannot write the result to {folder.location()}: {error.strerror}.") from None
 
 
-def _nothing_to_do(summary: RunSummary, folder: RunFolder) -> Outcome:
+def _nothing_to_do(job: Job, summary: RunSummary, folder: RunFolder) -> Outcome:
     text = (
         f"{folder.path} has already finished, at step {summary.step:,}. "
         "Raise trainer.max_steps or trainer.max_epochs to go on."
     )
+    if job.lost_nodes:  # it may be this very job that has trained it
+        text = f"finished at step {summary.step:,} · {folder.path}"
     rows = [("result", text), *metric_rows(summary.metrics)]
     return Outcome("finished", result=summary, text=table(rows))
 

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from trainer_app.commands import surviving
 from trainer_app.commands.job import Job
 from trainer_app.config.schema import Config
 from trainer_app.launch import agent
@@ -70,10 +71,14 @@ def serve(
     """Joins the job in this process, runs its command, and shows and returns the outcome."""
     command = command_of(job)
     settings = command.join_settings(job.config, topology)
+    if surviving.minimum(job):
+        settings = replace(settings, drops_frozen=True)
     if job.lost_nodes and topology.index == 0:  # more may have gone at the same moment
         settings = replace(settings, timeout=min(settings.timeout, _REGROUP_TIMEOUT))
 
     def work(joined: Agent) -> Outcome:
+        if job.requeue_signal:
+            joined.stop_requests.record(job.requeue_signal)
         return command.run(joined, job)
 
     return agent.serve(work, job.config, topology, console, settings, listener, conclude)

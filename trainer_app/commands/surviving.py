@@ -15,6 +15,7 @@ from trainer_app.launch.agent import Conclude, show_outcome
 from trainer_app.plan.batch import count
 from trainer_app.plan.lost_nodes import LostNode, agents_of
 from trainer_app.plan.topology import LOOPBACK, Topology
+from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Outcome
 
@@ -58,9 +59,15 @@ def run(start: Start, job: Job, topology: Topology, console: Console) -> Outcome
     """
     if minimum(job) is None or topology.launcher == "torchrun":
         outcome = start(replace(job, lost_nodes=()), topology, console, conclude=show_outcome)
-        return replace(outcome, lost=())
+        return _as_last(outcome, gone=())
 
     attempt = _Attempt(replace(job, identity=uuid.uuid4().hex), topology)
+    if obstacle := attempt.obstacle():  # from a sweep's earlier jobs
+        error = f"the sweep has lost {attempt.describe_lost()}.\n{obstacle}"
+        outcome = Outcome("failed", error, "lost", lost=job.lost_nodes)
+        console.conclude(outcome)
+        return outcome
+
     while True:
         outcome = start(attempt.job, attempt.topology(), console, conclude=attempt.conclude)
         if not attempt.survives(outcome):
@@ -69,10 +76,19 @@ def run(start: Start, job: Job, topology: Topology, console: Console) -> Outcome
         console.warn(
             f"{outcome.error}\nGoing on from the last checkpoint with {attempt.describe_rest()}."
         )
-    outcome = attempt.explained(outcome)
+    gone = attempt.after(outcome).job.lost_nodes
     if topology.role in ("ssh", "rehearse"):  # These can start each node anew.
-        return replace(outcome, lost=())
-    return replace(outcome, lost=attempt.job.lost_nodes)
+        gone = ()
+    if gone and topology.launcher == "slurm":
+        console.line("Slurm keeps the job until each lost node is back or has been marked down.")
+    return _as_last(attempt.explained(outcome), gone)
+
+
+def _as_last(outcome: Outcome, gone: tuple[LostNode, ...]) -> Outcome:
+    """Returns a job's last outcome. A loss has left it nothing to requeue, so a sweep goes on."""
+    if outcome.lost and outcome.signal in signals.REQUEUE:
+        outcome = replace(outcome, signal=0)
+    return replace(outcome, lost=gone)
 
 
 @dataclass(frozen=True)
@@ -99,7 +115,10 @@ class _Attempt:
 
     def survives(self, outcome: Outcome) -> bool:
         """Returns whether this process goes on with the job after this outcome."""
-        return bool(outcome.lost) and not outcome.signal and self._obstacle(outcome) is None
+        is_to_stop = outcome.signal and outcome.signal not in signals.REQUEUE
+        if not outcome.lost or is_to_stop:
+            return False
+        return self.after(outcome).obstacle() is None
 
     def conclude(self, console: Console, outcome: Outcome) -> None:
         """Shows the outcome, unless the job goes on."""
@@ -108,24 +127,28 @@ class _Attempt:
 
     def explained(self, outcome: Outcome) -> Outcome:
         """Returns the job's last outcome, with what keeps it from going on after a loss."""
-        if outcome.lost and (obstacle := self._obstacle(outcome)):
+        if outcome.lost and (obstacle := self.after(outcome).obstacle()):
             trace = outcome.trace and f"{outcome.trace}{obstacle}\n"
             return replace(outcome, error=f"{outcome.error}\n{obstacle}", trace=trace)
         if outcome.status == "refused" and self.job.lost_nodes:
-            lost = ", ".join(map(str, self.job.lost_nodes))
-            error = f"after the loss of {lost}, the rest cannot go on: {outcome.error}"
+            error = (
+                f"after the loss of {self.describe_lost()}, the rest cannot go on: {outcome.error}"
+            )
             return replace(outcome, status="failed", cause="error", error=error)
         return outcome
 
     def after(self, outcome: Outcome) -> "_Attempt":
         """Returns the next attempt, in the same folder and without the nodes that this has lost."""
+        if not outcome.lost:
+            return self
         agents = self._agents()
         nodes = self._nodes(outcome.lost)
         newly_lost = [
             replace(lost, node=nodes[lost.node], agents=tuple(agents[each] for each in lost.agents))
             for lost in outcome.lost
         ]
-        job = replace(self.job, lost_nodes=(*self.job.lost_nodes, *newly_lost))
+        lost_nodes = (*self.job.lost_nodes, *newly_lost)
+        job = replace(self.job, lost_nodes=lost_nodes, requeue_signal=outcome.signal)
         if job.config.run_dir is None and outcome.run_dir:
             job = job.with_config(run_dir=outcome.run_dir)
         return _Attempt(job, self.full)
@@ -135,19 +158,24 @@ class _Attempt:
         left = len(self._nodes())
         return f"{left} of {count(left + len(self.job.lost_nodes), 'node')}"
 
-    def _obstacle(self, outcome: Outcome) -> str | None:
-        """Returns why this process cannot go on after a loss, or None if it can."""
-        lost_agents = agents_of(outcome.lost)
+    def describe_lost(self) -> str:
+        """Returns the nodes that are gone, such as "node 1 (gpu2), node 3 (gpu4)"."""
+        return ", ".join(map(str, self.job.lost_nodes))
+
+    def obstacle(self) -> str | None:
+        """Returns why this process cannot make the attempt without the lost nodes, or else None."""
+        if not self.job.lost_nodes:
+            return None
+        lost_agents = agents_of(self.job.lost_nodes)
         if self.full.role not in ("ssh", "srun"):
             if 0 in lost_agents:
                 return (
                     "With this launcher only node 0 can lead the rest on. "
                     "If it is alive, it goes on without this node."
                 )
-            if self.topology().index in lost_agents:
+            if self.full.index in lost_agents:
                 return "The job goes on without this node."
-        left = len(self._nodes(outcome.lost)) - len(outcome.lost)
-        return too_few(self.job, left)
+        return too_few(self.job, len(self._nodes()))
 
     def _agents(self) -> list[int]:
         """Returns the first numbers of the agents that are left."""

@@ -40,7 +40,7 @@ def after_training(
         test_job = job.with_config(split="test").in_folder(folder.path)
         tested = inference.score(agent, test_job, claim, checkpoint.path, checkpoint.trusted)
         if agent.first and tested.status == "finished":
-            results.add_metrics(folder, tested.metrics)
+            results.add_test(folder, tested.metrics, job.lost_nodes)
     except Ended as ended:
         tested = ended.outcome
 

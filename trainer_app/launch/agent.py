@@ -76,8 +76,8 @@ def serve(
         stop_requests.stop_interrupting()
         if folders:
             outcome.run_dir = str(folders[-1])
-        if outcome.lost and stop_requests.number not in signals.REQUEUE:
-            outcome.signal = stop_requests.number  # a job that was to stop must not go on
+        if outcome.lost:  # the request has gone unanswered, and decides whether the job goes on
+            outcome.signal = stop_requests.number
         conclude(console, outcome)
 
     with signals.handled(stop_requests.record):

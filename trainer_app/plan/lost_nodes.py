@@ -45,6 +45,12 @@ class LostNode:
         return cls(int(entry["node"]), entry["host"], time=str(entry["time"]))
 
 
+def added_to(plan: dict[str, Any], nodes: Iterable[LostNode]) -> list[dict[str, Any]]:
+    """Returns `lost_nodes` of a plan.json, with those of these nodes that it lacks."""
+    entries: list[dict[str, Any]] = plan.get("lost_nodes", [])
+    return entries + [node.as_json() for node in nodes if node.as_json() not in entries]
+
+
 def agents_of(nodes: Iterable[LostNode]) -> set[int]:
     """Returns the numbers of all agents on these nodes."""
     return {agent for node in nodes for agent in node.agents}

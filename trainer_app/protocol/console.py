@@ -79,6 +79,9 @@ class Console:
         if outcome.text:
             self.line(outcome.text)
 
+    def note_folder(self, path: str) -> None:
+        """Hears which folder the job has taken. Only a console that passes things on needs it."""
+
     def _show_text(self, event: Text) -> None:
         text = event.text
         if event.kind == "line":

@@ -5,7 +5,7 @@ from trainer_app.errors import Refused
 from trainer_app.plan import batch as batch_plan
 from trainer_app.plan import whole_batches
 from trainer_app.plan.batch import count
-from trainer_app.plan.lost_nodes import LostNode
+from trainer_app.plan.lost_nodes import LostNode, added_to
 from trainer_app.plan.whole_batches import AnyBatch
 from trainer_app.protocol.rank import Place
 from trainer_app.runs.folder import RunFolder
@@ -33,9 +33,7 @@ def rows(
 
 def all_lost(folder: RunFolder, lost: tuple[LostNode, ...]) -> list[LostNode]:
     """Returns the nodes that the run has lost: those in its plan.json, and these."""
-    entries = folder.read("plan").get("lost_nodes", [])
-    entries += [node.as_json() for node in lost if node.as_json() not in entries]
-    return [LostNode.from_json(entry) for entry in entries]
+    return [LostNode.from_json(entry) for entry in added_to(folder.read("plan"), lost)]
 
 
 def _fits(config: Config, batch: AnyBatch, nodes: int, devices: int) -> bool:

@@ -22,6 +22,7 @@ from trainer_app.launch.rendezvous.messages import (
     Waiting,
     lost,
 )
+from trainer_app.launch.rendezvous.silence import Silence
 from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.protocol import codec
 from trainer_app.protocol.channel import Channel
@@ -32,6 +33,7 @@ _NOTICE_INTERVAL = 30.0
 _RETRY_INTERVAL = 0.1
 _SHORTEST_ATTEMPT = 0.2
 _LONGEST_ATTEMPT = 3.0
+_TICK = 1.0
 
 
 class Unreachable(Exception):
@@ -96,25 +98,33 @@ class RendezvousClient:
         self._server_name = server_name
         self._inbox: deque[ToAgent] = deque()
         self._failure: Outcome | None = None  # why the ranks were halted, until they start again
+        self._silence: Silence | None = None
 
     @property
     def server_is_on_this_host(self) -> bool:
         """Whether the connection stays within this host."""
         return self.local_address == self.server_address or network.is_loopback(self.server_address)
 
+    def give_up_on_frozen_server(self) -> None:
+        """Takes node 0 for lost once the server is silent. That must have `drops_frozen`."""
+        self._silence = Silence()
+
     def send(self, message: ToServer) -> None:
         """Sends a message, and waits for no answer."""
         self.channel.send(message)
 
-    def receive(self, timeout: float | None) -> ToAgent | None:
+    def receive(self, timeout: float) -> ToAgent | None:
         """Returns the next message, or None if none comes in time."""
         if not self._inbox and self.channel.open and wait([self.channel.fileno()], timeout):
             self._inbox.extend(self.channel.receive())
         if not self._inbox:
             if not self.channel.open:
-                first = LostNode(0, self._server_name, agents=(0,))
-                raise Ended(self._with_earlier_failure(lost(str(first), (first,))))
+                raise self._lost_server("died or lost its network")
+            if self._silence and self._silence.is_too_long():
+                raise self._lost_server("is frozen")
             return None
+        if self._silence:
+            self._silence.end()
         message = self._inbox.popleft()
         if isinstance(message, JobEnded):
             raise Ended(self._with_earlier_failure(message.outcome))
@@ -126,7 +136,7 @@ class RendezvousClient:
         """Returns this agent's place once all have joined. `notify` hears who is still missing."""
         self.send(request)
         while True:
-            message = self.receive(None)
+            message = self.receive(_TICK)
             if isinstance(message, Reply):
                 return codec.convert(message.value, NodeAssignment)
             if isinstance(message, Waiting):
@@ -136,7 +146,7 @@ class RendezvousClient:
         """Sends this agent's part of a round, and returns the reply once all have sent theirs."""
         self.send(part)
         while True:
-            message = self.receive(None)
+            message = self.receive(_TICK)
             if isinstance(message, Reply):
                 return message.value
 
@@ -151,6 +161,10 @@ class RendezvousClient:
     def forget_failure(self) -> None:
         """Drops the reason for the last halt, because the ranks start again."""
         self._failure = None
+
+    def _lost_server(self, symptom: str) -> Ended:
+        first = LostNode(0, self._server_name, agents=(0,))
+        return Ended(self._with_earlier_failure(lost(str(first), (first,), symptom)))
 
     def _with_earlier_failure(self, outcome: Outcome) -> Outcome:
         """Keeps a node that is lost after a rank has failed from hiding that failure."""

@@ -18,6 +18,7 @@ from trainer_app.launch.rendezvous.client import RendezvousClient
 from trainer_app.launch.rendezvous.membership import JoinRequest, NodeAssignment
 from trainer_app.launch.rendezvous.messages import Quit
 from trainer_app.launch.rendezvous.server import RendezvousServer
+from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.plan.topology import Topology
 from trainer_app.protocol.console import Console, QuietConsole
 from trainer_app.protocol.outcome import Ended, Outcome
@@ -35,6 +36,7 @@ class JoinSettings:
     deadline: float = math.inf  # for the whole job: an agent that the others then wait for is named
     same_versions: bool = True
     check_interface: bool = True
+    drops_frozen: bool = False  # a node that falls silent is lost, whatever trainer.hang_timeout is
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Rendezvous:
         if self._topology.index == 0:
             hosted_port = self._start_server()
         self._client = self._connect(hosted_port, started)
+        if self._settings.drops_frozen:
+            self._client.give_up_on_frozen_server()
         assignment = self._client.join(self._request(), self._console.line)
 
         local_address = _reachable(self._client.local_address, assignment)
@@ -165,7 +169,8 @@ class Rendezvous:
                 "Start it there, check launcher.master_addr, open launcher.master_port, "
                 "or raise launcher.timeout."
             )
-            raise Ended(Outcome("failed", error, "lost")) from None
+            first = LostNode(0, location.address, agents=(0,))
+            raise Ended(Outcome("failed", error, "lost", lost=(first,))) from None
 
     def _show_waiting(self, text: str) -> None:
         """Says what the agent waits for, even on a node that otherwise shows only its errors."""
@@ -192,7 +197,9 @@ class Rendezvous:
 
 
 def _run_server(listener: socket.socket, token: str, settings: JoinSettings) -> None:
-    server = RendezvousServer(listener, token, settings.timeout, settings.same_versions)
+    server = RendezvousServer(
+        listener, token, settings.timeout, settings.same_versions, settings.drops_frozen
+    )
     server.serve(settings.deadline)
 
 

@@ -96,6 +96,11 @@ class StatusHeard:
 
 
 @dataclass(frozen=True)
+class StillServing:
+    """The server is not frozen. It says so now and then, where the job can go on without a node."""
+
+
+@dataclass(frozen=True)
 class Inspect:
     """The job hangs, so every rank is to say where it stands."""
 
@@ -117,12 +122,21 @@ class JobEnded:
 
 
 ToServer = JoinRequest | RoundValue | RankStatus | Quit | Stop | Halt
-ToAgent = Greeting | Waiting | Reply | StatusHeard | Inspect | Blame | JobEnded | Stop | Halt
+ToAgent = (
+    Greeting
+    | Waiting
+    | Reply
+    | StatusHeard
+    | StillServing
+    | Inspect
+    | Blame
+    | JobEnded
+    | Stop
+    | Halt
+)
 
 
-def lost(
-    who: str, nodes: tuple[LostNode, ...], symptom: str = "died or lost its network"
-) -> Outcome:
+def lost(who: str, nodes: tuple[LostNode, ...], symptom: str) -> Outcome:
     """Returns the outcome of a job that has lost one of its agents, and with it these nodes."""
     error = f"{who} {symptom}.\nSee its output and its logs for why."
     return Outcome("failed", error, "lost", lost=nodes)

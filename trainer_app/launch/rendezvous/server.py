@@ -27,12 +27,14 @@ from trainer_app.launch.rendezvous.messages import (
     RoundKind,
     RoundValue,
     StatusHeard,
+    StillServing,
     Stop,
     ToAgent,
     ToServer,
     Waiting,
     lost,
 )
+from trainer_app.launch.rendezvous.silence import Silence
 from trainer_app.protocol import codec
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.outcome import Outcome, worst
@@ -42,19 +44,31 @@ _TICK = 0.2
 _ROUND_TIMEOUT = 1800.0
 _FIRST_NOTICE = 2.0  # seconds until the agents are told who is missing
 _NOTICE_INTERVAL = 30.0
+_STILL_SERVING_INTERVAL = 5.0
 
 
 class RendezvousServer:
     """Serves one job, from its roll call to its end."""
 
     def __init__(
-        self, listener: socket.socket, token: str, timeout: float, same_versions: bool = True
+        self,
+        listener: socket.socket,
+        token: str,
+        timeout: float,
+        same_versions: bool = True,
+        drops_frozen: bool = False,
     ) -> None:
-        """`timeout` is for the roll call. With `same_versions`, the packages must be alike."""
+        """`timeout` is for the roll call. With `same_versions`, the packages must be alike.
+
+        With `drops_frozen`, an agent that falls silent while the ranks run is lost at once, and
+        not only after `trainer.hang_timeout`.
+        """
         self._listener = listener
         self._token = token
         self._timeout = timeout
         self._same_versions = same_versions
+        self._drops_frozen = drops_frozen
+        self._next_still_serving = 0.0
         self._selector = selectors.DefaultSelector()
         self._deadline = time.monotonic() + timeout  # of the roll call, and later of a round
         self._ending: Outcome | None = None  # what everyone is told, latecomers too
@@ -71,6 +85,7 @@ class RendezvousServer:
         self._parts: dict[int, RoundValue] = {}
         self._relayed: set[type] = set()  # which of `Stop` and `Halt` all have heard
         self._hangs = HangDetector()
+        self._silences: dict[int, Silence] = {}  # of the agents, once any has reported on its ranks
 
     def serve(self, job_deadline: float = math.inf) -> None:
         """Returns once the job has ended, and all who were still to come have been told why."""
@@ -178,10 +193,16 @@ class RendezvousServer:
             case RankStatus():
                 channel.send(StatusHeard())
                 self._hangs.record(index, message, time.monotonic())
+                self._end_silence(index)
             case Stop() | Halt():
                 self._relay_once(message)
             case Quit():
                 self._end(message.outcome)
+
+    def _end_silence(self, index: int) -> None:
+        if not self._silences:
+            self._silences = {agent: Silence() for agent in self._joined}
+        self._silences[index].end()
 
     def _relay_once(self, message: Stop | Halt) -> None:
         if type(message) in self._relayed:
@@ -249,6 +270,7 @@ class RendezvousServer:
         self._parts.clear()
         self._relayed.clear()
         self._hangs.clear()
+        self._silences.clear()
         self._deadline = math.inf
         for channel, index in self._members.items():
             channel.send(Reply(values[index]))
@@ -259,11 +281,25 @@ class RendezvousServer:
         if self._ending or not self._joined:
             return
         now = time.monotonic()
+        if self._drops_frozen:
+            self._check_for_frozen_agent(now)
         if self._all_joined:
             self._check_for_hang(now)
             self._check_round_deadline(now)
         else:
             self._check_roll_call_deadline(now)
+
+    def _check_for_frozen_agent(self, now: float) -> None:
+        """Ends the job without a silent agent, and shows the others that node 0 is not frozen.
+
+        Agent 0 shares its node with this server, so it is only held up, as by a paused terminal.
+        """
+        if now > self._next_still_serving:
+            self._next_still_serving = now + _STILL_SERVING_INTERVAL
+            self._broadcast(StillServing())
+        for index, silence in self._silences.items():
+            if index != 0 and index not in self._parts and silence.is_too_long():
+                self._end_without(index, "is frozen")
 
     def _check_roll_call_deadline(self, now: float) -> None:
         if now > self._deadline:

@@ -8,6 +8,7 @@ from typing import IO, cast
 
 from trainer_app.launch.starters.remote_agent import (
     AgentEnded,
+    FolderTaken,
     ForwardedSignal,
     FromAgent,
     KeepAlive,
@@ -29,6 +30,7 @@ class Connection:
         self.index = orders.index  # of its one agent; None for srun, which leads to all
         self.outcomes: dict[int, Outcome] = {}  # of the agents that have ended
         self.cut_off: dict[int, Outcome] = {}  # those of agents that could no longer hear us
+        self.folder: str | None = None  # the job's, once agent 0 has told it
         self._name = name
         self._process = subprocess.Popen(
             command,
@@ -72,6 +74,8 @@ class Connection:
             match item:
                 case Text() | Progress():
                     console.show(item)
+                case FolderTaken():
+                    self.folder = item.path
                 case AgentEnded(is_cut_off=True):
                     self.cut_off[item.index] = item.outcome
                 case AgentEnded():

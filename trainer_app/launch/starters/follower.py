@@ -160,11 +160,8 @@ class Follower:
         if lost and self._outcomes():
             others = {*self._silent_nodes(), *self._cut_off()} - agents_of(lost)
             lost += self._nodes(others)
-        reported = self._cut_off() | self._outcomes()
-        folders = [each.run_dir for each in reported.values() if each.run_dir]
-        return replace(
-            outcome,
-            signal=outcome.signal or self._stop_signal(),
-            run_dir=next(iter(folders), None),
-            lost=tuple(lost),
-        )
+        number = outcome.signal or self._stop_signal()
+        if lost and self._signals:  # the agents may have ended before they heard of it
+            number = self._stop_signal() or self._signals[0]
+        folder = self._connections[0].folder
+        return replace(outcome, signal=number, run_dir=folder, lost=tuple(lost))

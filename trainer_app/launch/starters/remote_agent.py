@@ -65,7 +65,14 @@ class AgentEnded:
     is_cut_off: bool
 
 
-FromAgent = Event | AgentEnded
+@dataclass(frozen=True)
+class FolderTaken:
+    """The job's folder. It is told at once, since no agent may be left to tell it at the end."""
+
+    path: str
+
+
+FromAgent = Event | FolderTaken | AgentEnded
 
 
 @contextmanager
@@ -140,6 +147,11 @@ class Relay(Console):
         """Passes the event on, or drops it."""
         if self._index == 0:
             self._write(self.out, frame(event))
+
+    def note_folder(self, path: str) -> None:
+        """Passes the first agent's word on."""
+        if self._index == 0:
+            self._write(self.out, frame(FolderTaken(path)))
 
     def report_end(self, outcome: Outcome) -> None:
         """Passes on how the job has ended.
