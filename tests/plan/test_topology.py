@@ -18,11 +18,18 @@ TORCHRUN = MASTER | {
     "GROUP_WORLD_SIZE": 2,
 }
 KUBEFLOW = {"PET_NNODES": 2, "PET_NODE_RANK": 1, "PET_NPROC_PER_NODE": "auto", "PET_MASTER_ADDR": "head"}
+BY_HAND = {"MASTER_ADDR": None, "PYTORCH_VERSION": None}
 PALS = {"PALS_RANKID": 3, "PALS_LOCAL_SIZE": 2}
 
 
 def enroot(task, tasks):
-    return MASTER | {"RANK": task, "WORLD_SIZE": tasks, "SLURM_PROCID": task, "SLURM_NTASKS": tasks}
+    return MASTER | {
+        "PYTORCH_VERSION": "2.6",
+        "RANK": task,
+        "WORLD_SIZE": tasks,
+        "SLURM_PROCID": task,
+        "SLURM_NTASKS": tasks,
+    }
 
 
 def bound(tasks_per_node, binding):
@@ -80,6 +87,15 @@ def found(env, overrides=""):
         (BATCH | enroot(0, 8) | {"MASTER_ADDR": None}, "", "sbatch srun 0/2 2x4 gpu08"),
         (step(5, 8) | enroot(5, 8), "", "srun agent 5/8 2x4 head"),
         (BATCH | enroot(0, 8), "", "env agent 0/8 NonexNone head"),
+        (BATCH | enroot(0, 2) | BY_HAND, "trainer.devices=2", "env agent 0/2 1x2 127.0.0.1"),
+        (step(5, 8) | enroot(5, 8) | bound("4(x2)", ""), "trainer.devices=1", "env agent 5/8 8x1 head"),
+        (MASTER | PALS | {"PMI_SIZE": 4, "NODE_RANK": 0}, "", "mpirun agent 3/4 2x2 head"),
+        (MASTER | {"PALS_RANKID": 1, "NODE_RANK": 1}, "trainer.num_nodes=2", "manual agent 1/2 2x1 head"),
+        (BATCH | {"PALS_RANKID": 0, "SLURM_STEP_ID": 0xFFFFFFFA}, "", "salloc srun 0/2 2x1 gpu08"),
+        (KUBEFLOW | MASTER | {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1}, "", "env agent 5/8 NonexNone head"),
+        (MASTER | {"PET_NNODES": "1:2", "RANK": 1, "WORLD_SIZE": 2}, "", "env agent 1/2 NonexNone head"),
+        (MASTER | {"PET_NNODES": 2, "NODE_RANK": 1}, "trainer.devices=4", "kubeflow agent 1/2 2x4 head"),
+        (KUBEFLOW | {"LOCAL_WORLD_SIZE": 4}, "", "kubeflow agent 1/2 2xNone head"),
         (KUBEFLOW, "", "kubeflow agent 1/2 2xNone head"),
         (KUBEFLOW | {"PET_NPROC_PER_NODE": 4, "RANK": 1, "WORLD_SIZE": 8}, "", "kubeflow agent 1/2 2x4 head"),
         (KUBEFLOW | {"PET_NPROC_PER_NODE": 16}, "trainer.devices=2", "kubeflow agent 1/2 2x2 head"),
@@ -118,6 +134,11 @@ def test_what_is_not_set_comes_from_the_launcher(env, overrides, expected):
         (MASTER | {"NODE_RANK": 2}, "trainer.num_nodes=2", "the node rank is 2, but trainer.num_nodes=2"),
         (MASTER | {"NODE_RANK": 1}, "", "trainer.num_nodes is not set"),
         (PALS, "", "PALS_LOCAL_SIZE=2 shows .* several processes, but nothing says how many"),
+        ({"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 1}, "", "PALS_RANKID=0 shows .* nothing says how many others"),
+        ({"ALPS_APP_PE": 0}, "trainer.num_nodes=2", "ALPS_APP_PE=0 shows"),
+        ({"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 2}, "", "SLURM_NTASKS=2 shows .* is missing"),
+        (MASTER | {"RANK": 0, "WORLD_SIZE": 5}, "trainer.devices=4", "a whole node, add trainer.num_nodes=5"),
+        ({"SLURM_JOB_ID": 7, "SLURM_HET_SIZE": 2}, "", "heterogeneous"),
         ({"PMIX_RANK": 1}, "", "PMIX_RANK=1 shows"),
         ({"PMI_SIZE": 4}, "", "nothing says which of them this is"),
         (KUBEFLOW, "trainer.num_nodes=3", "trainer.num_nodes=3, but Kubeflow started 2 nodes"),
@@ -131,6 +152,15 @@ def test_what_is_not_set_comes_from_the_launcher(env, overrides, expected):
 def test_a_contradiction_is_refused(env, overrides, words):
     with pytest.raises(Refused, match=words):
         found(env, overrides)
+
+
+def test_the_only_process_that_pals_starts_on_a_node_runs_alone_only_in_a_job_of_one_node(tmp_path):
+    env = {"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 1, "PBS_NODEFILE": tmp_path / "nodes"}
+    env["PBS_NODEFILE"].write_text("a\na\n")
+    assert found(env).launcher == "local"
+    env["PBS_NODEFILE"].write_text("a\nb\n")
+    with pytest.raises(Refused, match="add launcher=local"):
+        found(env)
 
 
 def test_the_tasks_of_a_step_derive_the_same_ports_and_another_step_other_ones():

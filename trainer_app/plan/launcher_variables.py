@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainer_app.errors import Refused
 
@@ -92,9 +94,11 @@ SRUN = LauncherVariables(
 INNER_LAUNCHERS = (TORCHRUN, OPEN_MPI, MPICH)
 # What other launchers of MPI programs set: Cray's PALS and ALPS, MVAPICH's mpirun_rsh, and any
 # that speaks PMI or PMIx.
-_MPI_RANKS = ("PMI_RANK", "PALS_RANKID", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK", "PMIX_RANK")
+_CRAY_RANKS = ("PALS_RANKID", "ALPS_APP_PE")
+_MPI_RANKS = ("PMI_RANK", *_CRAY_RANKS, "MV2_COMM_WORLD_RANK", "PMIX_RANK")
 _MPI_SIZES = ("PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _MPI_LOCAL_SIZES = ("PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")
+_NUMBER_THEM = "Set RANK, WORLD_SIZE and MASTER_ADDR for each, or add launcher=local to run alone."
 
 
 def read_int(env: Env, name: str) -> int | None:
@@ -120,16 +124,55 @@ def other_mpi(env: Env) -> LauncherVariables | None:
         return None  # srun sets some of these itself
     limits = {size: 1, local_size: 1, rank: 0}  # of a process that is alone
     signs = [name for name, limit in limits.items() if (read_int(env, name) or 0) > limit]
+    if not signs and not size:
+        _refuse_first_of_unknown_number(env)
     if not signs:
         return None
     if not (rank and size):
         unknown = "how many" if rank else "which of them this is"
         raise Refused(
             f"{signs[0]}={env[signs[0]]} shows that a launcher has started several processes, "
-            f"but nothing says {unknown}.\n"
-            "Set RANK, WORLD_SIZE and MASTER_ADDR for each, or add launcher=local to run alone."
+            f"but nothing says {unknown}.\n{_NUMBER_THEM}"
         )
     return LauncherVariables("mpirun", rank, rank, size, local_size, job_id=("PALS_APID",))
+
+
+def _refuse_first_of_unknown_number(env: Env) -> None:
+    """Refuses rank 0 of Cray's launchers, which may have others on the job's other nodes."""
+    rank = _first_set(_CRAY_RANKS, env)
+    if not rank or in_slurm_job(env):  # Slurm imitates PALS, even for salloc's shell
+        return
+    if read_int(env, "PALS_LOCAL_SIZE") == 1 and len(_pbs_hosts(env)) == 1:
+        return
+    raise Refused(
+        f"{rank}={env[rank]} shows that a launcher has started this process, "
+        f"but nothing says how many others.\n{_NUMBER_THEM}"
+    )
+
+
+def _pbs_hosts(env: Env) -> set[str]:
+    with suppress(KeyError, OSError):
+        return set(Path(env["PBS_NODEFILE"]).read_text().split())
+    return set()
+
+
+def refuse_unreadable_slurm_job(env: Env) -> None:
+    """Refuses a process that Slurm means for a larger job, whose nodes no variable tells.
+
+    It would train alone: on the login node, or once in each container.
+    """
+    if "SLURM_HET_SIZE" in env:
+        raise Refused(
+            "this is a heterogeneous Slurm job, whose nodes the command cannot start by itself.\n"
+            "Start it with srun and --het-group, or add launcher=local to run here alone."
+        )
+    tasks = _first_set((SRUN.world_size, "SLURM_NTASKS"), env)
+    if SRUN.rank in env and (read_int(env, tasks) or 1) > 1:
+        raise Refused(
+            f"{tasks}={env[tasks]} shows that Slurm has started several tasks, but SLURM_JOB_ID "
+            "or SLURM_JOB_NODELIST is missing.\n"
+            "Pass all SLURM_* variables on, or add launcher=local to run alone."
+        )
 
 
 def _first_set(names: tuple[str, ...], env: Env) -> str:
@@ -158,8 +201,10 @@ def rank_is_slurms(env: Env) -> bool:
         return False
     if in_srun_step(env):
         return env["WORLD_SIZE"] == env.get(SRUN.world_size)
-    # A batch script that starts ranks by hand also gives them an address.
-    return env["WORLD_SIZE"] == env.get("SLURM_NTASKS") and "MASTER_ADDR" not in env
+    # A batch script may start ranks by hand. The hook acts only on an image with PYTORCH_VERSION,
+    # and outside a step it gives no address.
+    is_hooked = "PYTORCH_VERSION" in env and "MASTER_ADDR" not in env
+    return is_hooked and env["WORLD_SIZE"] == env.get("SLURM_NTASKS")
 
 
 def slurm_tasks_per_node(env: Env) -> list[int]:

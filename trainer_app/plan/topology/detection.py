@@ -12,6 +12,8 @@ from trainer_app.plan.launcher_variables import (
     other_mpi,
     rank_is_slurms,
     read_int,
+    refuse_unreadable_slurm_job,
+    slurm_tasks_per_node,
 )
 from trainer_app.plan.topology.allocation import from_allocation
 from trainer_app.plan.topology.base import Topology
@@ -57,10 +59,11 @@ def _from_environment(config: Config, env: Env) -> Topology | None:
         if variables.are_set(env):
             return from_launcher(variables, config, env)
     if started_by_kubeflow(env) and not in_slurm_job(env):
-        return from_kubeflow(config, env)
-    if PLAIN_ENV.are_set(env) and not rank_is_slurms(env):
+        return from_kubeflow(node_rank, config, env)
+    if PLAIN_ENV.are_set(env) and not _leaves_layout_to_slurm(config, env):
         return from_launcher(PLAIN_ENV, config, env)
-    if node_rank is None and (mpi := other_mpi(env)):
+    is_one_of_several_nodes = node_rank is not None and (config.trainer.num_nodes or 1) > 1
+    if not is_one_of_several_nodes and (mpi := other_mpi(env)):
         return from_launcher(mpi, config, env)
     # An srun of one task with a node rank is a way to start one node by hand.
     if in_srun_step(env) and (node_rank is None or read_int(env, SRUN.world_size) != 1):
@@ -69,4 +72,14 @@ def _from_environment(config: Config, env: Env) -> Topology | None:
         return from_node_rank(node_rank, config, env)
     if in_slurm_job(env):
         return from_allocation(config, env)
+    refuse_unreadable_slurm_job(env)
     return None
+
+
+def _leaves_layout_to_slurm(config: Config, env: Env) -> bool:
+    """Returns whether to pass over RANK and WORLD_SIZE.
+
+    With trainer.devices=1 they hold, and make each task a node, however many share a host.
+    """
+    shares_host = max(slurm_tasks_per_node(env), default=1) > 1
+    return rank_is_slurms(env) and not (shares_host and config.trainer.device_count == 1)

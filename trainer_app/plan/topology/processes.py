@@ -130,9 +130,11 @@ def _check_layout_makes_world(
         settings.append(f"trainer.devices={devices}")
     if nodes:
         settings.append(f"trainer.num_nodes={nodes}")
+    fix = "Leave it out, or make them agree."
+    if not nodes:
+        fix += f" If each process is a whole node, add trainer.num_nodes={world_size}."
     raise Refused(
-        f"{' × '.join(settings)} does not make {variables.world_size}={world_size} ranks.\n"
-        "Leave it out, or make them agree."
+        f"{' × '.join(settings)} does not make {variables.world_size}={world_size} ranks.\n{fix}"
     )
 
 
