@@ -59,6 +59,7 @@ def first_gpus(*counts):
         ("srun", "--ntasks=2 --gpus-per-task=2", [4], [BOUND, REGROUPED]),
         ("srun", "--ntasks=5 --gpus-per-task=1", [4, 1], [BOUND, REGROUPED]),
         ("srun", "--ntasks=2 --ntasks-per-gpu=1", [2], [BOUND]),
+        ("srun", "--gres=gpu:2 : --gres=gpu:2", [2, 2], []),
         ("slurm", "--gres=gpu:fake:2", [2], []),
         ("slurm", "--gpus-per-task=3", [3], []),
     ],
@@ -95,6 +96,12 @@ def test_tasks_that_each_see_their_gpu_as_number_0(app, bed):
     assert BOUND in said
 
 
+def test_the_step_keeps_the_jobs_other_resources(app, bed):
+    start(bed, "salloc", "-N2 --gres=gpu:2,nic:1")
+    assert gpus_used(app) == first_gpus(2, 2)
+    assert {rank["nic"] for rank in seen(app)} == {"mlx4_0"}
+
+
 def test_the_step_gets_every_gpu_without_scontrol(app, bed):
     path = without(app, bed, "scontrol")
     start(bed, "sbatch", "-N2 --ntasks-per-node=2 --gpus-per-task=1", before=["env", f"PATH={path}"])
@@ -123,6 +130,7 @@ def test_idle_gpus_are_told_once(bed, way, options, overrides, words):
     ("way", "options", "overrides", "words"),
     [
         ("srun", "--gpus=1 --ntasks-per-gpu=2", [], "Start at most one process for each GPU"),
+        ("srun", "-N2 --ntasks=4 --gpus-per-node=2", [], "as with srun --ntasks-per-node=2"),
         ("salloc", "--gpus=6", ["trainer.devices=3"], "needs 3 GPUs on node2, which has 2"),
     ],
 )

@@ -65,6 +65,20 @@ def test_a_process_on_each_host_that_is_taken_for_a_rank_is_told(bed):
     assert "Add trainer.num_nodes=2" in on_both(bed, lambda node: job | {"RANK": node}, "trainer.devices=2")
 
 
+@pytest.mark.parametrize("overrides", [[], ["trainer.devices=auto"]], ids=["unset", "auto"])
+def test_one_rank_on_each_host_with_several_gpus_is_told(bed, overrides):
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "node1", "MASTER_PORT": free_port()}
+    said = on_both(bed, lambda node: job | {"RANK": node}, *overrides)
+    assert "leaves 3 of its 4 GPUs idle. Add trainer.num_nodes=2 trainer.devices=4" in said
+
+
+def test_two_nodes_on_one_host_cannot_name_the_same_gpus(bed):
+    job = FOUR_GPUS | {"WORLD_SIZE": 2, "MASTER_ADDR": "node1", "MASTER_PORT": free_port()}
+    command = [*TRAIN, "trainer.num_nodes=2", "trainer.devices=[0,1]"]
+    for started in [bed.on("node1", *command, env=job | {"RANK": node}) for node in (0, 1)]:
+        assert "Write trainer.devices=2" in " ".join(started.wait(2, SECONDS).err.split())
+
+
 def test_localhost_for_every_task_of_srun(app, bed):
     env = PROBE | {"MASTER_ADDR": "localhost"}
     bed.on("ctl", "srun", "--nodes=2", "--gpus-per-node=4", *TRAIN, env=env).wait(0, SECONDS)

@@ -25,6 +25,7 @@ class AgentUse:
     ranks: int
     on_gpus: bool
     given: int  # the GPUs that a scheduler has given its host, or 0
+    visible: int  # the GPUs that it sees
     is_bound: bool  # another agent of its host sees other GPUs
 
 
@@ -46,6 +47,7 @@ def check(
         ranks=len(gpus),
         on_gpus=gpus[0] is not None,
         given=_given_gpus(topology, visible),
+        visible=visible,
         is_bound=assignment.agents_on_gpus < assignment.agents_on_host,
     )
     uses = rounds.collect("the use of the GPUs", use, AgentUse)
@@ -73,6 +75,8 @@ def warnings(
         found += [_bound(trainer, uses), _regrouped(layout, uses)]
     if launcher in ("env", "mpirun"):
         found.append(_taken_for_ranks(trainer, layout, uses))
+        if not given:
+            found.append(_one_of_several_gpus(trainer, uses))
     return [warning for warning in found if warning]
 
 
@@ -124,10 +128,24 @@ def _regrouped(layout: Layout, uses: list[AgentUse]) -> str | None:
     if layout.nodes <= len(hosts) or not any(use.given for use in uses):
         return None
     return (
-        f"Slurm has not given the job one equal group of GPUs on each node, so its "
+        "Slurm has not given the job one equal group of GPUs on each node, so its ranks on "
         f"{count(len(hosts), 'host')} count as {layout.nodes} nodes of "
         f"{count(layout.devices, 'device')}, each with a local rank 0.\n"
-        "The run is the same. --nodes with --gpus-per-node avoids this."
+        "The run is the same. --nodes with --gpus-per-node and one task per node avoids this."
+    )
+
+
+def _one_of_several_gpus(trainer: TrainerConfig, uses: list[AgentUse]) -> str | None:
+    """Warns where a launcher starts one process on each host, and nothing says how many GPUs."""
+    hosts = {use.host for use in uses}
+    visible = min(use.visible for use in uses)
+    ranks = sum(use.ranks for use in uses)
+    if trainer.device_count or visible < 2 or not 1 < len(hosts) == ranks:
+        return None
+    return (
+        f"each of the {len(hosts)} hosts runs one rank, and leaves {visible - 1} of its "
+        f"{visible} GPUs idle.\n"
+        f"Add trainer.num_nodes={len(hosts)} trainer.devices={visible} to use them all."
     )
 
 

@@ -12,6 +12,7 @@ from trainer_app.errors import Refused
 from trainer_app.launch import processes
 from trainer_app.launch.rendezvous.membership import NodeAssignment
 from trainer_app.plan.batch import count
+from trainer_app.plan.launcher_variables import in_srun_step
 from trainer_app.plan.topology import Topology
 
 _NVIDIA_DEVICES = "nvidia[0-9]*"
@@ -153,6 +154,12 @@ def assign(
         return [None for _ in range(stated_ranks or 1)]
 
     if isinstance(trainer.devices, list) and not is_rehearsal:
+        if assignment.agents_on_gpus > assignment.agents_on_node:
+            raise Refused(
+                f"trainer.devices={trainer.devices} names the same GPUs for several nodes on "
+                f"{socket.gethostname()}.\n"
+                f"Write trainer.devices={len(trainer.devices)}, and each gets GPUs of its own."
+            )
         gpus = trainer.devices[assignment.local_index : assignment.local_index + ranks]
         needed = max(trainer.devices) + 1
     else:
@@ -172,6 +179,8 @@ def _too_few_gpus(kind: str, needed: int, visible: int, agents: int) -> Refused:
     fix = _WHAT_TO_CHECK[kind]
     if 0 < visible < agents:
         fix = "Start at most one process for each GPU"
+        if in_srun_step(os.environ):  # --ntasks alone may fill the first node
+            fix += f", as with srun --ntasks-per-node={visible}"
     elif visible:
         fix = f"Use at most {visible} with trainer.devices"
     return Refused(

@@ -27,6 +27,7 @@ def record(rank, task):
         "visible": visible_gpus(),
         "index": place.gpu,
         "of_slurm": os.environ.get("SLURM_STEP_GPUS"),
+        "nic": os.environ.get("OMPI_MCA_btl_openib_if_include"),  # noqa: SIM112 (Slurm sets it for a step with a nic)
     }
     Path(f"seen.{place.rank}.jsonl").write_text(json.dumps(seen) + "\n")
     return Outcome("finished")

@@ -35,7 +35,8 @@ def gpu_options(hosts: Sequence[str]) -> list[str]:
     """Returns srun's options for all of the job's GPUs on `hosts`, or else on all of its nodes.
 
     A step without them repeats the job's request. With one task per node, that is too little
-    after --gpus-per-task, and nothing after --ntasks-per-gpu.
+    after --gpus-per-task, and nothing after --ntasks-per-gpu. A step with them inherits none of
+    the job's other generic resources, so those are asked for again.
     """
     gpus = scontrol.gpus_by_host()
     if not gpus:
@@ -44,9 +45,12 @@ def gpu_options(hosts: Sequence[str]) -> list[str]:
     counts = [gpus.get(host, 0) for host in hosts or gpus]
     if not any(counts):
         return []
+    options = [f"--gpus={sum(counts)}"]
     if len(set(counts)) == 1:
-        return [f"--gpus-per-node={counts[0]}"]
-    return [f"--gpus={sum(counts)}"]
+        options = [f"--gpus-per-node={counts[0]}"]
+    if others := scontrol.other_resources():
+        options.append(f"--gres={','.join(others)}")
+    return options
 
 
 def _gpus_of_all_tasks() -> int | None:

@@ -10,7 +10,7 @@ from trainer_app.protocol import signals
 _TIMEOUT = 20
 # As in "Nodes=gpu[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:3(IDX:0,2-3),nic:1(IDX:0)".
 _NODES = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)")
-_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(]+)?:(\d+)\(")
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,]+)?:(\d+)\(")
 
 
 def job_id() -> str:
@@ -41,6 +41,14 @@ def gpus_by_host() -> dict[str, int]:
         for host in expand_hosts(hosts):
             gpus[host] = sum(int(number) for number in _GPUS.findall(resources))
     return gpus
+
+
+def other_resources() -> list[str]:
+    """Returns what the job's --gres asks for besides GPUs, such as "nic:1"."""
+    # By Slurm's version, an entry begins with "gres/", with "gres:" or with its name.
+    entries = describe_job().get("TresPerNode", "").split(",")
+    resources = [re.sub(r"^gres[:/]", "", entry) for entry in entries if entry]
+    return [resource for resource in resources if not re.match(r"gpu($|[:=])", resource)]
 
 
 def run(*arguments: str) -> str | None:
