@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 
+from trainer_app.training.checkpoint import mapped
 from trainer_app.training.checkpoint.mapped import MappedFile, can_be_mapped
 
 MB = 2**20
@@ -51,6 +52,15 @@ def test_what_a_hook_has_changed_in_place_is_not_lost_with_the_pages(saved):
     file.release_pages()
     assert resident(path) < 2 * MB
     assert weight.equal(layer.weight)
+
+
+@pytest.mark.parametrize("page_map", ["/dev/zero", "/dev/null"])
+def test_nor_is_it_lost_where_the_page_map_tells_nothing(saved, monkeypatch, page_map):
+    monkeypatch.setattr(mapped, "_PAGE_MAP", Path(page_map))
+    file = MappedFile()
+    weight = file.load(saved[0], weights_only=True)["weight"].fill_(7)
+    file.release_pages()
+    assert weight.eq(7).all()
 
 
 def test_closing_unmaps_the_file_though_tensors_of_it_were_kept(saved):

@@ -26,7 +26,6 @@ _PIECE_BYTES = 4 * 2**20
 _MAPPED_AROUND = 2 * 2**20  # Linux also maps pages up to this far from the one that is read
 _PAGE_MAP = Path("/proc/self/pagemap")  # has 64 bits for each page of this process
 _IS_OF_A_FILE = 1 << 61
-_IS_IN_RAM_OR_SWAP = 3 << 62
 _HOST = torch.device("cpu")
 
 
@@ -169,17 +168,16 @@ def _is_ordinary(value: Any) -> bool:
 def _release_unchanged(first_page: int, end_page: int) -> None:
     """Unmaps those pages, but for any that a load hook has written to, whose change would be lost.
 
-    Such a page has become the process's own, and is no longer the file's.
+    Such a page has become the process's own. Only those that the page map shows to be the file's
+    are unmapped, so none is where a sandbox fills that map with zeros.
     """
     count = end_page - first_page
     with open(_PAGE_MAP, "rb", buffering=0) as page_map:
         page_map.seek(8 * first_page)
         flags = np.frombuffer(page_map.read(8 * count) or b"", np.uint64)
-    is_changed = (flags & np.uint64(_IS_IN_RAM_OR_SWAP) > 0) & (
-        flags & np.uint64(_IS_OF_A_FILE) == 0
-    )
+    is_unchanged = flags & np.uint64(_IS_OF_A_FILE) > 0
     # Each run of unchanged pages begins and ends where this differs from its neighbour.
-    edges = np.flatnonzero(np.diff(is_changed, prepend=True, append=True))
+    edges = np.flatnonzero(np.diff(is_unchanged, prepend=False, append=False))
     for begin, end in edges.reshape(-1, 2).tolist():
         address = ctypes.c_void_p((first_page + begin) * mmap.PAGESIZE)
         length = ctypes.c_size_t((end - begin) * mmap.PAGESIZE)
