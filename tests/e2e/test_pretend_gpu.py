@@ -30,6 +30,7 @@ def test_train_stop_resume_evaluate_and_predict(gpus, shape):
     gpus.train(*command, **stop_after(2))
     run = gpus.train(*command)
     assert ("on pretend" in run.said, "continuing from step 3" in run.said) == (True, True)
+    assert "is deprecated" not in run.said  # as torch calls some variables for NCCL
     assert plain.gap(run) < 1e-9
     assert run.curve("train/loss") == pytest.approx(plain.losses, abs=1e-9)
 

@@ -74,11 +74,16 @@ def test_an_interface_without_the_sites_address_family_is_not_named(home):
     assert chosen() is None
 
 
-def test_diagnostics_are_turned_on_unless_they_are_set(home):
+@pytest.mark.parametrize(
+    ("torch_version", "name"), [("2.6.0+cu124", "TORCH_NCCL_TRACE_BUFFER_SIZE"), ("2.11.0", "TORCH_FR_BUFFER_SIZE")]
+)
+def test_diagnostics_are_turned_on_unless_they_are_set(home, monkeypatch, torch_version, name):
+    monkeypatch.setattr(nccl.metadata, "version", lambda _: torch_version)
     with mock.patch.dict(os.environ):
         nccl.set_diagnostics(home)
         nccl_status.choose_port()
-        assert (os.environ["NCCL_DEBUG"], os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"]) == ("WARN", "2000")
+        assert os.environ["NCCL_DEBUG"] == "WARN"
+        assert {key: value for key, value in os.environ.items() if "BUFFER_SIZE" in key} == {name: "2000"}
         assert os.environ["TORCH_NCCL_DEBUG_INFO_TEMP_FILE"].startswith(str(home))
         assert os.environ["NCCL_RAS_ADDR"].startswith("127.0.0.1:")
     (home / "site.conf").write_text("NCCL_DEBUG=INFO\nNCCL_RAS_ADDR=localhost:1\n")

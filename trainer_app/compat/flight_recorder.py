@@ -9,7 +9,7 @@ from typing import Any
 
 
 def dumps() -> dict[str, bytes]:
-    """Returns each backend's record as the pickle that `torchfrtrace` reads, unless it is empty.
+    """Returns each backend's record as a pickle, unless it is empty.
 
     Gloo has no recorder in torch 2.6. This never imports torch, because the main thread may be
     stuck in that very import.

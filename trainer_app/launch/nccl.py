@@ -9,6 +9,7 @@ import os
 import pwd
 import socket
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -106,8 +107,11 @@ def set_diagnostics(log_folder: Path | None) -> None:
             os.environ[name] = value
 
     set_default("NCCL_DEBUG", "WARN")
-    # Later versions record this many by default, but torch 2.6 records none.
-    set_default("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000", "TORCH_FR_BUFFER_SIZE")
+    # Torch 2.8 has renamed this variable, and warns on every rank that has the old name.
+    if metadata.version("torch").startswith(("2.6.", "2.7.")):
+        set_default("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000", "TORCH_FR_BUFFER_SIZE")
+    else:
+        set_default("TORCH_FR_BUFFER_SIZE", "2000", "TORCH_NCCL_TRACE_BUFFER_SIZE")
     if log_folder:
         prefix = str(log_folder / "nccl_trace_rank_")
         set_default("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", prefix, "TORCH_FR_DUMP_TEMP_FILE")
