@@ -20,6 +20,14 @@ def test_max_autotune_tunes_without_cuda_graphs(app):
     assert not options.get("triton.cudagraphs")
 
 
+@pytest.mark.slow
+def test_a_compiled_resume_after_a_short_step_is_bit_for_bit(app):
+    task = [*arguments(model="cuda_like.RoundingByGraph", val=0), "trainer.compile=true", "trainer.deterministic=true"]
+    alone = app.train(*task, into="alone")
+    app.train(*task, "trainer.max_steps=6")
+    assert app.train(*task, "trainer.max_steps=10").weights.equal(alone.weights)
+
+
 @pytest.mark.parametrize(("more", "expected"), [([], False), (["+trainer.inference_mode=true"], True)])
 def test_evaluate_uses_inference_mode_only_on_request(app, more, expected):
     app.train(*arguments(model="cuda_like.ScoringAsOverNccl", epochs=1))

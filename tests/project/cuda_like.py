@@ -27,11 +27,28 @@ class AskingForACompiler(toy.Net):
     """Records Inductor's options for the mode that it is compiled in, and stays as it is."""
 
     def setup(self, stage):
-        def compile(function, mode):
+        def compile(function, mode, dynamic):
             toy.record("options", torch._inductor.list_mode_options(mode))
             return function
 
         mock.patch.object(torch, "compile", compile).start()
+
+
+class RoundingByGraph(toy.Net):
+    """Its compiler needs no C++. As with Inductor, a graph for any shape rounds differently."""
+
+    def setup(self, stage):
+        def backend(graph, inputs):
+            is_general = any(isinstance(each, torch.SymInt) for each in inputs)
+            return lambda *values: [output * (1 + 1e-9 * is_general) for output in graph(*values)]
+
+        def compile(function, mode, torchs_compile=torch.compile, **options):
+            return torchs_compile(function, backend=backend, **options)
+
+        mock.patch.object(torch, "compile", compile).start()
+
+    def training_step(self, batch, batch_idx):
+        return toy.mean_loss(self.net, batch)
 
 
 class ScoringAsOverNccl(toy.Net):

@@ -68,6 +68,7 @@ class RankStrategy(DDPStrategy):
         )
         self.parallelism = parallelism
         self._compile = rank.config.trainer.compile
+        self._is_deterministic = bool(rank.config.trainer.deterministic)
         self._group = group
         self._metrics = metrics
         self._checkpoint = checkpoint
@@ -114,7 +115,11 @@ class RankStrategy(DDPStrategy):
             if self._compile in (True, "default"):
                 mode = "default"
             name = forward_method(self.lightning_module)
-            compiled = torch.compile(getattr(self.lightning_module, name), mode=mode)
+            # By default, a second shape replaces the graph by a general one that rounds otherwise.
+            # A step's result then depends on what this process has seen, which a resume forgets.
+            dynamic = False if self._is_deterministic else None
+            method = getattr(self.lightning_module, name)
+            compiled = torch.compile(method, mode=mode, dynamic=dynamic)
             setattr(self.lightning_module, name, compiled)
         self.parallelism.wrap()
 
