@@ -53,7 +53,9 @@ def check(
     uses = rounds.collect("the use of the GPUs", use, AgentUse)
     if not uses:
         return
-    allocated = sum(scontrol.gpus_by_host().values())
+    allocated = 0
+    if not config.launcher.min_nodes:  # a lost node's GPUs are not idle by choice
+        allocated = sum(scontrol.gpus_by_host().values())
     for warning in warnings(config.trainer, topology.launcher, layout, uses, allocated):
         console.warn(warning)
 

@@ -20,6 +20,7 @@ DETAILS = (
         ([], ["--gpus=11"]),
         (["gpu08", "gpu09"], ["--gpus-per-node=4"]),
         (["gpu09", "mixed"], ["--gpus=7"]),
+        (["gpu08"], ["--gpus=4"]),
         (["bare"], []),
     ],
 )
@@ -27,6 +28,14 @@ def test_a_step_asks_for_all_gpus_of_its_hosts(monkeypatch, hosts, options):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(scontrol, "run", lambda *arguments: DETAILS)
     assert allocation.gpu_options(hosts) == options
+
+
+@pytest.mark.parametrize("prefix", ["", "gres:", "gres/"])
+def test_a_step_asks_again_for_the_jobs_other_resources(monkeypatch, prefix):
+    asked = ",".join(prefix + resource for resource in ("gpu:a100:4", "nic", "gpumem:10G"))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(scontrol, "run", lambda *arguments: f"{DETAILS} TresPerNode={asked}")
+    assert allocation.gpu_options([]) == ["--gpus=11", "--gres=nic,gpumem:10G"]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def gpu_options(hosts: Sequence[str]) -> list[str]:
     if not any(counts):
         return []
     options = [f"--gpus={sum(counts)}"]
-    if len(set(counts)) == 1:
+    if len(set(counts)) == 1 and len(hosts) != 1:  # Slurm may refuse it for one of uneven nodes
         options = [f"--gpus-per-node={counts[0]}"]
     if others := scontrol.other_resources():
         options.append(f"--gres={','.join(others)}")

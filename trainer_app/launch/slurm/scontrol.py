@@ -10,7 +10,7 @@ from trainer_app.protocol import signals
 _TIMEOUT = 20
 # As in "Nodes=gpu[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:3(IDX:0,2-3),nic:1(IDX:0)".
 _NODES = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)")
-_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,]+)?:(\d+)\(")
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(]+)?:(\d+)\(")
 
 
 def job_id() -> str:
