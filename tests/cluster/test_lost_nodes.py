@@ -82,6 +82,7 @@ def test_by_ssh_the_run_keeps_its_new_folder_though_no_node_could_say_how_it_end
         process.kill()
     (app.cwd / "go").touch()
     assert "continuing from step" in started.wait().out
+    assert "Each node needs this Python" not in started.err
     [folder] = app.cwd.glob("outputs/*/*")
     check(app[folder], "ssh", 1, 1)
 
@@ -118,6 +119,16 @@ def test_a_submitted_job_loses_a_network_and_then_slurm_gives_the_node_up(app, b
         bed.cluster.call("sh", "-c", "scontrol update NodeName=node2 State=RESUME || true")
     check(app["run"], "slurm", 2, 1)
     assert lost(app["run"]) == [(1, "node2")]
+
+
+@pytest.mark.parametrize("moment", ["setup", "1"], ids=["before the plan is written", "before the first checkpoint"])
+def test_a_batch_follows_the_ranks_of_an_uneven_allocation(app, bed, moment):
+    """node1 has two GPUs, and the others one each. Lightning counts the rank on node2 as node 2."""
+    run = [*arguments(batch=None), "data.per_device_batch_size=3", "+callbacks.lose._target_=losing.KillNode"]
+    command = [*COMMAND, *run, "launcher.min_nodes=2", "run_dir=run"]
+    bed.on("ctl", "salloc", *ALLOCATION.split(), "--gpus=4", *command, env={"LOSE": f"{moment}:2"}).wait(0, SECONDS)
+    check(app["run"], "salloc", 3, 1, batch=12)
+    assert (app["run"].plan["planned_ranks"], lost(app["run"])) == (4, [(1, "node2")])
 
 
 def test_in_a_batch_script_with_a_task_for_each_rank(app, bed):

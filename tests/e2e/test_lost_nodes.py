@@ -13,6 +13,7 @@ import pytest
 from tests.harness import until
 from tests.launch.helpers import check, free_port, table
 from tests.oracle import Plain, arguments, layout
+from tests.stock import gap, ours, stock
 from trainer_app.launch.rendezvous.silence import FROZEN_AFTER
 
 LOSING = ["+callbacks.lose._target_=losing.KillNode", "checkpoint.every_n_steps=3"]
@@ -74,6 +75,13 @@ def test_a_batch_that_would_not_fit_is_announced_and_then_ends_the_job(app):
 def test_a_batch_that_follows_the_layout_is_kept_without_any_checkpoint(app):
     command = [*arguments(batch=None), "data.per_device_batch_size=6", *layout("2x1"), *LOSING, "launcher.min_nodes=1"]
     check(app.train(*command, env={"LOSE": "1:1"}), "rehearsal", 1, 1, batch=12)
+
+
+@pytest.mark.slow
+def test_so_is_the_number_of_whole_batches(app):
+    run = ours(app, "loaders.TokenBudget", *layout("2x2"), *LOSING, "launcher.min_nodes=1", env={"LOSE": "0:1"})
+    assert (run.plan["world_size"], run.plan["microbatches_per_step"]) == (2, 4)
+    assert gap(stock(app.cwd, "loaders.TokenBudget", accumulate_grad_batches=4), run.ends[0]) < 1e-12
 
 
 def test_a_minimum_above_the_nodes_is_refused(app):

@@ -67,21 +67,22 @@ def _train(agent: Agent, job: Job, claim: Claim, facts: RunFacts, process_id: st
         "the microbatch that fits", lambda: folder.read("plan").get("fitted_batch_size")
     )
     policy = RestartPolicy(job.config, max_microbatch)
-    nodes = node_history.of(agent, job, folder)
+    lost_nodes = node_history.lost_nodes(agent, job, folder)
     while True:
         task = agent.rounds.share(
             "the starting point",
             lambda: starting_point.next_task(job, folder, process_id, agent.console),
             as_type=TrainTask,
         )
+        entry = load_entry()
         task = replace(
             task,
             max_microbatch=policy.max_microbatch,
-            lost_nodes=nodes.lost,
-            planned_nodes=nodes.planned,
+            lost_nodes=lost_nodes,
+            planned_ranks=node_history.planned_ranks(agent, job, folder),
         )
         outcome = agent.ranks.run(
-            load_entry(),
+            entry,
             task,
             job.config,
             agent.console,

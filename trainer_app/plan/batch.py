@@ -131,7 +131,7 @@ def decide(
     saved: int | None = None,
     loader: int | None = None,
     fitted: int | None = None,
-    planned_nodes: int | None = None,
+    planned_ranks: int | None = None,
 ) -> Batch | None:
     """Returns the batch, or None if that takes a loader's batch size and none was given.
 
@@ -142,13 +142,9 @@ def decide(
         saved: The global batch size of the run that is being continued.
         loader: The batch size of the user's DataLoader.
         fitted: The largest microbatch that was found to fit in memory.
-        planned_nodes: The nodes that the job had before it lost any. A size that follows the
+        planned_ranks: The ranks that the job had before it lost any. A size that follows the
             layout follows these.
     """
-    if planned_nodes and planned_nodes != nodes and saved is None:
-        planned = decide(config, planned_nodes, devices, loader=loader)
-        if planned:
-            saved = planned.size
     if isinstance(config.data.microbatches_per_step, int):
         microbatches = config.data.microbatches_per_step
         return _decide_fixed(config, microbatches, nodes, devices, saved, loader)
@@ -157,6 +153,9 @@ def decide(
     per_device = unless_auto(config.data.per_device_batch_size)
     accumulation = unless_auto(config.trainer.accumulate_grad_batches)
 
+    if planned_ranks and planned_ranks != world and not (size or saved):
+        planned = decide(config, 1, planned_ranks, loader=loader)
+        saved = planned.size if planned else None
     if size is None and per_device is None:
         if config.data.datasets:
             size = saved or _fallback_size(config)

@@ -31,7 +31,7 @@ class Plan:
         undecided_split: Whether memory has yet to say how many microbatches a step takes.
         backend: The backend of torch.distributed.
         rows: Further rows to print, each a label and a text.
-        planned_nodes: The nodes before any was lost, if the job has launcher.min_nodes.
+        planned_ranks: The ranks before any node was lost, if the job has launcher.min_nodes.
         lost_nodes: The nodes that the run has lost and gone on without.
     """
 
@@ -43,7 +43,7 @@ class Plan:
     undecided_split: bool = False
     backend: str | None = None
     rows: list[tuple[str, str]] = field(default_factory=list)
-    planned_nodes: int | None = None
+    planned_ranks: int | None = None
     lost_nodes: list[LostNode] = field(default_factory=list)
 
     @property
@@ -73,8 +73,8 @@ class Plan:
             content["accumulate_grad_batches"] = self.batch.accumulation
         if self.batch and (self.batch.fixed or self.batch.size is None):
             content["microbatches_per_step"] = self.batch.microbatches
-        if self.planned_nodes:
-            content["planned_nodes"] = self.planned_nodes
+        if self.planned_ranks:
+            content["planned_ranks"] = self.planned_ranks
         if self.lost_nodes:
             content["lost_nodes"] = [node.as_json() for node in self.lost_nodes]
         return content

@@ -73,15 +73,13 @@ def decide(
     *,
     saved: int | None = None,
     why: str = "",
-    planned_nodes: int | None = None,
+    planned_ranks: int | None = None,
 ) -> WholeBatches:
     """Returns the batches per step. `saved` is their number in the run that is being continued.
 
     `why` says in a refusal why the batches stay whole, where the config does not.
-    `planned_nodes` is as for `batch.decide`.
+    `planned_ranks` is as for `batch.decide`.
     """
-    if planned_nodes and planned_nodes != nodes and saved is None:
-        saved = decide(config, planned_nodes, devices, why=why).microbatches
     if key := stated_size_key(config):
         raise size_is_set(key, why or "data.rebatch=false keeps the loader's batches whole")
     world = nodes * devices
@@ -89,11 +87,13 @@ def decide(
     if fixed:
         check_microbatches(config, fixed, nodes, devices)
         return WholeBatches(fixed, world, fixed)
+    accumulation = unless_auto(config.trainer.accumulate_grad_batches) or 1
+    if planned_ranks and planned_ranks != world:
+        saved = saved or planned_ranks * accumulation
     if saved:
         origin = f"the run's {count(saved, 'batch')} per step (data.microbatches_per_step)"
         check_microbatches(config, saved, nodes, devices, origin)
         return WholeBatches(saved, world)
-    accumulation = unless_auto(config.trainer.accumulate_grad_batches) or 1
     return WholeBatches(world * accumulation, world, follows_layout=True)
 
 

@@ -26,7 +26,7 @@ class TrainTask:
     job_id: str | None = None  # names this job across its restarts and requeues
     command: str | None = None  # for provenance.json; None where the folder is thrown away
     lost_nodes: tuple[LostNode, ...] = ()  # that the job goes on without
-    planned_nodes: int | None = None  # that the job had before it lost any
+    planned_ranks: int | None = None  # that the job had before it lost any
 
 
 @dataclass(frozen=True)

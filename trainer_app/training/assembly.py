@@ -163,7 +163,7 @@ class Training:
         )
         saved_batching = self.saved.batching if self.saved else SavedBatching()
         batching = Batching(
-            self._rank, saved_batching, self.task.max_microbatch, self.task.planned_nodes
+            self._rank, saved_batching, self.task.max_microbatch, self.task.planned_ranks
         )
         observer = self.live_state.loader_observer
         self.loaders = FitLoaders(self.loader_factory, observer, self.position, batching)

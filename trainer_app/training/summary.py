@@ -62,7 +62,7 @@ def plan(training: Training, notes: list[Row]) -> Plan:
         workers,
         backend=device.backend,
         rows=rows,
-        planned_nodes=task.planned_nodes,
+        planned_ranks=task.planned_ranks,
         lost_nodes=lost_nodes,
     )
 

@@ -27,7 +27,7 @@ class Connection:
     def __init__(
         self, name: str, command: list[str], orders: Orders, env: dict[str, str] | None = None
     ) -> None:
-        self.index = orders.index  # of its one agent; None for srun, which leads to all
+        self.index = orders.index  # of its one agent; None for an srun that leads to all
         self.outcomes: dict[int, Outcome] = {}  # of the agents that have ended
         self.cut_off: dict[int, Outcome] = {}  # those of agents that could no longer hear us
         self.folder: str | None = None  # the job's, once agent 0 has told it
@@ -83,14 +83,15 @@ class Connection:
                 case Noise():
                     self._last_lines.append(item.text)
 
-    def failure(self) -> Outcome:
+    def failure(self, all_had_joined: bool) -> Outcome:
         """Returns the outcome for a connection that is broken, with what ssh or srun said of it."""
         output = "\n".join(self._last_lines) or f"exit status {self._process.wait()}"
-        error = (
-            f"{self._name} could not be reached or was lost:\n{output}\n"
-            "Each node needs this Python and this directory at the same paths; "
-            "ssh must log in without a prompt."
-        )
+        error = f"{self._name} could not be reached or was lost:\n{output}"
+        if not all_had_joined:
+            error += (
+                "\nEach node needs this Python and this directory at the same paths; "
+                "ssh must log in without a prompt."
+            )
         return Outcome("failed", error, "lost")
 
     def close(self) -> None:

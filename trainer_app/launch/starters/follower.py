@@ -83,7 +83,8 @@ class Follower:
         # An agent that is still starting dies of a signal without a word, which is no failure.
         if not self._stop_signal():
             indices = [connection.index for connection in broken if connection.index is not None]
-            self._broken = replace(broken[0].failure(), lost=self._nodes(indices))
+            failure = broken[0].failure(all_had_joined=self._folder() is not None)
+            self._broken = replace(failure, lost=self._nodes(indices))
         self._send_to_all(ForwardedSignal(signal.SIGTERM))
 
     def _notice_end(self) -> None:
@@ -107,6 +108,10 @@ class Follower:
     def _stop_signal(self) -> int:
         """Returns the first signal that asked for a stop and not for a requeue, or 0."""
         return next((number for number in self._signals if number not in signals.REQUEUE), 0)
+
+    def _folder(self) -> str | None:
+        """Returns the job's folder, which agent 0 takes once all have joined."""
+        return self._connections[0].folder
 
     def _outcomes(self) -> dict[int, Outcome]:
         """Returns the outcomes of the agents that can still be reached, in their order."""
@@ -163,5 +168,4 @@ class Follower:
         number = outcome.signal or self._stop_signal()
         if lost and self._signals:  # the agents may have ended before they heard of it
             number = self._stop_signal() or self._signals[0]
-        folder = self._connections[0].folder
-        return replace(outcome, signal=number, run_dir=folder, lost=tuple(lost))
+        return replace(outcome, signal=number, run_dir=self._folder(), lost=tuple(lost))

@@ -17,6 +17,7 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.launch import environment
 from trainer_app.launch.rendezvous import network
+from trainer_app.launch.slurm import scontrol
 from trainer_app.launch.starters.command_lines import srun_command, srun_environment, ssh_command
 from trainer_app.launch.starters.connection import Connection
 from trainer_app.launch.starters.follower import Follower
@@ -46,7 +47,7 @@ def run(
         agent_topology = _agent_topology(config, topology, hosts, has_first=0 not in without)
         orders = Orders(job, agent_topology, env={}, grace=config.launcher.grace)
         if topology.role == "srun":
-            connections = [_start_by_srun(config, orders, hosts, after_loss=bool(without))]
+            connections = _start_by_srun(config, orders, hosts, after_loss=bool(without))
         else:
             connections = _start_by_ssh(config, orders, hosts)
     except FileNotFoundError as error:
@@ -66,15 +67,26 @@ def run(
 
 def _start_by_srun(
     config: Config, orders: Orders, hosts: list[str], after_loss: bool
-) -> Connection:
+) -> list[Connection]:
+    env = srun_environment()
     options = []
     if config.launcher.min_nodes:
         options.append("--no-kill")
-    if after_loss:  # The step before holds its resources until Slurm gives the lost node up.
-        command = srun_command(len(hosts), *options, "--overlap", hosts=hosts)
-    else:
-        command = srun_command(len(hosts), *options)
-    return Connection("the srun step", command, orders, srun_environment())
+    if not after_loss:
+        return [Connection("the srun step", srun_command(len(hosts), *options), orders, env)]
+
+    options.append("--overlap")  # The step before keeps its resources until the node is given up.
+    if len(set(scontrol.gpus_by_host().values())) <= 1:
+        command = srun_command(len(hosts), *options, hosts=hosts)
+        return [Connection("the srun step", command, orders, env)]
+
+    # Slurm refuses an overlapping step on nodes that differ in GPUs, or gives it only some of them.
+    connections = []
+    for index, host in enumerate(hosts):
+        name = f"node {index} ({host})"
+        command = srun_command(1, *options, hosts=[host])
+        connections.append(Connection(name, command, replace(orders, index=index), env))
+    return connections
 
 
 def _start_by_ssh(config: Config, orders: Orders, hosts: list[str]) -> list[Connection]:

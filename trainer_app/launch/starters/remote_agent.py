@@ -38,7 +38,7 @@ class Orders:
     topology: Topology
     env: dict[str, str]
     grace: float  # seconds that it gets to save, once the lifeline is lost
-    index: int | None = None  # None under srun, whose tasks all read the same input
+    index: int | None = None  # None for an srun whose tasks all read the same input
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ def taking_orders() -> Iterator[tuple[dict[str, Any], Topology, "Relay"]]:
     stdin = os.fdopen(os.dup(0), "rb", buffering=0)  # a buffer would swallow the next messages
     orders = _read_orders(stdin)
     os.environ.update(orders.env)
-    if orders.index is None:
+    index = orders.index
+    if index is None:
         index = int(os.environ["SLURM_PROCID"])
-        max_silence = None
-    else:
-        index = orders.index
+    max_silence = None
+    if orders.topology.launcher == "ssh":
         max_silence = _MAX_SSH_SILENCE
     if not forking.is_allowed():
         raise Refused("a node that ssh or srun starts needs Linux, with fork and /proc.")

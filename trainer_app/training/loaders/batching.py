@@ -32,8 +32,8 @@ class SavedBatching:
 class Batching:
     """Makes those decisions for each training loader of a run.
 
-    `fitted` is the largest microbatch that was found to fit in memory. `planned_nodes` is the
-    number of nodes that the job had before it lost any, which a batch that follows the layout
+    `fitted` is the largest microbatch that was found to fit in memory. `planned_ranks` is the
+    number of ranks that the job had before it lost any, which a batch that follows the layout
     still follows.
     """
 
@@ -42,13 +42,13 @@ class Batching:
         rank: Rank,
         saved: SavedBatching,
         fitted: int | None,
-        planned_nodes: int | None = None,
+        planned_ranks: int | None = None,
     ) -> None:
         self._rank = rank
         self._config = rank.config
         self._saved = saved
         self._fitted = fitted
-        self._planned_nodes = planned_nodes
+        self._planned_ranks = planned_ranks
         self._rebatch = saved.rebatch
         self._first: Batch | None = None
         self._first_loader_size = 0
@@ -93,7 +93,7 @@ class Batching:
             place.devices,
             saved=self._saved.whole_batches,
             why=why_not_rebatchable(loaders) or "",
-            planned_nodes=self._planned_nodes,
+            planned_ranks=self._planned_ranks,
         )
 
     def batch(self, source: Source, is_users_loader: bool) -> Batch:
@@ -133,7 +133,7 @@ class Batching:
             saved=size,
             loader=loader_size,
             fitted=self._fitted,
-            planned_nodes=self._planned_nodes,
+            planned_ranks=self._planned_ranks,
         )
         assert batch is not None
         return batch
