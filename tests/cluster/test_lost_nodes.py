@@ -121,6 +121,23 @@ def test_a_submitted_job_loses_a_network_and_then_slurm_gives_the_node_up(app, b
     assert lost(app["run"]) == [(1, "node2")]
 
 
+def test_a_submitted_job_that_loses_node_0_is_requeued(app, bed):
+    more = ["launcher.partition=wide", "trainer.num_nodes=2", "trainer.accelerator=cpu", "launcher.min_nodes=1"]
+    started = bed.start(*RUN, "launcher=slurm", *more, "run_dir=run")
+    until((app.cwd / "waiting").exists, SECONDS, "five steps")
+    try:
+        with bed.changed("node1", *CUT):
+            for process in bed.processes_on("node1"):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            bed.cluster.call("scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=test")
+            (app.cwd / "go").touch()
+            assert "has lost node1, which ran its script, so it is requeued" in started.wait(0, SECONDS).err
+    finally:
+        bed.cluster.call("sh", "-c", "scontrol update NodeName=node1 State=RESUME || true")
+    check(app["run"], "slurm", 2, 1)
+
+
 @pytest.mark.parametrize("moment", ["setup", "1"], ids=["before the plan is written", "before the first checkpoint"])
 def test_a_batch_follows_the_ranks_of_an_uneven_allocation(app, bed, moment):
     """node1 has two GPUs, and the others one each. Lightning counts the rank on node2 as node 2."""
