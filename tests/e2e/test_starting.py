@@ -181,6 +181,17 @@ def test_an_interface_that_is_not_there_is_refused(app):
     assert "launcher.interface=ib9, but" in app.refused(*arguments(), "launcher.interface=ib9")
 
 
+@pytest.mark.slow
+def test_ranks_that_turn_out_to_share_a_machine_listen_on_loopback_only(app):
+    ranks = [app.start(*arguments(epochs=100), SLOW, env=env) for env in by_variables()]
+    until((app.cwd / "training-here").exists)
+    sockets = [each for process in app.processes() for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    os.kill(ranks[0].pid, signal.SIGTERM)
+    for rank in ranks:
+        rank.wait(143)
+
+
 def test_one_node_listens_on_loopback_only(app):
     started = app.start(*arguments(epochs=100), SLOW, "trainer.devices=2")
     until((app.cwd / "training-here").exists)

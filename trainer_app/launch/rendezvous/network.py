@@ -46,6 +46,15 @@ def listen(ports: Iterable[int], loopback: bool) -> socket.socket | None:
     return None
 
 
+def narrow_to_loopback(listener: socket.socket) -> socket.socket | None:
+    """Returns a listener that only this host can reach, in place of one on the same port."""
+    address, port = listener.getsockname()[:2]
+    if is_loopback(address):
+        return listener
+    listener.close()
+    return listen([port], loopback=True)
+
+
 def _create_server(port: int, loopback: bool) -> socket.socket:
     if loopback:
         return socket.create_server((LOOPBACK, port), backlog=_BACKLOG)

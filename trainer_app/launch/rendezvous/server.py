@@ -94,7 +94,7 @@ class RendezvousServer:
             for key, _ in self._selector.select(_TICK):
                 if isinstance(key.fileobj, Channel):
                     self._read(key.fileobj)
-                else:
+                elif key.fileobj is self._listener:
                     self._accept()
             self._deadline = min(self._deadline, job_deadline)
             self._check_clock()
@@ -114,6 +114,12 @@ class RendezvousServer:
             channel = Channel(connection, ToServer)
             channel.send(Greeting(self._token))
             self._selector.register(channel, selectors.EVENT_READ)
+
+    def _shut_out_other_hosts(self) -> None:
+        self._selector.unregister(self._listener)
+        if listener := network.narrow_to_loopback(self._listener):
+            self._listener = listener
+            self._selector.register(listener, selectors.EVENT_READ)
 
     def _read(self, channel: Channel) -> None:
         for message in channel.receive():
@@ -180,6 +186,8 @@ class RendezvousServer:
         except Refused as error:
             self._end(Outcome.of(error))
             return
+        if assignments[0].public_address is None:
+            self._shut_out_other_hosts()
         self._reply(assignments)
         self._all_joined = True
 
