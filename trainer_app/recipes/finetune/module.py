@@ -128,7 +128,7 @@ class CausalLM(pl.LightningModule):
         config = self.net.config
         if config.model_type not in PLAIN_DECODERS or torch.compiler.is_compiling():
             return False
-        if self.net.is_gradient_checkpointing:  # which turns the cache off
+        if self.hparams["activation_checkpointing"]:  # which turns the cache off
             return False
         if getattr(config, "sliding_window", None):  # Its cache waits in every layer.
             return False
