@@ -15,6 +15,7 @@ from pathlib import Path
 import hydra
 import numpy as np
 import psutil
+import pytest
 import pytorch_lightning as pl
 import torch
 from hydra.core.config_store import ConfigStore
@@ -57,6 +58,7 @@ class Schema:
     size: int = 3
 
 
+@pytest.mark.slow
 @in_own_process
 def test_a_hydra_application_is_left_as_it_was():
     import trainer_app.api.call

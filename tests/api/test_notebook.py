@@ -98,6 +98,7 @@ def gap(report):
     return (torch.tensor(report["weights"], dtype=torch.float64) - Plain().weights).abs().max().item()
 
 
+@pytest.mark.slow
 def test_one_and_two_ranks_give_the_plain_loops_weights(app):
     with notebook(app) as opened:
         for devices in 1, 2:

@@ -23,6 +23,7 @@ def test_a_sweep_trains_and_is_reported(app, how):
     assert (app.cwd / "sweep" / "report.html").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", [SHELLS["pipe"], '"$@" <&- >&- 2>&-'])
 def test_a_run_finishes(app, shell):
     assert not run(app, shell, *arguments(), "trainer.devices=2", "run_dir=run")

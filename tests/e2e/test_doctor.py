@@ -45,6 +45,7 @@ def test_it_needs_neither_lightning_nor_the_model(app, tmp_path):
     assert "1 rank over gloo" in said
 
 
+@pytest.mark.slow
 def test_a_torch_that_takes_too_long_to_import_is_not_waited_for(app, tmp_path):
     env, started = package(tmp_path / "site", "torch", "import time; time.sleep(100)"), time.monotonic()
     said = app.shell(*COMMAND, *DOCTOR, "launcher.timeout=8", "trainer.num_nodes=2", "launcher=local", env=env).wait(1)

@@ -224,6 +224,7 @@ def test_a_metric_whose_name_holds_a_line_break(app):
     assert (r'"a\rb"' in report.out, "damaged" in report.text) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "cause"),
     [("MoveHistory", "was moved or deleted"), ("MakeHistoryReadOnly", "Permission denied")],
@@ -251,6 +252,7 @@ def test_a_log_that_fails_in_the_last_step_is_completed_by_the_same_command(app)
 # Messages
 
 
+@pytest.mark.slow
 def test_a_new_run_on_a_full_disk_names_the_path(app):
     """No file may grow, from the moment at which the command has loaded."""
     limited = "import meddling, sys; sys.exit(meddling.run_without_room(sys.argv[1:]))"

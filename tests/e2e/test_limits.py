@@ -30,6 +30,7 @@ def test_too_many_ranks_are_refused_and_can_still_be_planned(app, more, words):
     app.run(*command, "command=plan")
 
 
+@pytest.mark.slow
 def test_ranks_are_bounded_by_open_files(app):
     def start(files):
         return app.shell(

@@ -30,6 +30,7 @@ def test_one_process_gives_stocks_weights(app, name):
     assert_all_ranks_end_as(stock(app.cwd, f"loaders.{name}"), ours(app, f"loaders.{name}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["LoaderSubclass", "ThreadedSubclass", "BulkFetch", "SubclassOverStream"])
 @pytest.mark.parametrize("how", [["data.rebatch=false"], ["data.global_batch_size=8", *layout("3a2")]])
 def test_a_loaders_class_and_getitems_are_honoured_rebatched_or_not(app, name, how):
@@ -167,6 +168,7 @@ def test_an_iter_that_cannot_take_our_batches_is_named(app):
     assert_all_ranks_end_as(stock(app.cwd, "loaders.FilteringSubclass"), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["OwnGenerator", "OwnGeneratorInStream", "BulkWithNoise"])
 def test_held_generators_draw_alike_on_any_layout_and_after_a_stop(app, name):
     name = f"loaders.{name}"
@@ -225,6 +227,7 @@ def test_a_whole_batch_that_does_not_fit_is_not_split(app):
 # Evaluation and prediction
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -270,6 +273,7 @@ def predicted(run):
     return [batch for shard in shards for batch in torch.load(shard, weights_only=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "indices"), [("Queries", 24), ("PrebatchedQueries", 6), ("IteratedQueries", 6)])
 def test_prediction_keeps_batches_whole(app, name, indices):
     run = ours(app, f"loaders.{name}")

@@ -105,6 +105,7 @@ def test_without_a_launcher_of_ours_the_rest_do_not_go_on_without_node_0(app):
     assert app["run"].checkpoint()["global_step"] == 3
 
 
+@pytest.mark.slow
 def test_a_node_that_never_comes_is_lost_too(app):
     command = [*arguments(batch=None), "data.per_device_batch_size=4", "launcher.min_nodes=2", "launcher.timeout=5"]
     for node in by_hand(app, 3, *command, "run_dir=run", lose="", absent=[1]):

@@ -75,6 +75,7 @@ def test_getting_started(app):
     assert app["runs/two"].curve("train/loss")[20] == pytest.approx(one_device_loss, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_own_code_is_trained_evaluated_and_predicted_with(app):
     save_files(app, "getting-started.md")
     follow(app, "own-code.md")
@@ -83,6 +84,7 @@ def test_own_code_is_trained_evaluated_and_predicted_with(app):
     assert app.shell(sys.executable, "-c", reader + "print(len(outputs))").wait().out == "1800\n"
 
 
+@pytest.mark.slow
 def test_the_walkthrough_gives_one_run_from_one_device_to_two_nodes(app):
     page = ROOT / "docs" / "walkthrough.md"
     save_files(app, page.name)

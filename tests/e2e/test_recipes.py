@@ -15,6 +15,7 @@ from tests.oracle import layout
 from trainer_app.recipes.text import python_manual
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_headline_command_learns_and_says_little(app):
     env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": None}
@@ -32,6 +33,7 @@ def test_the_headline_command_learns_and_says_little(app):
     assert "gpt" in app.run("command=report").out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_one_bar(app):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "trainer.max_steps=12", "model.sample_bytes=0"]

@@ -82,6 +82,7 @@ def test_a_run_that_dies_in_its_end_hooks_runs_them_again(app):
     assert (exact.state(run), exact.logged(run)) == (exact.state(alone), exact.logged(alone))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "stops"),
     [
@@ -144,6 +145,7 @@ def test_a_deadline_belongs_to_its_own_start(app):
     assert ours(app, "HasDeadline", env={"SECONDS_LEFT": 1000}).result["global_step"] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["OwnHead", "ShardedOptimizer", "Adversarial"])
 def test_what_each_rank_has_to_itself_is_restored(app, name):
     task = [name, *layout("2"), "data.global_batch_size=8"]

@@ -27,6 +27,7 @@ def test_gloos_socket_threads_give_way(app):
     assert [(count > 0, main) for count, main in recorded(app.cwd, "yielding")] == [(True, False)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_a_signal_to_one_rank_stops_all_after_that_step(app, tokens):
     task = seldom_logged(shape="3a2", tokens=tokens, dropout=0.2)

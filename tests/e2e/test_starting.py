@@ -56,6 +56,7 @@ def test_one_process_per_rank_and_one_folder_though_they_start_apart(app):
     check(app[folder], "env", 1, 2)
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes_gives_the_layout(app):
     meet = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["-m", "trainer_app", *arguments(), "run_dir=run"]
@@ -158,6 +159,7 @@ def test_a_node_that_dies_is_named(app, dead):
         assert f"error: node {dead} (" in node.wait(1, 30).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "words"), [("SIGKILL", "was killed by SIGKILL"), ("hang", "is stuck")])
 def test_every_node_restarts_after_a_fault_on_one(app, fault, words):
     command = [*arguments(), "run_dir=run", "launcher.max_restarts=1", "checkpoint.every_n_steps=2"]

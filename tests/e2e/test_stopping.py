@@ -106,6 +106,7 @@ def test_restarts_run_out(app):
     assert run.said.count("exited with status 3") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "fault", "words"),
     [
@@ -151,6 +152,7 @@ def test_ranks_end_with_a_killed_launcher_and_its_lock_does_not_block(app):
     assert "continuing" in app.train(*LONG, "trainer.max_time=00:00:00:01").said
 
 
+@pytest.mark.slow
 def test_a_suspended_job_is_no_hang(app):
     started = under_way(app, *layout("2"), "trainer.hang_timeout=4")
     os.killpg(started.pid, signal.SIGSTOP)

@@ -142,6 +142,7 @@ def test_optuna_is_told_of_an_objective_that_is_not_logged(app):
     assert "Traceback" not in done.text
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_a_job_of_submitit_local(app):
     started = app.start(*SWEEP, "hydra/launcher=submitit_local", "trainer.max_epochs=100", SLOW)
     until((app.cwd / "training-here").exists)

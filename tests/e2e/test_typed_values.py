@@ -75,6 +75,7 @@ def test_a_number_from_a_file_gets_a_warning(app, tmp_path, flags):
     assert not app.run(*command, "run_dir=5").err
 
 
+@pytest.mark.slow
 def test_submitit_local_expands_nothing_in_the_folder(app):
     app.run("-m", *arguments(), "hydra/launcher=submitit_local", "run_dir=a%j%a\\b")
     check(app["a%j%a\\b/job"], "local", 1, 1)

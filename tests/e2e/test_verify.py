@@ -42,26 +42,27 @@ def causes(said):
     return [next((kind for kind, words in WORDS.items() if line.startswith(words)), line) for line in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "shape", "expected", "named"),
     [
         (task(norm=True), "2", ["norm"], "BatchNorm (net.0)"),
         (task(dropout=0.1), "1a2", ["dropout"], "dropout (net.3)"),
-        slow(task("FunctionalDropout"), "1a2", ["dropout"], "step 1"),
+        (task("FunctionalDropout"), "1a2", ["dropout"], "step 1"),
         (task("Summed"), "2", ["summed"], "step 1"),
-        slow(task("Summed", dropout=0.1, norm=True), "1a2", ["norm", "dropout", "summed"], "step 1"),
+        (task("Summed", dropout=0.1, norm=True), "1a2", ["norm", "dropout", "summed"], "step 1"),
         (task("Sound", TOKENS), "1a3", ["tokens"], '"weight": count'),
-        slow(task("Sound", TOKENS, BF16, size=4000, batch=1000), "1a2", ["tokens"], "weight"),
+        (task("Sound", TOKENS, BF16, size=4000, batch=1000), "1a2", ["tokens"], "weight"),
         (task("Contrastive"), "1a2", ["mixing"], "step 1"),
-        slow(task("Centered"), "1a2", ["mixing"], "step 1"),
-        slow(task("Noisy"), "1a2", ["noise"], "__getitem__"),
+        (task("Centered"), "1a2", ["mixing"], "step 1"),
+        (task("Noisy"), "1a2", ["noise"], "__getitem__"),
         (task("Unseeded"), "1", ["step"], "two starts"),
-        slow(task("OwnGenerator"), "1a2", ["step"], "(draws)"),
-        slow(task("UnseededStart"), "1", ["start"], "net.1.bias"),
+        (task("OwnGenerator"), "1a2", ["step"], "(draws)"),
+        (task("UnseededStart"), "1", ["start"], "net.1.bias"),
         (task("Sound", "data.train_dataset._target_=flawed.UnseededPoints"), "1a2", ["data"], "other content"),
         (task("Forgetful"), "1a2", ["state"], "(ramp)"),
         (task("ScaledRate"), "2", ["rate"], "the update of"),
-        slow(
+        (
             task("Sound", "data.train_dataset._target_=flawed.Stream", "+data.train_dataset.shards=true"),
             "2",
             ["shards"],
@@ -98,14 +99,15 @@ def test_a_sound_module_passes(app, command, shape):
     assert "limit" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
         [],
         ["experiment=digits"],
-        slow([BF16]),
-        slow(["experiment=digits", BF16]),
-        slow(["experiment=finetune", "model.dropout=0", "data.passage_bytes=128", "data.global_batch_size=4"]),
+        [BF16],
+        ["experiment=digits", BF16],
+        ["experiment=finetune", "model.dropout=0", "data.passage_bytes=128", "data.global_batch_size=4"],
     ],
     ids=lambda recipe: " ".join(recipe) or "gpt",
 )

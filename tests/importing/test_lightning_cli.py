@@ -139,6 +139,7 @@ def files(project):
     project.write(FILES)
 
 
+@pytest.mark.slow
 def test_the_file_and_its_printed_form_train_the_weights_of_lightning_cli(project):
     app = project.app
     overrides = ["model.init_args.head.init_args.width=6", "optimizer.lr=0.03", "trainer.accelerator=cpu"]
