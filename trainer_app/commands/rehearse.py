@@ -9,7 +9,7 @@ from trainer_app.errors import Refused
 from trainer_app.launch import capacity, environment, hardware
 from trainer_app.launch.agent import Conclude
 from trainer_app.launch.starters import local
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.topology import Topology
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Outcome

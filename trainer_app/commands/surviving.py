@@ -12,7 +12,7 @@ from typing import Protocol
 from trainer_app.commands.job import Job
 from trainer_app.errors import Refused
 from trainer_app.launch.agent import Conclude, show_outcome
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.lost_nodes import LostNode, agents_of
 from trainer_app.plan.topology import LOOPBACK, Topology
 from trainer_app.protocol import signals

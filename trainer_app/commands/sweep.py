@@ -25,7 +25,7 @@ from trainer_app.commands.sweep_results import JobResult
 from trainer_app.compat.hydra import BASIC_LAUNCHER, BASIC_SWEEPER
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.plan.topology import detect
 from trainer_app.protocol.console import Console, QuietConsole

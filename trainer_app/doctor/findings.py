@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from trainer_app.doctor.formatting import format_names
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.plan import table
 from trainer_app.protocol.outcome import Outcome
 

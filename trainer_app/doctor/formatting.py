@@ -1,14 +1,13 @@
 """Writes lists of names, sizes and speeds for the doctor's messages."""
 
+from trainer_app.phrases import listed
+
 _MAX_NAMES = 6
 
 
 def format_names(names: list[str]) -> str:
     """Returns the first few names, and how many more there are."""
-    text = ", ".join(names[:_MAX_NAMES])
-    if len(names) > _MAX_NAMES:
-        text += f" and {len(names) - _MAX_NAMES} more"
-    return text
+    return listed(names, _MAX_NAMES)
 
 
 def format_size(size: float) -> str:

@@ -6,7 +6,7 @@ from trainer_app.doctor import slowness
 from trainer_app.doctor.findings import Findings
 from trainer_app.doctor.formatting import format_size, format_speed
 from trainer_app.doctor.progress import STUCK_SECONDS, RankProgress
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 
 _SUSPECT_SECONDS = 8.0  # with less, a stage that has not ended may only have lacked time
 # The stages in which a rank waits for the others, in order, and what it means if one never ends.

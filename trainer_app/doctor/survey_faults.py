@@ -6,7 +6,7 @@ from trainer_app.config.schema import Config
 from trainer_app.doctor.findings import Findings
 from trainer_app.doctor.formatting import format_size
 from trainer_app.doctor.survey import Survey
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 
 _MIN_SHARED_MEMORY = 256 * 2**20  # a container's default is 64 MiB
 _SHARED_MEMORY_PER_RANK = 64 * 2**20

@@ -3,7 +3,7 @@
 from trainer_app.config.schema import Config
 from trainer_app.doctor.formatting import format_size
 from trainer_app.doctor.survey import Survey
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.plan import table
 
 

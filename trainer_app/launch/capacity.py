@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 
 MAX_RANKS = 256
 _RANK_MEMORY = 32 * 2**20  # a low guess at what a rank needs beyond the pages that it shares

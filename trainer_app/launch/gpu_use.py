@@ -9,7 +9,7 @@ from trainer_app.launch.ranks.layout import Layout
 from trainer_app.launch.rendezvous.membership import NodeAssignment
 from trainer_app.launch.rendezvous.rounds import Rounds
 from trainer_app.launch.slurm import scontrol
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.topology import Topology
 from trainer_app.protocol.console import Console
 

@@ -11,7 +11,7 @@ from trainer_app.config.schema import TrainerConfig
 from trainer_app.errors import Refused
 from trainer_app.launch import processes
 from trainer_app.launch.rendezvous.membership import NodeAssignment
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.launcher_variables import in_srun_step
 from trainer_app.plan.topology import Topology
 

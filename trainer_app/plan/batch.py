@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
+from trainer_app.phrases import count
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -21,20 +22,6 @@ def part(total: int, parts: int, index: int) -> range:
     if index < longer_parts:
         length += 1
     return range(start, start + length)
-
-
-def count(number: int, noun: str) -> str:
-    """Returns a number with its noun, such as "1 rank" or "2 microbatches"."""
-    if number == 1:
-        return f"1 {noun}"
-    return f"{number:,} {plural(noun)}"
-
-
-def plural(noun: str) -> str:
-    """Returns the plural of a regular noun."""
-    if noun.endswith(("batch", "ss")):
-        return f"{noun}es"
-    return f"{noun}s"
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,11 @@ def read_int(env: Env, name: str) -> int | None:
     return int(env[name])
 
 
+def gpu_number(env: Env, name: str) -> str:
+    """Returns the number in a variable that Slurm writes as [TYPE:]NUMBER, such as "a100:4"."""
+    return env.get(name, "").rpartition(":")[2]
+
+
 def other_mpi(env: Env) -> LauncherVariables | None:
     """Returns the variables of any other MPI launcher that has started several processes.
 
@@ -228,9 +233,7 @@ def slurm_gpus_per_node(env: Env) -> int | None:
 
     A script may have hidden some with CUDA_VISIBLE_DEVICES, and those do not count.
     """
-    number = env.get("SLURM_GPUS_ON_NODE")
-    if not number:
-        number = env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]  # It is [TYPE:]NUMBER.
+    number = env.get("SLURM_GPUS_ON_NODE") or gpu_number(env, "SLURM_GPUS_PER_NODE")
     if not number.isdecimal():
         return None
     if visible := env.get("CUDA_VISIBLE_DEVICES"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer_app.config.schema import Config
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.lost_nodes import LostNode
 from trainer_app.plan.whole_batches import AnyBatch
 

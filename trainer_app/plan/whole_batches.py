@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
+from trainer_app.phrases import count
 from trainer_app.plan.batch import (
     Batch,
     ceil_div,
     check_microbatches,
-    count,
     describe_idle_share,
     unless_auto,
 )

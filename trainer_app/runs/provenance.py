@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_app.config import secrets
+from trainer_app.phrases import listed
 from trainer_app.runs import git
 from trainer_app.runs.files import replacing
 from trainer_app.runs.folder import RunFolder
@@ -109,7 +110,7 @@ def _changes(old: Start, new: Start) -> list[str]:
     changes = []
     modules = _changed_names(old.get("code", {}), new["code"])
     if modules:
-        changes.append(f"changed: {_listed(modules)}")
+        changes.append(f"changed: {listed(modules, _MAX_LISTED)}")
 
     old_commit = (old.get("git") or {}).get("commit")
     new_commit = (new["git"] or {}).get("commit")
@@ -124,16 +125,9 @@ def _changes(old: Start, new: Start) -> list[str]:
     packages.sort(key=lambda name: "torch" not in name)
     versions = [f"{name} {old_versions[name]} is now {new['packages'][name]}" for name in packages]
     if versions:
-        changes.append(_listed(versions))
+        changes.append(listed(versions, _MAX_LISTED))
     return changes
 
 
 def _changed_names(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [name for name, value in new.items() if old.get(name, value) != value]
-
-
-def _listed(items: list[str]) -> str:
-    text = ", ".join(items[:_MAX_LISTED])
-    if len(items) > _MAX_LISTED:
-        text += f" and {len(items) - _MAX_LISTED} more"
-    return text

@@ -9,7 +9,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.data.steps import StepSource
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.training import instantiate, layers
 from trainer_app.training.project import Project, has_global_loss
 from trainer_app.training.seeding import Seeder

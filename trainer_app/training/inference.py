@@ -10,7 +10,7 @@ from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 from trainer_app.data.passes import SamplePass
 from trainer_app.data.samplers import known_length
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.plan import table
 from trainer_app.protocol.messages import EvaluateResult, EvaluateTask, PredictResult, PredictTask
 from trainer_app.protocol.outcome import Ended, Outcome

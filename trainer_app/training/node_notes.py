@@ -2,9 +2,9 @@
 
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
+from trainer_app.phrases import count
 from trainer_app.plan import batch as batch_plan
 from trainer_app.plan import whole_batches
-from trainer_app.plan.batch import count
 from trainer_app.plan.lost_nodes import LostNode, added_to
 from trainer_app.plan.whole_batches import AnyBatch
 from trainer_app.protocol.rank import Place

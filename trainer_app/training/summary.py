@@ -5,7 +5,7 @@ from torch.nn.parameter import is_lazy
 
 from trainer_app.data.steps import StepSource
 from trainer_app.distributed.device import Device
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import node_notes, stock_differences

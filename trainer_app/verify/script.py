@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from trainer_app.launch.agent import Agent
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.plan import table
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.messages import TrainTask

@@ -13,7 +13,8 @@ from trainer_app.data.steps import StepSource, limited
 from trainer_app.data.whole.batch import LoaderGroup
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import ceil_div, count
+from trainer_app.phrases import count
+from trainer_app.plan.batch import ceil_div
 from trainer_app.plan.whole_batches import WholeBatches
 
 

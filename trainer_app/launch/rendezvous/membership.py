@@ -8,6 +8,7 @@ from typing import Any
 from trainer_app.config.compare import between_nodes, show
 from trainer_app.errors import Refused
 from trainer_app.launch.rendezvous import network
+from trainer_app.phrases import listed
 from trainer_app.plan.lost_nodes import LostNode
 
 _MAX_LISTED = 10
@@ -97,10 +98,7 @@ def describe_missing(joined: dict[int, JoinRequest]) -> str:
     noun = request.noun
     if len(missing) > 1:
         noun += "s"
-    text = f"{noun} {', '.join(missing[:_MAX_LISTED])}"
-    if len(missing) > _MAX_LISTED:
-        text += f" and {len(missing) - _MAX_LISTED} more"
-    return text
+    return f"{noun} {listed(missing, _MAX_LISTED)}"
 
 
 def missing_nodes(joined: dict[int, JoinRequest]) -> tuple[LostNode, ...]:

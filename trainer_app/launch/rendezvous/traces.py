@@ -7,6 +7,8 @@ apart: one that every rank has called, and that does not finish, waits for no ho
 
 from dataclasses import dataclass
 
+from trainer_app.phrases import listed
+
 _MOST_NAMED = 4
 
 
@@ -73,21 +75,16 @@ def _explain_wait(own: RankTrace, by_rank: dict[int, RankTrace], world_size: int
                 return Finding(text, names_the_rank=False)
 
     if silent := [f"rank {member}" for member in members if member not in by_rank]:
-        text = f"It waits in {awaited}, and there is no answer from {_listed(silent)}."
+        ranks = listed(silent, _MOST_NAMED)
+        text = f"It waits in {awaited}, and there is no answer from {ranks}."
         return Finding(text)
     absent = [other.name for other in others if other.called.get(awaited.group, 0) < awaited.number]
     if absent:
-        text = f"It waits in {awaited}, which has not been called by {_listed(absent)}."
+        ranks = listed(absent, _MOST_NAMED)
+        text = f"It waits in {awaited}, which has not been called by {ranks}."
         return Finding(text)
     text = (
         f"All ranks have called {awaited}, and it does not finish. So a GPU or a link between "
         "the ranks hangs, and it may be any of them: command=doctor tests them."
     )
     return Finding(text, names_the_rank=False)
-
-
-def _listed(names: list[str]) -> str:
-    text = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        text += f" and {len(names) - _MOST_NAMED} more"
-    return text

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.launch.slurm import scontrol
-from trainer_app.plan.launcher_variables import read_int, slurm_gpus_per_node
+from trainer_app.plan.launcher_variables import gpu_number, read_int, slurm_gpus_per_node
 from trainer_app.plan.topology import Topology
 
 # Newer Slurm writes --gpus-per-task as in "cpu=8,gres/gpu:a100=2".
@@ -56,7 +56,7 @@ def gpu_options(hosts: Sequence[str]) -> list[str]:
 def _gpus_of_all_tasks() -> int | None:
     """Returns the job's GPUs according to its variables, if it has asked for them by the task."""
     tasks = read_int(os.environ, "SLURM_NTASKS") or 0
-    per_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # It is [TYPE:]NUMBER.
+    per_task = gpu_number(os.environ, "SLURM_GPUS_PER_TASK")
     if match := _GPUS_IN_TRES.search(os.environ.get("SLURM_TRES_PER_TASK", "")):
         per_task = match[1]
     if per_task.isdecimal():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trainer_app.compat.submitit import expand_hosts
 from trainer_app.config.schema import Config
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.launcher_variables import Env, read_int, slurm_gpus_per_node
 from trainer_app.plan.topology.base import Topology
 from trainer_app.plan.topology.stated import agree, takes_every_gpu

@@ -7,7 +7,7 @@ ranks unless their number is `auto`. So neither is read here.
 
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.launcher_variables import PLAIN_ENV, Env, read_int
 from trainer_app.plan.topology.base import Topology
 from trainer_app.plan.topology.meeting import with_rendezvous

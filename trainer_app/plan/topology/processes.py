@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from trainer_app.config.schema import Config, TrainerConfig
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.launcher_variables import TORCHRUN, Env, LauncherVariables, read_int
 from trainer_app.plan.topology.base import LOOPBACK, Topology
 from trainer_app.plan.topology.meeting import with_rendezvous

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trainer_app.compat.submitit import expand_hosts
 from trainer_app.config.schema import Config, TrainerConfig
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.plan.launcher_variables import (
     SRUN,
     Env,

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from trainer_app.errors import Refused
+from trainer_app.phrases import listed
 
 # What torch.compile puts into a tensor's name, at its start or after a dot.
 _COMPILE_PREFIX = re.compile(r"(?<![^.])_orig_mod\.")
 # The keys under which training scripts commonly save a state dict.
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
-_MAX_LISTED_NAMES = 8
+_MOST_NAMES = 8
 
 Tensors = dict[str, torch.Tensor]
 
@@ -34,7 +35,8 @@ def load_weights(module: nn.Module, content: dict[str, Any], path: str) -> str:
     if not fitting:
         raise Refused(
             f"init_from={path} has no tensor that fits the model.\n"
-            f"It has {_listed(list(in_file)) or 'none'}; the model has {_listed(list(in_module))}. "
+            f"It has {listed(list(in_file), _MOST_NAMES) or 'none'}; "
+            f"the model has {listed(list(in_module), _MOST_NAMES)}. "
             "Give a file of this model."
         )
     module.load_state_dict({real_names[name]: given[name] for name in fitting}, strict=False)
@@ -51,7 +53,7 @@ def freeze(module: nn.Module, patterns: list[str]) -> None:
             parents = dict.fromkeys(name.rpartition(".")[0] or name for name in parameters)
             raise Refused(
                 f"freeze holds {pattern}, which matches no parameter.\n"
-                f"The model has {_listed(list(parents))}."
+                f"The model has {listed(list(parents), _MOST_NAMES)}."
             )
         for name in matches:
             parameters[name].requires_grad_(False)
@@ -113,12 +115,4 @@ def _describe_leftovers(given: Tensors, in_module: dict[str, Any], fitting: set[
         elif name not in fitting:
             misshapen.append(f"{name} {tuple(tensor.shape)} for {tuple(in_module[name].shape)}")
     leftovers = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
-    return [f"{kind}: {_listed(names)}" for kind, names in leftovers.items() if names]
-
-
-def _listed(names: list[str]) -> str:
-    """Returns the first few names with commas between them, and how many more there are."""
-    text = ", ".join(names[:_MAX_LISTED_NAMES])
-    if len(names) > _MAX_LISTED_NAMES:
-        text += f" and {len(names) - _MAX_LISTED_NAMES} more"
-    return text
+    return [f"{kind}: {listed(names, _MOST_NAMES)}" for kind, names in leftovers.items() if names]

@@ -15,7 +15,7 @@ from trainer_app.data.whole.batch import LoaderGroup
 from trainer_app.data.whole.iterated import IteratedLoaders
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
-from trainer_app.plan.batch import plural
+from trainer_app.phrases import plural
 from trainer_app.protocol import forking
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trainer_app.data.steps import Position
+from trainer_app.phrases import listed
 
 _MOST_UNREAD = 1000  # losses on a GPU, before they are read anyway
 _MOST_SAMPLES_SHOWN = 32
@@ -72,9 +73,7 @@ def describe(by_rank: list[BadLoss | None], what_is_kept: str) -> str:
     earliest = {rank: bad for rank, bad in enumerate(by_rank) if bad and bad.step == step}
     rank = min(earliest)
     indices = [repr(index) for bad in earliest.values() for index in bad.indices]
-    samples = ", ".join(indices[:_MOST_SAMPLES_SHOWN])
-    if len(indices) > _MOST_SAMPLES_SHOWN:
-        samples += f" and {len(indices) - _MOST_SAMPLES_SHOWN} more"
+    samples = listed(indices, _MOST_SAMPLES_SHOWN)
     return (
         f"the loss is not finite ({earliest[rank].value}) in step {step}, on rank {rank}, "
         f"for samples {samples}.\n"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainer_app.plan.batch import count
+from trainer_app.phrases import count
 from trainer_app.verify import verdict
 from trainer_app.verify.differences import first_differing_step
 from trainer_app.verify.stock.trace import SideTrace
