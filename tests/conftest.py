@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
@@ -7,6 +8,12 @@ import pytest
 
 from tests.gpu.target import REHEARSAL
 from tests.harness import App
+
+
+def pytest_configure(config):
+    """Lets Ctrl-C reach the processes of tests. A script that starts pytest with `&` has SIGINT ignored."""
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_terminal_summary(terminalreporter, config):
