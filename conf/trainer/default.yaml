@@ -2,7 +2,9 @@
 devices: null  # Per node: a count, a list of GPU indices, or auto or -1 for all. null: from the launcher, else 1.
 num_nodes: null  # Machines. null: from the launcher, else 1.
 accelerator: auto  # auto (CUDA if there is a GPU, else the CPU), cpu, gpu or cuda. mps and xpu are untested.
-strategy: auto  # auto or ddp, which are the same.
+strategy: auto  # auto or ddp: each device holds the whole model. fsdp: each holds a shard of it.
+shard_within: job  # With fsdp: job shards over all devices, and node within each node.
+shard_units: auto  # With fsdp: the modules that are gathered one at a time, by name, glob or class. auto: the repeated blocks.
 precision: 32-true  # 32-true, bf16-mixed, 16-mixed, 64-true, bf16-true or 16-true.
 accumulate_grad_batches: auto  # Microbatches per step on each rank. Leave it at auto: it does not change the run.
 max_steps: null  # Length in steps. With max_epochs also null, the length is data.fallback's.

@@ -27,7 +27,7 @@ BAD = [
     (["trainer.devices=0"], "trainer.devices=0"),
     (["trainer.devices=100000"], "1,024"),
     (["data.global_batch_size=-4"], "from 1"),
-    (["trainer.strategy=fsdp"], "cannot keep the guarantees"),
+    (["trainer.strategy=deepspeed"], "cannot keep the guarantees"),
     (["trainer.devices=8", "data.global_batch_size=6"], "smaller than the 8 ranks"),
     (["trainer=gpu", "trainer.devices=64"], "64 GPUs"),
     (["trainer.max_steps=10", "model.warmup_steps=50"], "50 is longer than the run of 10"),

@@ -82,8 +82,10 @@ TAKEN_OVER = {
 
 _UNLIMITED = satisfying("-1", lambda value: value == -1, convert=lambda _: None)
 _STRATEGY = Kind(
-    "auto or ddp: other strategies cannot keep the guarantees", one_of("auto", "ddp").read
+    "auto, ddp or fsdp: other strategies cannot keep the guarantees",
+    one_of("auto", "ddp", "fsdp").read,
 )
+_SHARD_UNITS = AUTO | list_of(TEXT, "a list of module names, globs or class names")
 _COMPILE_MODE = one_of("default", "max-autotune", "max-autotune-no-cudagraphs")
 _DOTTED_PATH = Kind("a dotted path", TEXT.read)
 _BATCH_SIZE = integer(1, 10**9) | AUTO
@@ -113,6 +115,8 @@ class TrainerConfig:
     num_nodes: int | None = key(integer(1, 100_000) | NULL)
     accelerator: str = key(one_of("auto", "cpu", "gpu", "cuda", "mps", "xpu"), "auto")
     strategy: str = key(_STRATEGY, "auto")
+    shard_within: str = key(one_of("job", "node"), "job")
+    shard_units: list[str] | Auto = key(_SHARD_UNITS, "auto")
     precision: str = key(PRECISION, "32-true")
     accumulate_grad_batches: int | Auto = key(COUNT | AUTO, "auto")
     max_steps: int | None = key(COUNT | NULL | _UNLIMITED)
@@ -137,6 +141,11 @@ class TrainerConfig:
     def wants_gpu(self) -> bool:
         """Whether the config asks for GPUs, by naming the accelerator or by listing indices."""
         return self.accelerator not in ("auto", "cpu") or isinstance(self.devices, list)
+
+    @property
+    def shards(self) -> bool:
+        """Whether the config asks for a sharded model. A single rank still holds all of it."""
+        return self.strategy == "fsdp"
 
     @property
     def device_count(self) -> int | None:
