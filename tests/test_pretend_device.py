@@ -1,5 +1,8 @@
 """The pretend device refuses what CUDA refuses, and counts what makes CUDA wait."""
 
+import copy
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -60,3 +63,45 @@ def wait_six_times():
 def test_each_kind_of_wait_is_counted(app):
     pretend.call(app, wait_six_times)
     assert len(pretend.events(app, "sync")) == 6
+
+
+def train_with_plain_fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    from tests.pretend.collectives import BACKEND
+
+    os.environ["RANK"] = str(rank)
+    dist.init_process_group(f"cpu:gloo,pretend:{BACKEND}", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    mesh = dist.init_device_mesh("pretend", (2,))
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(*(torch.nn.Linear(63, 63) for _ in range(12))).double()
+    sharded = copy.deepcopy(whole)
+    for module in *sharded, sharded:
+        fully_shard(module, mesh=mesh)
+    inputs = torch.rand(2, 3, 63).double()
+    with torch.no_grad():
+        sharded(inputs[rank].to("pretend"))
+    size = sum(parameter.nbytes for parameter in whole.parameters())
+    assert size / 2 < torch.pretend.max_memory_allocated() < size
+
+    for model, batch in (whole, inputs), (sharded, inputs[rank].to("pretend")):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(2):
+            model(batch).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+    for expected, parameter in zip(whole.parameters(), sharded.parameters(), strict=True):
+        assert torch.allclose(parameter.full_tensor().cpu(), expected, atol=1e-12, rtol=0)
+
+    freed = torch.ones(3, device="pretend")
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        freed.sum()
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_torchs_own_fsdp_runs_on_it(app):
+    for started in [pretend.start_call(app, train_with_plain_fsdp, rank) for rank in (0, 1)]:
+        started.wait()

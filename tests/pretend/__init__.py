@@ -53,7 +53,11 @@ def train(app, *arguments, into="run", **options):
 
 def call(app, function, *arguments, **settings):
     """Calls an importable function in a process that has the device. It fails if that raises."""
-    return app.call(_function, function, arguments, settings).wait()
+    return start_call(app, function, *arguments, **settings).wait()
+
+
+def start_call(app, function, *arguments, **settings):
+    return app.call(_function, function, arguments, settings)
 
 
 def events(app, kind, **fields):

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -19,6 +20,7 @@ def install():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that some kernels replace torch's
         _libraries.extend([memory.install(), *kernels.install(), collectives.install()])
+    torch.accelerator.current_stream = current_stream
     kernels.generator.seed()  # Whoever forgets to seed it gets other numbers each time.
 
 
@@ -67,6 +69,47 @@ def set_rng_state(state, device=None):
 
 def synchronize(device=None):
     memory.wait("synchronize")
+
+
+class Event:
+    """All work is done as it is queued, so nothing has to wait for an event or a stream."""
+
+    def record(self, stream=None):
+        pass
+
+    def wait(self, stream=None):
+        pass
+
+    def synchronize(self):
+        memory.wait("an event")
+
+
+class Stream:
+    def __init__(self, device=None, priority=0):
+        pass
+
+    def record_event(self, event=None):
+        return event or Event()
+
+    def wait_event(self, event):
+        pass
+
+    def wait_stream(self, stream):
+        pass
+
+    def synchronize(self):
+        memory.wait("a stream")
+
+
+_default_stream = Stream()
+
+
+def current_stream(device=None):
+    return _default_stream
+
+
+def stream(stream):
+    return nullcontext()
 
 
 def empty_cache():

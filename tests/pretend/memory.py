@@ -28,7 +28,7 @@ class Pool:
     def take(self, storage, size):
         self.used += size
         self.peak = max(self.peak, self.used)
-        weakref.finalize(storage, self._give_back, size)
+        return weakref.finalize(storage, self._give_back, size)
 
     def _give_back(self, size):
         self.used -= size
@@ -45,6 +45,8 @@ def is_on_device(value):
 
 def host_view(tensor):
     """Returns a CPU tensor that shares the memory of a device tensor."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("an illegal memory access: the tensor's storage has been freed")
     view = _empty(0, dtype=tensor.dtype, device=CPU)
     return view.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -74,7 +76,21 @@ def adopt_storage(host):
         raise torch.OutOfMemoryError(f"pretend out of memory. Tried to allocate {size} bytes beside {on_device.used}.")
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), size)
     storage.host = host
-    on_device.take(storage, size)
+    storage.give_back = on_device.take(storage, size)
+    return storage
+
+
+def resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
+    """Frees a storage, or gives a freed one new memory full of NaN, as FSDP does with a unit's weights."""
+    if storage.device.type != NAME:
+        return resize(storage, size)
+    if size != storage.nbytes():
+        other = adopt_storage(torch.UntypedStorage(size).fill_(255))
+        storage._swap_data_ptr_(other)
+        storage.host = other.host
+        storage.give_back()
+        other.give_back()
+        storage.give_back = on_device.take(storage, size)
     return storage
 
 
@@ -163,6 +179,7 @@ def install():
         setattr(torch, name, pinning(getattr(torch, name)))
     torch.Tensor.pin_memory = pin_memory
     torch.UntypedStorage.clone = clone_storage
+    torch.UntypedStorage.resize_ = resize_storage
 
     # DDP pins from C++ when it looks for unused parameters.
     empty_strided = functools.partial(torch.library.get_kernel("aten::empty_strided", "CPU").call_boxed, CPU_KERNEL)
