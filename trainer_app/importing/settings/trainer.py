@@ -11,7 +11,7 @@ from trainer_app.config.schema import PASSED_ON, TrainerConfig, declared_fields
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import Parts, class_of
-from trainer_app.importing.settings import nodes
+from trainer_app.importing.settings import nodes, strategy
 from trainer_app.importing.settings.layout import Layout
 from trainer_app.importing.tree import Key, children, dotted, is_interpolation, is_node
 
@@ -68,7 +68,7 @@ def _add_setting(experiment: Experiment, key: Key, layout: Layout) -> None:
             experiment.leave_out(key, _NOT_NEEDED[name])
         return
     if name in ("strategy", "plugins"):
-        adder = _add_strategy if name == "strategy" else _add_plugins
+        adder = strategy.add if name == "strategy" else _add_plugins
         adder(experiment, experiment.source.origin(key))
         return
 
@@ -122,36 +122,6 @@ def _add_in_steps(experiment: Experiment, key: Key, batches: int, accumulation: 
         experiment.notes.warn(f"{text}.\nThat is {steps * accumulation} batches, not {batches}.")
     else:
         experiment.notes.change(text)
-
-
-def _add_strategy(experiment: Experiment, key: Key) -> None:
-    experiment.account_for(key)
-    strategy = experiment.source.get(key)
-    options = {}
-    if is_node(strategy):
-        name = strategy["_target_"].rpartition(".")[2]
-        options = nodes.arguments(strategy)
-    else:
-        name = str(experiment.value(key) or "auto")
-    cls = class_of(experiment.source, key)
-
-    is_ddp = name.lower().startswith(("auto", "ddp", "single")) and "shard" not in name.lower()
-    if not is_ddp or cls and not classes.is_lightnings(cls):
-        experiment.notes.warn(
-            f"{dotted(key)} is {name}, but the experiment trains with plain DDP.\n"
-            "The model and its optimizer must fit on one device."
-        )
-        return
-    if name.endswith("find_unused_parameters_true"):
-        experiment.set(("trainer", "find_unused_parameters"), True)
-    elif not options and name != "auto":
-        experiment.leave_out(key, "several ranks always use DDP")
-    for option, value in options.items():
-        if option in ("find_unused_parameters", "bucket_cap_mb"):
-            if value:
-                experiment.copy((*key, option), ("trainer", option))
-        elif not nodes.is_default(cls or object, option, value):
-            experiment.leave_out((*key, option), "DDP is set up for you")
 
 
 def _add_plugins(experiment: Experiment, key: Key) -> None:
