@@ -4,6 +4,7 @@ import pytest
 
 from tests.launch.helpers import config_of
 from trainer_app.commands.restarts import End, RestartPolicy, SearchMicrobatch, TrainAgain
+from trainer_app.launch.ranks.layout import Layout
 from trainer_app.protocol.messages import FitStarted, MicrobatchFound, OutOfMemory
 from trainer_app.protocol.outcome import Outcome
 
@@ -12,8 +13,8 @@ DATASETS = "data.train_dataset._target_=toy.Points"
 CRASH = Outcome("failed", "rank 1 was killed", "crash")
 
 
-def policy_of(overrides="", max_microbatch=None):
-    return RestartPolicy(config_of(f"{AUTO} {DATASETS} {overrides}"), max_microbatch)
+def policy_of(overrides="", max_microbatch=None, nodes=1, devices=2):
+    return RestartPolicy(config_of(f"{AUTO} {DATASETS} {overrides}"), max_microbatch, Layout(nodes, devices))
 
 
 def fit(size=64, first_step=0, can_accumulate=True):
@@ -89,7 +90,7 @@ def test_an_evaluation_batch_that_follows_the_microbatch_shrinks_with_it():
     ("overrides", "evaluating", "started", "advice"),
     [
         ("data.eval_batch_size=512", True, fit(), "Lower data.eval_batch_size."),
-        ("", False, None, "The model itself does not fit. Use trainer.precision"),
+        ("", False, None, "The model itself does not fit. trainer.strategy=fsdp"),
         ("", False, fit(1, can_accumulate=False), "Not even one sample fits. Use trainer.precision"),
         ("", False, fit(can_accumulate=False), "Manual optimization cannot accumulate"),
         ("data.per_device_batch_size=64", False, fit(), "Set data.per_device_batch_size and"),
@@ -109,8 +110,51 @@ def test_a_search_that_finds_nothing_gives_up_with_the_first_failure():
     assert error.startswith("out of memory: rank 0 raised\nNot even one sample fits.")
 
 
-@pytest.mark.parametrize("outcome", [CRASH, out_of_memory(), Outcome("stopped", signal=2)])
+@pytest.mark.parametrize("outcome", [CRASH, Outcome("stopped", signal=2)])
 def test_a_search_that_does_not_finish_ends_the_job(outcome):
     policy = policy_of("launcher.max_restarts=2")
     search = policy.after_training(out_of_memory(), fit(), False)
     assert policy.after_search(search, outcome, 1) == End(outcome)
+
+
+KILLED = Outcome("failed", "rank 1 was killed by SIGKILL.", "crash")
+FSDP = "trainer.strategy=fsdp"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "outcome", "started"),
+    [
+        ("", out_of_memory(), None),
+        ("", out_of_memory(), fit(1)),
+        ("", out_of_memory(), fit(None)),
+        ("", out_of_memory(), fit(can_accumulate=False)),
+        ("data.per_device_batch_size=64", out_of_memory(), fit()),
+        ("data.microbatches_per_step=2", out_of_memory(), fit()),
+        ("", KILLED, None),
+    ],
+)
+def test_sharding_is_advised_unless_it_is_on(overrides, outcome, started):
+    assert FSDP in policy_of(overrides).after_training(outcome, started, False).outcome.error
+    error = policy_of(f"{overrides} {FSDP}").after_training(outcome, started, False).outcome.error
+    assert (FSDP in error, "trainer.shard_units" in error) == (False, True)
+
+
+@pytest.mark.parametrize("outcome", [found(0), out_of_memory(), KILLED])
+def test_sharding_is_advised_when_the_search_runs_out_of_memory(outcome):
+    policy = policy_of()
+    search = policy.after_training(out_of_memory(), fit(), False)
+    assert FSDP in policy.after_search(search, outcome, 1).outcome.error
+
+
+@pytest.mark.parametrize(
+    ("within", "nodes", "devices", "advice"),
+    [
+        ("job", 1, 1, "One device holds the whole model"),
+        ("job", 2, 2, "Add devices, which"),
+        ("node", 2, 2, "Set trainer.shard_within=job"),
+        ("node", 1, 2, "Add devices to the node"),
+    ],
+)
+def test_the_advice_under_fsdp_fits_the_layout(within, nodes, devices, advice):
+    policy = policy_of(f"{FSDP} trainer.shard_within={within}", nodes=nodes, devices=devices)
+    assert advice in policy.after_training(out_of_memory(), None, False).outcome.error

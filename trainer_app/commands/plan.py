@@ -12,7 +12,7 @@ from trainer_app.commands.job import Job
 from trainer_app.config import secrets
 from trainer_app.launch.slurm import options
 from trainer_app.launch.starters.command_lines import srun_command, ssh_command
-from trainer_app.plan import batch, whole_batches
+from trainer_app.plan import batch, strategy, whole_batches
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.plan.topology import Topology
 from trainer_app.plan.whole_batches import AnyBatch
@@ -40,6 +40,7 @@ def run(
         ("data", f"{train_workers} workers per rank"),
         ("run", f"{folder} · {describe_length(config)}"),
     ]
+    rows += strategy.notes(config.trainer, topology.nodes, topology.devices)
     if min_nodes := config.launcher.min_nodes:
         rows.append(("nodes", f"after a loss, the job goes on with as few as {min_nodes}"))
     if launch := _describe_launch(job, topology):
@@ -56,6 +57,7 @@ def run(
         workers,
         batch.microbatch_is_auto(config),
         rows=rows,
+        sharded_within=strategy.sharded_within(config.trainer),
     )
     if config.format == "json":
         console.line(json.dumps(plan.as_json(), indent=2))

@@ -66,7 +66,7 @@ def _train(agent: Agent, job: Job, claim: Claim, facts: RunFacts, process_id: st
     max_microbatch = agent.rounds.share(
         "the microbatch that fits", lambda: folder.read("plan").get("fitted_batch_size")
     )
-    policy = RestartPolicy(job.config, max_microbatch)
+    policy = RestartPolicy(job.config, max_microbatch, agent.ranks.layout)
     lost_nodes = node_history.lost_nodes(agent, job, folder)
     while True:
         task = agent.rounds.share(

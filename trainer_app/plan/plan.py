@@ -33,6 +33,7 @@ class Plan:
         rows: Further rows to print, each a label and a text.
         planned_ranks: The ranks before any node was lost, if the job has launcher.min_nodes.
         lost_nodes: The nodes that the run has lost and gone on without.
+        sharded_within: `job` or `node`, with trainer.strategy=fsdp.
     """
 
     launcher: str
@@ -45,6 +46,7 @@ class Plan:
     rows: list[tuple[str, str]] = field(default_factory=list)
     planned_ranks: int | None = None
     lost_nodes: list[LostNode] = field(default_factory=list)
+    sharded_within: str | None = None
 
     @property
     def world(self) -> int | None:
@@ -73,6 +75,9 @@ class Plan:
             content["accumulate_grad_batches"] = self.batch.accumulation
         if self.batch and (self.batch.fixed or self.batch.size is None):
             content["microbatches_per_step"] = self.batch.microbatches
+        if self.sharded_within:
+            content["strategy"] = "fsdp"
+            content["shard_within"] = self.sharded_within
         if self.planned_ranks:
             content["planned_ranks"] = self.planned_ranks
         if self.lost_nodes:
@@ -88,11 +93,19 @@ class Plan:
         nodes = _count_or_auto(self.nodes, "node")
         devices = _count_or_auto(self.devices, "device")
         ranks = _count_or_auto(self.world, "rank")
-        strategy = "one process"
-        if self.world != 1:
-            strategy = f"ddp over {self.backend or 'auto'}"
+        strategy = self._describe_strategy()
         launcher = _LAUNCHER_DESCRIPTIONS.get(self.launcher, f"started by {self.launcher}")
         return f"{nodes} × {devices} = {ranks} · {strategy} · {launcher}"
+
+    def _describe_strategy(self) -> str:
+        if self.world == 1:
+            return "one process"
+        name = "ddp"
+        if self.sharded_within == "job":
+            name = "fsdp"
+        elif self.sharded_within == "node" and self.devices != 1:
+            name = "fsdp within each node"
+        return f"{name} over {self.backend or 'auto'}"
 
     def _describe_batch(self) -> str:
         if self.batch is None:

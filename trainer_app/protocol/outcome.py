@@ -63,6 +63,11 @@ class Outcome:
         return self.cause in ("crash", "exception", "hang", "peer", "memory")
 
     @property
+    def was_killed(self) -> bool:
+        """Whether a rank died of SIGKILL, which is how the kernel says that memory has run out."""
+        return self.cause == "crash" and "SIGKILL" in (self.error or "")
+
+    @property
     def metrics(self) -> Mapping[str, float | None]:
         """The metrics in the result, if it has any."""
         if isinstance(self.result, TrainResult | EvaluateResult | RunSummary):

@@ -6,6 +6,7 @@ from torch.nn.parameter import is_lazy
 from trainer_app.data.steps import StepSource
 from trainer_app.distributed.device import Device
 from trainer_app.phrases import count
+from trainer_app.plan import strategy
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import node_notes, stock_differences
@@ -20,6 +21,7 @@ def layout(rank: Rank, device: Device) -> str:
     """Returns the plan's line on nodes, devices and the launcher."""
     place = rank.place
     plan = Plan(place.launcher, place.nodes, place.devices, None, {}, backend=device.backend)
+    plan.sharded_within = strategy.sharded_within(rank.config.trainer)
     return plan.layout()
 
 
@@ -47,6 +49,7 @@ def plan(training: Training, notes: list[Row]) -> Plan:
     rows += [("limit", limit) for limit in limits]
     place = rank.place
     task = training.task
+    rows += strategy.notes(rank.config.trainer, place.nodes, place.devices)
     rows += node_notes.rows(rank.config, place, steps.batch, task.lost_nodes)
     lost_nodes = []
     if place.rank == 0:
@@ -64,6 +67,7 @@ def plan(training: Training, notes: list[Row]) -> Plan:
         rows=rows,
         planned_ranks=task.planned_ranks,
         lost_nodes=lost_nodes,
+        sharded_within=strategy.sharded_within(rank.config.trainer),
     )
 
 

@@ -217,7 +217,7 @@ def _ran_out_of_memory(outcome: Outcome) -> bool:
     """Returns whether a training step ran out of memory, which the kernel says by SIGKILL."""
     if isinstance(outcome.result, OutOfMemory):
         return not outcome.result.evaluating
-    return outcome.cause == "crash" and "SIGKILL" in (outcome.error or "")
+    return outcome.was_killed
 
 
 def require_finished(role: str, outcome: Outcome) -> None:

@@ -65,7 +65,7 @@ class RankRunner:
         self._starter = starter
         self._time_limit = time_limit
         self._gpus: list[int | None] = []
-        self._layout = layout.Layout()
+        self.layout = layout.Layout()
 
     def assign_gpus(
         self, config: Config, console: Console, visible: int | None = None
@@ -83,9 +83,9 @@ class RankRunner:
         assignment = self._membership.assignment
         gpus = hardware.assign(config.trainer, topology, assignment, visible)
         self._gpus = gpus
-        self._layout = layout.agree(self._rounds, topology, assignment, gpus)
+        self.layout = layout.agree(self._rounds, topology, assignment, gpus)
         gpu_use.check(
-            config, topology, assignment, self._layout, gpus, visible, self._rounds, console
+            config, topology, assignment, self.layout, gpus, visible, self._rounds, console
         )
         if hardware.gpu_kind(config.trainer) != "cuda":
             console.warn(
@@ -168,8 +168,8 @@ class RankRunner:
         """Returns the place of each rank that this agent is to start."""
         assignment = self._membership.assignment
         cores = hardware.cores_per_rank(assignment, len(gpus))
-        nodes = self._layout.nodes
-        devices = self._layout.devices
+        nodes = self.layout.nodes
+        devices = self.layout.devices
         address = self._membership.master_address
         if alone:
             if self._topology.index != 0:
@@ -180,7 +180,7 @@ class RankRunner:
             address = LOOPBACK
 
         places = []
-        for rank, gpu in enumerate(gpus, start=self._layout.first_rank):
+        for rank, gpu in enumerate(gpus, start=self.layout.first_rank):
             node, local_rank = divmod(rank, devices)
             place = Place(
                 rank=rank,
