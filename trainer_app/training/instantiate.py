@@ -7,6 +7,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -34,15 +35,19 @@ def import_modules(config: Config) -> None:
 
 
 def model(
-    config: Config, data: pl.LightningDataModule | None, seeder: Seeder
+    config: Config,
+    data: pl.LightningDataModule | None,
+    seeder: Seeder,
+    context: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> pl.LightningModule:
-    """Builds the LightningModule, with initial weights that follow from the run's seed."""
+    """Builds the LightningModule in `context`, with initial weights that follow from the seed."""
     # Checking imports the user's code, which may draw random numbers, so it comes before seeding.
     _check_node(config.model, "model")
     for_hydra(config.model, "model", data)  # and so may a link, the first time that it is followed
     seeder.seed_with(config.seed)
     hint = "A plain nn.Module goes in model.net of model=supervised."
-    return instantiate_as(pl.LightningModule, config.model, "model", hint, data)
+    with context():
+        return instantiate_as(pl.LightningModule, config.model, "model", hint, data)
 
 
 def callbacks(config: Config, data: pl.LightningDataModule | None) -> list[pl.Callback]:

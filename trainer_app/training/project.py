@@ -9,6 +9,7 @@ from trainer_app import given
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
 from trainer_app.training import instantiate
+from trainer_app.training.building.builder import Builder
 from trainer_app.training.seeding import Seeder
 
 
@@ -34,8 +35,8 @@ class Project:
     callbacks: dict[str, pl.Callback]  # by their keys in the config
 
     @classmethod
-    def build(cls, config: Config, seeder: Seeder) -> "Project":
-        """Instantiates all three."""
+    def build(cls, config: Config, seeder: Seeder, builder: Builder | None = None) -> "Project":
+        """Instantiates all three. A builder keeps the module's weights out of memory."""
         instantiate.import_modules(config)
         given.receive()
         if config.command != "train":  # a run's weights can be used without its given callbacks
@@ -43,7 +44,11 @@ class Project:
             kept = {key: node for key, node in nodes if node and not given.is_left_out(node)}
             config = replace(config, callbacks=kept)
         datamodule = instantiate.datamodule(config, seeder)
-        module = instantiate.model(config, datamodule, seeder)
+        if builder:
+            module = instantiate.model(config, datamodule, seeder, builder.watching)
+            builder.note_parameters(module)
+        else:
+            module = instantiate.model(config, datamodule, seeder)
         keys = [key for key, node in config.callbacks.items() if node]
         callbacks = dict(zip(keys, instantiate.callbacks(config, datamodule), strict=True))
         return cls(module, datamodule, callbacks)

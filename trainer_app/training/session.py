@@ -12,6 +12,7 @@ from pytorch_lightning.utilities import disable_possible_user_warnings, rank_zer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer_app.compat import torch as torch_compat
+from trainer_app.compat.building import around_setup_hooks
 from trainer_app.compat.hydra import accepted_by_omegaconf
 from trainer_app.compat.lightning_names import one_lightning
 from trainer_app.compat.patching import replaced
@@ -22,6 +23,8 @@ from trainer_app.distributed.group import Group
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import instantiate
+from trainer_app.training.building.builder import Builder
+from trainer_app.training.building.spill_file import SpillFile
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.project import Project, has_global_loss
 from trainer_app.training.seeding import Seeder
@@ -51,6 +54,7 @@ class Session:
     seeder: Seeder
     metrics: MetricCollector
     patches: ExitStack  # whatever is entered here is undone when the session ends
+    builder: Builder | None = None  # which keeps the weights out of memory until they are sharded
 
     def replace_loader_method(self, split: str, method: Callable[[], Any]) -> None:
         """Makes the user's `train_dataloader`, or its like, return our loader.
@@ -71,8 +75,11 @@ class Session:
 
 
 @contextmanager
-def open_session(rank: Rank) -> Iterator[Session]:
-    """Joins the other ranks, and instantiates the user's objects."""
+def open_session(rank: Rank, builder: Builder | None = None) -> Iterator[Session]:
+    """Joins the other ranks, and instantiates the user's objects.
+
+    A model that will be sharded gets a builder by itself. The session closes it.
+    """
     config = rank.config
     rank_zero_only.rank = rank.place.rank  # type: ignore[attr-defined]
     with ExitStack() as patches:
@@ -93,7 +100,12 @@ def open_session(rank: Rank) -> Iterator[Session]:
         instantiate.import_modules(config)  # which may set variables
         _warn_of_unset_secrets(rank)
         seeder = Seeder(config.seed, group.device)
-        project = Project.build(config, seeder)
+        if builder is None and _will_be_sharded(rank):
+            builder = Builder(SpillFile.of_node(group, rank.place.node))
+        if builder:
+            patches.callback(builder.close)
+            patches.enter_context(around_setup_hooks(builder.watching, builder.paused))
+        project = Project.build(config, seeder, builder)
         seeder.seed_with(config.seed)
         for owner in project.datamodule, project.module:
             if owner is not None and is_overridden("prepare_data", owner):
@@ -101,7 +113,15 @@ def open_session(rank: Rank) -> Iterator[Session]:
                 patches.enter_context(replaced(owner, "prepare_data", isolated))
         if has_global_loss(project.module):  # Lightning refuses a module without a training_step.
             patches.enter_context(replaced(project.module, "training_step", _no_training_step))
-        yield Session(rank, group, project, seeder, MetricCollector(group, project.module), patches)
+        metrics = MetricCollector(group, project.module)
+        yield Session(rank, group, project, seeder, metrics, patches, builder)
+
+
+def _will_be_sharded(rank: Rank) -> bool:
+    trainer = rank.config.trainer
+    if trainer.shard_within == "node":
+        return trainer.shards and rank.place.devices > 1
+    return trainer.shards and rank.place.world_size > 1
 
 
 def _warn_of_unset_secrets(rank: Rank) -> None:

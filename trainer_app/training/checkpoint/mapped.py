@@ -138,10 +138,7 @@ class MappedFile:
         self._release(self._addresses.start, self._addresses.stop)
 
     def _release(self, start: int, end: int) -> None:
-        start = max(start, self._addresses.start)
-        end = min(end, self._addresses.stop)
-        if start < end and os.access(_PAGE_MAP, os.R_OK):
-            _release_unchanged(start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1)
+        release_pages_read(max(start, self._addresses.start), min(end, self._addresses.stop))
 
 
 class _CopyingInPieces(TorchFunctionMode):
@@ -163,6 +160,22 @@ def _is_ordinary(value: Any) -> bool:
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return value.layout == torch.strided and not value.is_quantized and not value.is_nested
+
+
+def release_pages_read(start: int, end: int) -> None:
+    """Hands back what reading these addresses has brought in from any file. No value changes."""
+    if start < end and os.access(_PAGE_MAP, os.R_OK):
+        _release_unchanged(start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1)
+
+
+def is_of_a_file(address: int) -> bool:
+    """Returns whether the byte at this address, which must be in use, is a mapped file's."""
+    if not os.access(_PAGE_MAP, os.R_OK):
+        return False
+    ctypes.string_at(address, 1)  # The map shows only pages that have been brought in.
+    with open(_PAGE_MAP, "rb", buffering=0) as page_map:
+        page_map.seek(8 * (address // mmap.PAGESIZE))
+        return bool(np.frombuffer(page_map.read(8), np.uint64)[0] & np.uint64(_IS_OF_A_FILE))
 
 
 def _release_unchanged(first_page: int, end_page: int) -> None:
