@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 600
 HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 256 * 2**20}
 # These peers stand for the least that a step can cost, so they get the heap settings too. Stock
 # Lightning and Accelerate stand for what their users get, and keep their defaults.
-LIMIT_PEERS = ("plain", "plain_node", "bare", "compiled")
+LIMIT_PEERS = ("plain", "plain_node", "plain_fsdp", "bare", "compiled")
 
 
 def environment(**settings: Any) -> dict[str, str]:
@@ -65,7 +65,7 @@ def app_command(ranks: int, *overrides: str) -> list[str]:
 def peer_command(name: str, ranks: int) -> list[str]:
     """Returns the command that trains with the peer `name` of peers.py."""
     command = [sys.executable]
-    if name == "accelerate" or (name == "plain" and ranks > 1):
+    if name in ("accelerate", "plain_fsdp") or (name == "plain" and ranks > 1):
         command += ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command += [f"--nproc-per-node={ranks}"]
     command += [str(HERE / "peers.py"), name, str(ranks)]

@@ -9,8 +9,9 @@ import signal
 import sys
 
 from rows import CPU_ROWS, GPU_ROWS, PEERS, Options
+from sharding import SHARDING_ROWS
 
-ROWS = {row.__name__: row for row in CPU_ROWS + GPU_ROWS}
+ROWS = {row.__name__: row for row in CPU_ROWS + SHARDING_ROWS + GPU_ROWS}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,7 +44,7 @@ def main() -> None:
     # Exiting by an exception ends the sides too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     rows = [ROWS[name] for name in arguments.rows]
-    for row in rows or CPU_ROWS:
+    for row in rows or CPU_ROWS + SHARDING_ROWS:
         row(options)
 
 

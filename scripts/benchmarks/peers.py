@@ -73,6 +73,34 @@ def plain_node(ranks: int) -> None:
     train(net, work.optimizer(net), endless(loader), work.Clock().tick)
 
 
+def plain_fsdp(ranks: int) -> None:
+    """Trains in a plain FSDP2 loop. With `save_every` it saves with torch's blocking call."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    mesh = torch.distributed.init_device_mesh("cpu", (ranks,))
+    net = work.network()
+    blocks = [module for module in net.modules() if isinstance(module, work.Block)]
+    for unit in *blocks, net:
+        fully_shard(unit, mesh=mesh)
+    optimizer = work.optimizer(net)
+    clock = work.Clock()
+    interval = work.SETTINGS.get("save_every")
+
+    def save_and_tick() -> None:
+        if interval and clock.steps and clock.steps % interval == 0:
+            weights, moments = get_state_dict(net, optimizer)
+            state = {"model": weights, "optimizer": moments}
+            checkpoint.save(state, checkpoint_id=f"step-{clock.steps}")
+        clock.tick()
+
+    samples = work.Samples()
+    loader = DataLoader(samples, work.BATCH, sampler=DistributedSampler(samples))
+    train(net, optimizer, endless(loader), save_and_tick)
+
+
 def stock(ranks: int) -> None:
     """Trains with Lightning's Trainer and its defaults."""
     import module
@@ -145,7 +173,16 @@ def compiled(ranks: int) -> None:
 
 PEERS = {
     peer.__name__: peer
-    for peer in (bare, plain, plain_node, stock, stock_own_batches, accelerate, compiled)
+    for peer in (
+        bare,
+        plain,
+        plain_node,
+        plain_fsdp,
+        stock,
+        stock_own_batches,
+        accelerate,
+        compiled,
+    )
 }
 
 if __name__ == "__main__":

@@ -93,8 +93,21 @@ class RunningSide:
 
     def peak_memory_mb(self) -> float:
         """Returns the highest resident set size of any of its processes, with mapped files."""
-        statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in self._processes()]
-        return max(int(kb) for kb in re.findall(r"VmHWM:\s+(\d+)", "".join(statuses))) / 2**10
+        return _highest_peak_mb(self._processes())
+
+    def largest_rank_mb(self) -> float:
+        """Returns the same without the first process, whose size would hide a small rank's."""
+        return _highest_peak_mb(self._processes()[1:])
+
+    def watch_memory_mb(self) -> float:
+        """Waits for the side to end. Returns its first process's peak plus its largest rank's."""
+        first = rank = 0.0
+        while self._process.poll() is None and time.monotonic() < self.start_time + TIMEOUT_SECONDS:
+            first = max(first, _highest_peak_mb([self._process]))
+            rank = max(rank, self.largest_rank_mb())
+            time.sleep(0.005)
+        self.wait_for_end()
+        return first + rank
 
     def suspend(self) -> None:
         """Pauses all the side's processes.
@@ -118,6 +131,16 @@ class RunningSide:
         with suppress(psutil.Error):
             return [self._process, *self._process.children(recursive=True)]
         return []
+
+
+def _highest_peak_mb(processes: list[psutil.Process]) -> float:
+    """Returns the highest resident set size of those of the processes that still run, or 0."""
+    peaks = [0]
+    for process in processes:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peaks += map(int, re.findall(r"VmHWM:\s+(\d+)", status))
+    return max(peaks) / 2**10
 
 
 def _apply(action: Callable[[psutil.Process], None], processes: list[psutil.Process]) -> None:

@@ -54,12 +54,30 @@ class Budgets:
             yield list(range(start, start + BATCH // 2 + number % (BATCH + 1)))
 
 
+class Block(nn.Module):
+    """A residual layer, which is one unit when the network is sharded."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Returns the input plus a small change."""
+        return hidden + self.linear(hidden).relu() / SETTINGS["blocks"]
+
+
 def network(width: int | None = None) -> nn.Module:
-    """Returns a perceptron with three hidden layers, by default of the settings' width."""
+    """Returns a perceptron, by default of the settings' width.
+
+    It has three hidden layers, or as many residual blocks as the settings give.
+    """
     # Without this, a step would slow down as the optimizer's moments of dead units decay.
     torch.set_flush_denormal(True)
     if width is None:
         width = SETTINGS["width"]
+    if "blocks" in SETTINGS:
+        blocks = nn.Sequential(*(Block(width) for _ in range(SETTINGS["blocks"])))
+        return nn.Sequential(nn.Linear(FEATURES, width), blocks, nn.Linear(width, CLASSES))
     return nn.Sequential(
         nn.Linear(FEATURES, width),
         nn.ReLU(),
