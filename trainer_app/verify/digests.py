@@ -12,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from trainer_app.data.stream import pack
+from trainer_app.distributed import shards
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -62,7 +63,7 @@ def _serialize(value: Any) -> Iterator[bytes]:
     if is_lazy(value):
         yield b"lazy"
     elif isinstance(value, torch.Tensor):
-        yield pack(value.detach().cpu().to_dense().as_subclass(torch.Tensor))
+        yield pack(shards.local(value).cpu().to_dense().as_subclass(torch.Tensor))
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
     elif isinstance(value, SCALARS):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 Tensors = dict[str, Tensor]
+UpdateNorms = dict[str, tuple[float, float, float]]  # of two updates' difference, and of each
 
 _SKETCH_LENGTH = 16_381  # a prime, so that no layer's rows line up with it
 # The share of the whole model's norm that is added to each tensor's. Without it, a gradient that
@@ -31,7 +32,27 @@ def sketches(tensors: Tensors) -> Tensors:
 
     A lazy layer's tensor has none until its first forward pass.
     """
-    return {name: _sketch(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
+    return {name: sketch(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
+
+
+def sketch(tensor: Tensor, start: int = 0, length: int | None = None) -> Tensor:
+    """Cuts a large tensor into rows, and sums them with fixed random signs.
+
+    The tensor may be the part from `start` on of a vector of `length` numbers. The sketches of all
+    parts then add up to that vector's.
+    """
+    values = flatten(tensor)
+    if length is None:
+        length = len(values)
+    end = start + len(values)
+    if length <= _SKETCH_LENGTH:
+        return torch.nn.functional.pad(values, (start, length - end)).clone()
+    first_row, before = divmod(start, _SKETCH_LENGTH)
+    padded = torch.nn.functional.pad(values, (before, -end % _SKETCH_LENGTH))
+    rows = padded.view(len(padded) // _SKETCH_LENGTH, _SKETCH_LENGTH)
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (math.ceil(length / _SKETCH_LENGTH),), generator=generator) * 2 - 1
+    return (rows * signs[first_row : first_row + len(rows), None]).sum(0)
 
 
 def between(
@@ -52,16 +73,15 @@ def between(
     return _relative(distances, norms, model_norm_share)
 
 
-def of_updates(
+def measure_updates(
     weights: Tensors, other_weights: Tensors, weights_before: Tensors, gradients: Tensors
-) -> dict[str, float]:
-    """Returns how far two updates from the same weights are apart, as a share of the update.
+) -> UpdateNorms:
+    """Returns the norms that compare two updates from the same weights, or from a shard of them.
 
     Each element counts by its gradient. Adam moves an element whose gradient is mere rounding as
     far as any other, in a direction that rounding picks, and such an element has no bearing on
     the loss.
     """
-    distances = {}
     norms = {}
     for name in gradients:
         if name not in other_weights or name not in weights_before:
@@ -77,24 +97,24 @@ def of_updates(
         last_bit = torch.finfo(weights[name].dtype).eps
         difference = (after - other_after).abs_()
         difference.sub_(after.abs(), alpha=last_bit).clamp_(min=0)
-        distances[name] = _norm(difference.mul_(gradient))
+        distance = _norm(difference.mul_(gradient))
 
         update_norm = _norm((after - before).mul_(gradient))
         other_update_norm = _norm((other_after - before).mul_(gradient))
-        norms[name] = max(update_norm, other_update_norm)
+        norms[name] = (distance, update_norm, other_update_norm)
+    return norms
+
+
+def of_updates(measures: list[UpdateNorms]) -> dict[str, float]:
+    """Returns how far two updates are apart, as a share of the update, from all shards' norms."""
+    distances: dict[str, float] = {}
+    norms = {}
+    for name in dict.fromkeys(name for measure in measures for name in measure):
+        by_shard = [measure[name] for measure in measures if name in measure]
+        distance, norm, other_norm = (math.hypot(*each) for each in zip(*by_shard, strict=True))
+        distances[name] = distance
+        norms[name] = max(norm, other_norm)
     return _relative(distances, norms, _MODEL_NORM_SHARE)
-
-
-def _sketch(tensor: Tensor) -> Tensor:
-    """Cuts a large tensor into rows, and sums them with fixed random signs."""
-    values = flatten(tensor)
-    if len(values) <= _SKETCH_LENGTH:
-        return values.clone()
-    padding = -len(values) % _SKETCH_LENGTH
-    rows = torch.nn.functional.pad(values, (0, padding)).view(-1, _SKETCH_LENGTH)
-    generator = torch.Generator().manual_seed(0)
-    signs = torch.randint(2, (len(rows),), generator=generator) * 2 - 1
-    return (rows * signs[:, None]).sum(0)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.save import CheckpointCallback
 from trainer_app.verify import gaps
 from trainer_app.verify.first_run import trained_parameters
@@ -19,7 +20,7 @@ def learning_rates(trainer: pl.Trainer) -> list[float]:
 
 
 def copy_of_weights(module: pl.LightningModule) -> Tensors:
-    """Returns the parameters that are not frozen, copied to the CPU."""
+    """Returns this rank's parts of the parameters that are not frozen, copied to the CPU."""
     parameters = trained_parameters(module)
     return {name: parameter.to("cpu", copy=True) for name, parameter in parameters.items()}
 
@@ -37,7 +38,7 @@ def add_gradients(gradients: Tensors, trainer: pl.Trainer, optimizer: Any) -> No
         if id(parameter) not in optimized_ids or parameter.grad is None:
             continue
         if name not in gradients:
-            gradients[name] = gaps.flatten(parameter.grad) / scale
+            gradients[name] = gaps.flatten(shards.local(parameter.grad)) / scale
 
 
 def have_overflowed(gradients: Tensors) -> bool:

@@ -18,7 +18,7 @@ from trainer_app.training.assembly import Training
 from trainer_app.training.project import has_global_loss
 from trainer_app.training.session import open_session
 from trainer_app.training.step.closure_loss import WeightedLoss
-from trainer_app.verify import attributes, experiments, probes
+from trainer_app.verify import attributes, experiments, holders, probes
 from trainer_app.verify.first_run import FirstRunTensors, trained_parameters
 from trainer_app.verify.gaps import Tensors
 from trainer_app.verify.samples import SampleRecorder
@@ -38,7 +38,7 @@ def main(rank: Rank, task: VerifyTask) -> Outcome:
 
 @dataclass
 class _CurrentStep:
-    """What the hooks have seen of the step that is running. All but the losses are rank 0's."""
+    """What the hooks have seen of the step that is running."""
 
     manual_losses: list[WeightedLoss] = field(default_factory=list)
     attribute_digests: dict[str, str] = field(default_factory=dict)
@@ -59,7 +59,6 @@ class Recorder(pl.Callback):
         self._is_first_run = task.role == "layout"
         self._steps_left = task.steps
         self._trace_path = Path(task.scratch) / f"{task.role}.json"
-        self._first_run = FirstRunTensors(Path(task.scratch), self._project.module)
         self._current = _CurrentStep()
         self._sample_recorder = SampleRecorder()
         training.loaders.add_listener(self._sample_recorder.attach)
@@ -69,7 +68,7 @@ class Recorder(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Stores or compares the initial weights, which a resumed run does not have."""
-        if self._group.rank != 0 or self._role == "resumed":
+        if self._holder is None or self._role == "resumed":
             return
         if self._is_first_run:
             self._first_run.save_initial_weights()
@@ -83,12 +82,11 @@ class Recorder(pl.Callback):
         self._current = _CurrentStep()
         if self._role == "stopped" and self._steps_left == 1:
             self._rank.heartbeat.signal = signal.SIGTERM
-        if self._group.rank != 0:
-            return
-        state = attributes.find(pl_module, self._project.callbacks.values())
-        self._current.attribute_digests = attributes.digests(state)
-        self._current.learning_rates = probes.learning_rates(trainer)
-        if not self._is_first_run:
+        if self._group.rank == 0:
+            state = attributes.find(pl_module, self._project.callbacks.values())
+            self._current.attribute_digests = attributes.digests(state)
+            self._current.learning_rates = probes.learning_rates(trainer)
+        if self._holder and not self._is_first_run:
             self._current.weights_before = probes.copy_of_weights(pl_module)
 
     def on_before_backward(
@@ -102,7 +100,7 @@ class Recorder(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
     ) -> None:
         """Notes the gradients, before clipping."""
-        if self._group.rank == 0:
+        if self._holder:
             probes.add_gradients(self._current.gradients, trainer, optimizer)
 
     def on_train_batch_end(
@@ -111,9 +109,10 @@ class Recorder(pl.Callback):
         """Adds the step to the trace, and goes on from the first run's weights."""
         self._rank.mark(Phase.GATHERING, slow=True)
         samples, losses = self._gather_samples_and_losses(outputs)
-        if self._group.rank == 0:
-            self._record_step(samples, losses)
-        if not self._is_first_run and self._group.world_size > 1:
+        if self._holder:
+            self._record_step(self._holder, samples, losses)
+        holds_a_copy = self._group.world_size > 1 and not holders.is_sharded(pl_module)
+        if holds_a_copy and not self._is_first_run:
             for parameter in trained_parameters(pl_module).values():
                 self._group.broadcast_tensor(parameter)
 
@@ -126,6 +125,20 @@ class Recorder(pl.Callback):
         self._group.barrier("verify's trace")
         if is_last_step and self._role != "stopped":  # which ends as any stopped run does
             raise Ended(Outcome("finished"))
+
+    @cached_property
+    def _holder(self) -> holders.OneHolder | None:
+        """This rank's part in measuring, if it has one. It is known once training has started."""
+        if holders.is_sharded(self._project.module):
+            return holders.ShardHolders(self._project.module, self._group)
+        if self._group.rank == 0:
+            return holders.OneHolder()
+        return None
+
+    @cached_property
+    def _first_run(self) -> FirstRunTensors:
+        assert self._holder is not None
+        return FirstRunTensors(self._trace_path.parent, self._project.module, self._holder)
 
     @cached_property
     def _trace(self) -> Trace:
@@ -147,6 +160,7 @@ class Recorder(pl.Callback):
             runs_own_iter=isinstance(steps, SampleStepSource) and steps.source.runs_own_iter,
             is_manual=not self._project.module.automatic_optimization,
             has_global_loss=has_global_loss(self._project.module),
+            is_sharded=holders.is_sharded(self._project.module),
         )
 
     def _gather_samples_and_losses(
@@ -167,7 +181,9 @@ class Recorder(pl.Callback):
             losses += rank_losses
         return samples, losses
 
-    def _record_step(self, samples: list[list[str]], losses: list[tuple[float, float]]) -> None:
+    def _record_step(
+        self, holder: holders.OneHolder, samples: list[list[str]], losses: list[tuple[float, float]]
+    ) -> None:
         gradients = self._current.gradients
         total_weight = sum(weight for _, weight in losses) or 1
         step = StepTrace(
@@ -178,7 +194,7 @@ class Recorder(pl.Callback):
             loss_size=sum(abs(loss) * weight for loss, weight in losses) / total_weight,
             rates=self._current.learning_rates,
             attributes=self._current.attribute_digests,
-            overflowed=probes.have_overflowed(gradients),
+            overflowed=any(holder.gather(probes.have_overflowed(gradients))),
         )
         if self._is_first_run:
             self._first_run.save_step(step.step, gradients)

@@ -22,6 +22,7 @@ from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.verify.trace import Trace, VerifyTask
 
 STEPS = 4
+TOO_LARGE = "one device cannot hold a step of this model"
 _LATER_RUNS = {
     "reference": "on one process",
     "stopped": "up to the stop",
@@ -45,6 +46,7 @@ class LayoutRun:
     obstacle: str  # why one process cannot take the same steps, if it cannot
     steps: int  # fewer than `STEPS` if the whole run is shorter
     max_microbatch: int | None  # set if the microbatch had to shrink to fit in memory
+    finer_microbatch: int | None  # for a second sharded run, if there is a smaller one
 
 
 class Runs:
@@ -58,6 +60,7 @@ class Runs:
         self._agent = agent
         self._scratch = scratch
         self._start = start
+        self.fits_one_device = True  # until the reference run shows otherwise
         own_places = {"run_dir": str(scratch), "logger": {"kind": "csv"}}
         self.config = with_changes(
             parse(agent.config.raw | own_places),
@@ -85,12 +88,17 @@ class Runs:
             if trace.keeps_microbatches:
                 size = None
             obstacle = _obstacle_to_one_process(trace, self.config)
-            return LayoutRun(size, trace.microbatches, obstacle, len(trace.steps), max_microbatch)
+            steps = len(trace.steps)
+            finer = _finer_microbatch(trace)
+            return LayoutRun(size, trace.microbatches, obstacle, steps, max_microbatch, finer)
 
         return self._agent.rounds.share("the first run", summarize, as_type=LayoutRun)
 
     def reference(self, layout: LayoutRun) -> str:
-        """Runs on one process. Returns why that cannot be done, or an empty text."""
+        """Runs on one process. Returns why that cannot be done, or an empty text.
+
+        A sharded model that does not fit there runs on its own ranks, with smaller microbatches.
+        """
         if layout.obstacle:
             return layout.obstacle
         data: dict[str, Any] = {}
@@ -101,9 +109,13 @@ class Runs:
             accumulation = layout.microbatches
         trainer = {"accumulate_grad_batches": accumulation}
         config = with_changes(self.config, data=data, trainer=trainer)
-        outcome, _ = self._run_until_it_fits("reference", layout.steps, config)
+        outcome, _ = self._run_until_it_fits("reference", layout.steps, config, alone=True)
+        self.fits_one_device = not _ran_out_of_memory(outcome)
+        if not self.fits_one_device and layout.finer_microbatch:
+            task = replace(self._start, max_microbatch=layout.finer_microbatch)
+            outcome = self._run("reference", layout.steps, config, task)
         if _ran_out_of_memory(outcome):
-            return "one device cannot hold a step of this model"
+            return TOO_LARGE
         require_finished("reference", outcome)
         return ""
 
@@ -131,7 +143,7 @@ class Runs:
         return True
 
     def _run_until_it_fits(
-        self, role: str, steps: int, config: Config
+        self, role: str, steps: int, config: Config, alone: bool = False
     ) -> tuple[Outcome, int | None]:
         """Runs, and halves the microbatch until it fits where the config leaves that to memory.
 
@@ -140,7 +152,7 @@ class Runs:
         task = self._start
         while True:
             facts = RunFacts()
-            outcome = self._run(role, steps, config, task, facts)
+            outcome = self._run(role, steps, config, task, facts, alone)
             if not (_ran_out_of_memory(outcome) and microbatch_is_auto(config)):
                 return outcome, task.max_microbatch
             fit = self._share_fit(facts)
@@ -151,7 +163,13 @@ class Runs:
             task = replace(task, max_microbatch=ceil_div(fit.microbatch_size, 2))
 
     def _run(
-        self, role: str, steps: int, config: Config, task: TrainTask, facts: RunFacts | None = None
+        self,
+        role: str,
+        steps: int,
+        config: Config,
+        task: TrainTask,
+        facts: RunFacts | None = None,
+        alone: bool = False,
     ) -> Outcome:
         """Runs once, quietly: the ranks would print the plan of a run that never happens."""
         folder = self._folder(role)
@@ -165,7 +183,7 @@ class Runs:
             QuietConsole(),
             facts=facts,
             saves=role == "stopped",
-            alone=role == "reference",
+            alone=alone,
         )
 
     def _share_fit(self, facts: RunFacts) -> FitStarted | None:
@@ -205,6 +223,15 @@ def _obstacle_to_one_process(layout: Trace, config: Config) -> str:
     if layout.is_fixed and config.trainer.sync_batchnorm:
         return f"with trainer.sync_batchnorm, this run needs exactly {layout.microbatches} ranks"
     return ""
+
+
+def _finer_microbatch(layout: Trace) -> int | None:
+    """Returns half of a sharded layout's microbatch, if that may be split."""
+    if not layout.is_sharded or layout.keeps_microbatches or layout.is_manual:
+        return None
+    if layout.micro is None or layout.micro == 1:
+        return None
+    return ceil_div(layout.micro, 2)
 
 
 def with_changes(config: Config, **sections: dict[str, Any]) -> Config:

@@ -5,16 +5,18 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+from trainer_app.errors import Refused
 from trainer_app.launch.agent import Agent
 from trainer_app.phrases import count
 from trainer_app.plan.plan import table
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.messages import TrainTask
 from trainer_app.protocol.outcome import Outcome
+from trainer_app.runs.naming import OUTPUTS
 from trainer_app.verify import advice, verdict
-from trainer_app.verify.runs import Runs
+from trainer_app.verify.runs import TOO_LARGE, Runs
 from trainer_app.verify.stock.comparison import StockComparison
-from trainer_app.verify.stock.report import StockReport
+from trainer_app.verify.stock.report import StockReport, not_compared
 from trainer_app.verify.trace import NO_DIGEST, Cause, Trace
 from trainer_app.verify.verdict import Difference
 
@@ -24,7 +26,15 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
     with ExitStack() as stack:
 
         def make_scratch() -> str:
-            return stack.enter_context(tempfile.TemporaryDirectory(prefix="trainer_app-verify-"))
+            parent = _scratch_parent(agent)
+            try:
+                folder = tempfile.TemporaryDirectory(prefix="trainer_app-verify-", dir=parent)
+            except OSError as error:
+                raise Refused(
+                    f"cannot make a temporary folder in {parent or 'TMPDIR'}: {error.strerror}.\n"
+                    "Give a run_dir that all nodes can write to."
+                ) from None
+            return stack.enter_context(folder)
 
         scratch = Path(agent.rounds.share("the scratch folder", make_scratch))
         runs = Runs(agent, scratch, start)
@@ -41,10 +51,25 @@ def verify(agent: Agent, start: TrainTask) -> Outcome:
 
         stock = None
         if agent.rounds.share("whether a start repeats", lambda: judge().is_repeatable):
-            stock = StockComparison(agent, runs, start).run()
+            if runs.config.trainer.shards and not runs.fits_one_device:
+                stock = not_compared(TOO_LARGE)
+            else:
+                stock = StockComparison(agent, runs, start).run()
         return agent.rounds.share(
             "the verdict", lambda: judge().conclude(stock, agent.console), as_type=Outcome
         )
+
+
+def _scratch_parent(agent: Agent) -> Path | None:
+    """Returns where the runs' files go, or None for the system's temporary folder.
+
+    Each node writes its own shards, so they go beside the run folder, which the nodes must share.
+    """
+    config = agent.config
+    if not config.trainer.shards or agent.ranks.layout.nodes == 1:
+        return None
+    run_dir = Path(config.run_dir or OUTPUTS / config.name).expanduser().absolute()
+    return next(parent for parent in run_dir.parents if parent.is_dir())
 
 
 class _Judge:
@@ -113,7 +138,8 @@ class _Judge:
             layout.on_gpu and self._trainer.sync_batchnorm and layout.accumulation == 1
         )
         if difference := verdict.of_layouts(layout, reference, self._tolerance, syncs_batch_norm):
-            self._faults.append(("this layout and one process are not the same run", difference))
+            other = "one process" if reference.world == 1 else "one with smaller microbatches"
+            self._faults.append((f"this layout and {other} are not the same run", difference))
         else:
             self._add_agreement(reference)
             self._add_limits(reference, syncs_batch_norm)
@@ -198,6 +224,8 @@ def _describe_reference(reference: Trace, is_another_layout: bool) -> str:
             "itself: this is one process, so no other layout is compared.\n"
             f"Give {keys} to compare one."
         )
+    if reference.world > 1:
+        return f"the same ranks · {reference.split}, since {TOO_LARGE}"
     if reference.keeps_microbatches:
         return f"one process · the same {count(reference.microbatches, 'microbatch')} per step"
     text = f"one process · {reference.split}"

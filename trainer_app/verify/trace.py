@@ -16,7 +16,10 @@ NO_DIGEST = ""  # of a sample whose content cannot be told apart from its batch'
 
 @dataclass(frozen=True)
 class VerifyTask:
-    """Train for `steps` steps, and write their trace to `scratch`, a folder on node 0."""
+    """Train for `steps` steps, and write their trace to `scratch`, a folder on node 0.
+
+    A sharded run needs that folder on all nodes.
+    """
 
     train: TrainTask
     scratch: str
@@ -76,6 +79,7 @@ class Trace:
     is_manual: bool  # the module uses manual optimization
     has_global_loss: bool  # the module has encode_step and loss_step
     runs_own_iter: bool  # microbatches go through the `__iter__` of a DataLoader subclass
+    is_sharded: bool = False  # each rank holds a shard of the module
     size_changes: bool = False  # a later loader has brought another global batch size
     initial: dict[str, float] = field(default_factory=dict)  # the gaps of the initial weights
     steps: list[StepTrace] = field(default_factory=list)

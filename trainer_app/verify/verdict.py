@@ -28,7 +28,7 @@ def tolerance(layout: Trace, trainer: TrainerConfig) -> float:
     """Returns the largest gap that rounding explains, in the coarsest number format in use."""
     number_format = layout.precision.partition("-")[0]
     tolerances = [_TOLERANCES.get(number_format, _TOLERANCES["bf16"])]
-    if trainer.compress_gradients and layout.world > 1:
+    if trainer.compress_gradients and layout.world > 1 and not layout.is_sharded:
         tolerances.append(_TOLERANCES["bf16"])
     if layout.on_gpu and layout.precision != "64-true":
         tolerances.append(_TF32_TOLERANCE)

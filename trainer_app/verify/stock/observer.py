@@ -17,6 +17,7 @@ from trainer_app.verify import probes
 from trainer_app.verify.digests import digests_by_part
 from trainer_app.verify.first_run import FirstRunTensors
 from trainer_app.verify.gaps import Tensors
+from trainer_app.verify.holders import OneHolder
 from trainer_app.verify.stock.same_seeds import SameSeeds
 from trainer_app.verify.stock.trace import OURS, SideTask, SideTrace
 from trainer_app.verify.trace import StepTrace
@@ -45,7 +46,9 @@ class SideObserver(pl.Callback, ABC):
         self._seeds = seeds
         self._task = task
         self._is_ours = task.side == OURS
-        self._tensors = FirstRunTensors(Path(task.folder), project.module, with_frozen=True)
+        self._tensors = FirstRunTensors(
+            Path(task.folder), project.module, OneHolder(), with_frozen=True
+        )
         self._trace = SideTrace()
         self._current = _CurrentStep()
         self._watch_batches(project)
