@@ -94,9 +94,9 @@ class Run:
     plan = property(lambda self: self.json("plan"))
 
     def checkpoint(self, name="last"):
-        import torch
+        from tests.checkpoint_files import load
 
-        return torch.load(self.path / "checkpoints" / f"{name}.ckpt", weights_only=True)
+        return load(self.path / "checkpoints" / f"{name}.ckpt")
 
     @property
     def weights(self):

@@ -102,7 +102,8 @@ def test_nothing_else_removes_a_folder():
     source = Path(trainer_app.__file__).parent
     files = [path for path in source.rglob("*.py") if "recipes" not in path.parts]  # those are a user's code
     removing = sorted(path.name for path in files if "rmtree" in path.read_text())
-    assert removing == ["exports.py", "folder.py"]  # the first removes only the folder that it stages in
+    # The first removes only the folder that it stages in, and the last only that of a sharded checkpoint.
+    assert removing == ["exports.py", "folder.py", "links.py"]
 
 
 @pytest.mark.parametrize("renames", range(5))

@@ -14,7 +14,7 @@ from trainer_app.plan.launcher_variables import TORCHRUN
 from trainer_app.protocol import signals
 from trainer_app.protocol.console import Console
 from trainer_app.protocol.outcome import Ended, Outcome
-from trainer_app.runs import lock, naming, start
+from trainer_app.runs import lock, manifest, naming, start
 from trainer_app.runs.files import display_path, holding
 from trainer_app.runs.folder import RunFolder, remove
 
@@ -100,11 +100,14 @@ def unwritable(error: OSError, folder: Path = naming.OUTPUTS) -> Refused:
 
 
 def existing_file(key: str, path: str | None) -> str | None:
-    """Returns the path that a config key holds, with `~` expanded. Refuses one that is no file."""
+    """Returns the path that a config key holds, with `~` expanded.
+
+    It refuses one that is neither a file nor the folder of a sharded checkpoint.
+    """
     if path is None:
         return None
     file = Path(path).expanduser()
-    if file.is_file():
+    if file.is_file() or manifest.is_sharded(file):
         return str(file)
     fix = "Check the path."
     if (file / "checkpoints").is_dir():

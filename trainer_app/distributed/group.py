@@ -87,6 +87,15 @@ class Group:
             self._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
         make_gloo_threads_yield()
 
+    def new_host_group(self) -> dist.ProcessGroup | None:
+        """Returns a new group of all ranks for a thread's own use, or None on a single rank."""
+        if self.world_size == 1:
+            return None
+        self.barrier("a new process group")
+        group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        make_gloo_threads_yield()
+        return cast(dist.ProcessGroup, group)
+
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value. It takes milliseconds, so keep it out of the step."""
         values = [value] * self.world_size

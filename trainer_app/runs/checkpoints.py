@@ -1,15 +1,14 @@
 """The files in checkpoints/, and the choice of the one that a run goes on from.
 
 The newest few checkpoints are called step-N.ckpt. last.ckpt and best.ckpt are hard links to such
-files, or copies where the file system has no hard links.
+files, or copies where the file system has no hard links. A sharded checkpoint has the same name,
+but is a folder, whose files are linked one by one.
 """
 
 import itertools
 import math
-import os
 import pickletools
 import re
-import shutil
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -17,7 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer_app.errors import Refused
-from trainer_app.runs.files import display_path, replacing, staged, staging_path, sync, unused_name
+from trainer_app.runs import links, manifest
+from trainer_app.runs.files import display_path, staged, staging_path, sync, unused_name
 from trainer_app.runs.naming import digest
 
 LAST = "last.ckpt"
@@ -38,7 +38,7 @@ def step_of(path: Path) -> int | None:
         return int(match[1])
     try:
         step = _read_global_step(path)
-    except _READ_ERRORS:
+    except (*_READ_ERRORS, manifest.Damaged):
         return None
     if isinstance(step, int):
         return step
@@ -47,6 +47,8 @@ def step_of(path: Path) -> int | None:
 
 def is_whole(path: Path) -> bool:
     """Returns whether every record has the right checksum, which torch.load does not check."""
+    if path.is_dir():
+        return manifest.find_damage(path) is None
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
@@ -57,9 +59,11 @@ def is_whole(path: Path) -> bool:
 def fingerprint(path: Path) -> str | None:
     """Returns a hash that tells one checkpoint from another, without reading the weights."""
     try:
+        if path.is_dir():
+            return manifest.Manifest.read(path).fingerprint()
         with zipfile.ZipFile(path) as archive:
             checksums = [(record.file_size, record.CRC) for record in archive.infolist()]
-    except (zipfile.BadZipFile, OSError):
+    except (zipfile.BadZipFile, OSError, manifest.Damaged):
         return None
     return digest(repr(checksums))
 
@@ -99,27 +103,47 @@ def newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
 def commit(
     folder: Path, step: int, write: Callable[[IO[bytes]], None], *, best: bool, keep: int
 ) -> None:
-    """Writes a step's checkpoint with `write`, publishes it, and keeps only the newest `keep`.
-
-    At every moment last.ckpt is whole, and at least as new as any numbered file.
-    """
+    """Writes a step's checkpoint as one file, with `write`, and publishes it."""
     folder.mkdir(exist_ok=True)
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-
+    remove_leftovers(folder)
     target = folder / numbered_name(step)
     with staged(target) as file:
         write(file)
-    new_file = staging_path(target)
+    publish(staging_path(target), step, best=best, keep=keep)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Deletes what saves have left behind that were cut short."""
+    for leftover in folder.glob(".*.partial"):
+        links.discard(leftover)
+
+
+def publish(new: Path, step: int, *, best: bool, keep: int) -> None:
+    """Gives a whole checkpoint its names, and keeps only the newest `keep`.
+
+    `new` is its temporary name in checkpoints/. At every moment last.ckpt is whole, and at least as
+    new as any numbered checkpoint, except in the first save after a change of format.
+    """
+    folder = new.parent
+    target = folder / numbered_name(step)
+    other_names = [folder / LAST]
     if best:
-        _link_or_copy(new_file, folder / BEST)
-    _link_or_copy(new_file, folder / LAST)
-    new_file.replace(target)
+        other_names.insert(0, folder / BEST)
+
+    if all(links.is_atomic(new, name) for name in [*other_names, target]):
+        for name in other_names:
+            links.link_or_copy(new, name)
+        links.move(new, target)
+    else:  # A name will be absent for a moment. After a kill, `resume_from` makes it from `target`.
+        links.move(new, target)
+        sync(folder)
+        for name in other_names:
+            links.link_or_copy(target, name)
     sync(folder)
 
     up_to_this_step = [path for file_step, path in _numbered_files(folder) if file_step <= step]
     for path in up_to_this_step[keep:]:
-        path.unlink()
+        links.delete(path)
 
 
 def resume_from(start: Path, step: int, best_step: int | None) -> Path | None:
@@ -135,18 +159,18 @@ def resume_from(start: Path, step: int, best_step: int | None) -> Path | None:
     folder = start.parent
     numbered = folder / numbered_name(step)
     if not numbered.exists():
-        _link_or_copy(start, numbered)
+        links.link_or_copy(start, numbered)
 
     set_aside_folder = _set_aside(folder, _abandoned_files(start, step, best_step))
 
     if not start.exists():  # It was a best.ckpt that has just been set aside.
         start = numbered
     if not (folder / LAST).exists():
-        _link_or_copy(start, folder / LAST)
+        links.link_or_copy(start, folder / LAST)
     if best_step is not None and not (folder / BEST).exists():
         numbered_best = folder / numbered_name(best_step)
-        if numbered_best.exists():
-            _link_or_copy(numbered_best, folder / BEST)
+        if numbered_best.is_file() or is_whole(numbered_best):
+            links.link_or_copy(numbered_best, folder / BEST)
     sync(folder)
     return set_aside_folder
 
@@ -156,7 +180,7 @@ def _abandoned_files(start: Path, step: int, best_step: int | None) -> list[Path
     folder = start.parent
     abandoned = [path for file_step, path in _numbered_files(folder) if file_step > step]
     last = folder / LAST
-    if last.exists() and not last.samefile(start):
+    if last.exists() and not links.are_linked(start, last):
         abandoned.append(last)
     best = folder / BEST
     if best.exists() and (best_step is None or step_of(best) != best_step):
@@ -195,7 +219,9 @@ def _step_for_sorting(path: Path) -> float:
 
 
 def _read_global_step(path: Path) -> Any:
-    """Returns the value that follows "global_step" in a checkpoint's pickle, which is not run."""
+    """Returns the manifest's step, or what follows "global_step" in a pickle that is not run."""
+    if path.is_dir():
+        return manifest.Manifest.read(path).global_step
     with zipfile.ZipFile(path) as archive:
         pickle_names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
         if not pickle_names:
@@ -208,16 +234,3 @@ def _read_global_step(path: Path) -> Any:
                 if key == "global_step":
                     return value
     return None
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Atomically makes `target` a hard link to `source`, or else a copy of it."""
-    link = staging_path(target)
-    link.unlink(missing_ok=True)
-    try:
-        os.link(source, link)
-    except OSError:  # The file system has no hard links.
-        with open(source, "rb") as source_file, replacing(target) as target_file:
-            shutil.copyfileobj(source_file, target_file)
-    else:
-        link.replace(target)

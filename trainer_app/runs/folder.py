@@ -16,6 +16,7 @@ from trainer_app.errors import Refused
 from trainer_app.plan.plan import FORMAT_VERSION
 from trainer_app.runs import lock
 from trainer_app.runs.files import display_path, held_path, read_json, write_json, write_text
+from trainer_app.runs.manifest import SHARDED_FORMAT
 
 __all__ = ["FORMAT_VERSION", "RunFolder", "check_version", "remove"]
 
@@ -217,9 +218,9 @@ class RunFolder:
 
 def check_version(version: Any, path: Path | str) -> None:
     """Refuses a file or a folder whose format version this release cannot read."""
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if not isinstance(version, int) or version > SHARDED_FORMAT:
         raise Refused(
-            f"{path} has format {version}, which is newer than this release's {FORMAT_VERSION}.\n"
+            f"{path} has format {version}, which is newer than this release's {SHARDED_FORMAT}.\n"
             "Upgrade trainer_app."
         )
 

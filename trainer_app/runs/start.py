@@ -17,7 +17,7 @@ from pathlib import Path
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
-from trainer_app.runs import checkpoints
+from trainer_app.runs import checkpoints, manifest
 from trainer_app.runs.files import display_path
 from trainer_app.runs.folder import RunFolder
 
@@ -25,10 +25,11 @@ _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "SUBMITIT_LOCAL_JOB_
 
 
 def nickname(config: Config) -> str | None:
-    """Returns "best" or "last", if ckpt_path is that word and no file has the name."""
-    if config.ckpt_path in ("best", "last") and not Path(config.ckpt_path).is_file():
-        return config.ckpt_path
-    return None
+    """Returns "best" or "last", if ckpt_path is that word and no checkpoint has the name."""
+    name = config.ckpt_path
+    if name not in ("best", "last") or Path(name).is_file() or manifest.is_sharded(Path(name)):
+        return None
+    return name
 
 
 def by_nickname(config: Config, warn: Callable[[str], None]) -> Path:

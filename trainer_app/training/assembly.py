@@ -24,6 +24,7 @@ from trainer_app.training.checkpoint.read import read_file
 from trainer_app.training.checkpoint.restore import Restorer
 from trainer_app.training.checkpoint.save import CheckpointCallback, Checkpointer
 from trainer_app.training.checkpoint.saved_run import SavedRun
+from trainer_app.training.checkpoint.store import CheckpointStore
 from trainer_app.training.evaluation_tracker import EvaluationTracker
 from trainer_app.training.layout_limits import LayoutLimits
 from trainer_app.training.loaders.batching import Batching, SavedBatching
@@ -101,7 +102,7 @@ class Training:
             session.project, self.user_hooks, session.seeder, self._group.device
         )
         self._build_loaders()
-        self._build_trainer()
+        self._build_trainer(may_save)
         self._build_step_executor()
         self._build_checkpointer(may_save)
         self._build_loop()
@@ -171,7 +172,7 @@ class Training:
         if self.session.project.has_data("val"):
             self.session.replace_loader_method("val", self.loaders.validation.for_lightning)
 
-    def _build_trainer(self) -> None:
+    def _build_trainer(self, may_save: bool) -> None:
         session = self.session
         self._throughput = Throughput(self._group.device)
         self._monitor = StepMonitor(self._rank, self._throughput)
@@ -183,7 +184,7 @@ class Training:
             self._group,
             on_gradients_ready=partial(self._monitor.enter, Phase.UPDATING),
         )
-        self.store = OneFileStore(self._rank, self._group.device, self.folder, session.project)
+        self.store = self._build_store(may_save)
         strategy = RankStrategy(
             self._rank,
             self._group,
@@ -198,6 +199,15 @@ class Training:
         loggers = self.loggers.for_trainer
         self.trainer = build_trainer(session, strategy, self.folder.path, callbacks, loggers)
         self.hooks = FitHooks(self.trainer)
+
+    def _build_store(self, may_save: bool) -> CheckpointStore:
+        project = self.session.project
+        if not self._config.trainer.shards:
+            return OneFileStore(self._rank, self._group.device, self.folder, project)
+        # Only such a run imports torch.distributed.checkpoint.
+        from trainer_app.training.checkpoint.sharded.store import ShardedStore
+
+        return ShardedStore(self._rank, self._group, self.folder, project, may_save)
 
     def _build_step_executor(self) -> None:
         session = self.session

@@ -23,6 +23,7 @@ from trainer_app.errors import Failed
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import stock_differences
 from trainer_app.training.checkpoint.live.weights import of_another_model
+from trainer_app.training.checkpoint.store import CheckpointStore
 from trainer_app.training.cluster import KnownCluster
 from trainer_app.training.metrics.collector import MetricCollector
 from trainer_app.training.parallel.base import Parallelism
@@ -169,6 +170,16 @@ class RankStrategy(DDPStrategy):
         else:
             super().load_optimizer_state_dict(checkpoint)
         self._checkpoint = None
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        """Hands the checkpoint to the store: on rank 0, or on every rank if each has a shard."""
+        store = self.checkpoint_io
+        if isinstance(store, CheckpointStore) and store.needs_every_rank:
+            store.save_checkpoint(checkpoint, filepath, storage_options)
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Returns the weights for a checkpoint."""

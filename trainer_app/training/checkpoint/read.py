@@ -19,9 +19,11 @@ from trainer_app.runs.checkpoints import fingerprint
 from trainer_app.runs.folder import check_version
 from trainer_app.training.checkpoint import load_guard
 from trainer_app.training.checkpoint.mapped import MappedFile, can_be_mapped
+from trainer_app.training.checkpoint.sharded.read import read_folder
 from trainer_app.training.checkpoint.state import KEY
 
 _CHUNK_BYTES = 4 * 2**20
+_A_FOLDER = "folder"
 
 
 def read_checkpoint(
@@ -47,9 +49,13 @@ def read_file(
 ) -> dict[str, Any]:
     """Returns a checkpoint or a state dict. Messages call the file `what`.
 
-    With `mapped`, the tensors are views of the file wherever it can be mapped.
+    With `mapped`, the tensors are views of the file wherever it can be mapped. Those of a
+    sharded checkpoint, which is a folder, are `StoredTensor`s unless they are small.
     """
-    with _rank_0s_file(Path(path), group) as file:
+    identities = group.all_gather(_identity(Path(path)))
+    if identities[0] == _A_FOLDER:
+        return _read_sharded(path, what, trust, group)
+    with _rank_0s_file(Path(path), identities, group) as file:
         try:
             if path.lower().endswith(".safetensors"):
                 return _load_safetensors(file)
@@ -69,6 +75,22 @@ def read_file(
     if KEY in content:
         check_version(content[KEY].get("format_version"), path)
     return content
+
+
+def _identity(path: Path) -> Any:
+    """Returns what the ranks compare in order to tell whether they see the same file."""
+    if path.is_dir():
+        return _A_FOLDER
+    if path.is_file():
+        return fingerprint(path), path.stat().st_size
+    return None
+
+
+def _read_sharded(path: str, what: str, trust: bool, group: Group) -> dict[str, Any]:
+    try:
+        return read_folder(Path(path), trust, group, what)
+    except pickle.UnpicklingError as error:
+        raise _unreadable(f"{what} {path}", error) from None
 
 
 def _load_safetensors(file: Path | io.BytesIO) -> dict[str, Any]:
@@ -91,15 +113,12 @@ def _unreadable(name: str, error: Exception) -> Refused:
 
 
 @contextmanager
-def _rank_0s_file(path: Path, group: Group) -> Iterator[Path | io.BytesIO]:
+def _rank_0s_file(path: Path, identities: list[Any], group: Group) -> Iterator[Path | io.BytesIO]:
     """Gives the path if this rank has the same file as rank 0, and else a copy of rank 0's.
 
     The copy is a temporary file, which can be mapped. Where there is no room, it is in memory.
     """
-    identity = None
-    if path.is_file():
-        identity = (fingerprint(path), path.stat().st_size)
-    identities = group.all_gather(identity)
+    identity = identities[group.rank]
     if all(other == identities[0] for other in identities):
         yield path
     elif group.rank == 0:

@@ -132,7 +132,9 @@ class Checkpointer:
 
     def reserve_memory(self) -> None:
         """Has the store get the memory for its copy of the state, the first time it is called."""
-        if self._has_reserved or not self.is_enabled or self.group.rank > 0:
+        if self._has_reserved or not self.is_enabled:
+            return
+        if self.group.rank > 0 and not self.store.needs_every_rank:
             return
         self._has_reserved = True
         state_dict = self.trainer.lightning_module.state_dict(keep_vars=True)

@@ -1,12 +1,10 @@
 """A tensor of a sharded checkpoint, which stays on the disk until its values are needed."""
 
 import math
-import os
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ import torch
 
 from trainer_app.compat.empty_tensor import without_memory
 from trainer_app.distributed.shards import Part
-from trainer_app.errors import Failed
+from trainer_app.training.checkpoint.sharded.shard_file import ShardFile
 
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METHODS_WITHOUT_VALUES = {
@@ -23,38 +21,15 @@ _METHODS_WITHOUT_VALUES = {
 }
 
 
-class ShardFile:
-    """An open file. It stays readable when the run replaces or deletes its checkpoint."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def read_into(self, target: memoryview, offset: int) -> None:
-        """Fills `target` with the bytes from `offset` on."""
-        while len(target):
-            try:
-                count = os.preadv(self.descriptor, [target], offset)
-            except OSError as error:
-                raise self._cannot_read(error.strerror) from None
-            if not count:
-                raise self._cannot_read("it ends too early")
-            target = target[count:]
-            offset += count
-
-    def _cannot_read(self, why: str | None) -> Failed:
-        return Failed(f"cannot read {self.path}: {why}.\nCheck that disk, and start again.")
-
-
 @dataclass(frozen=True)
-class Piece:
-    """The bytes `start` to `stop` of a tensor, which lie in a file from `offset` on."""
+class Source:
+    """Where a tensor's values are, and how it was held when it was saved."""
 
-    file: ShardFile
-    offset: int
-    start: int
-    stop: int
+    name: str  # in the files
+    files: Sequence[ShardFile]  # by rank
+    ranks: int  # its rows are cut among so many of them, as `torch.chunk` cuts them
+    was_spread: bool
+    stride: Sequence[int] | None = None  # if it was not contiguous. In the files it always is.
 
 
 class StoredTensor(torch.Tensor):
@@ -64,18 +39,12 @@ class StoredTensor(torch.Tensor):
     load hook expects, and only then does the tensor keep its values in memory.
     """
 
-    was_spread: bool  # it was a DTensor when it was saved
-
-    def __new__(
-        cls, shape: Sequence[int], dtype: torch.dtype, pieces: Sequence[Piece], was_spread: bool
-    ) -> "StoredTensor":
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, source: Source) -> "StoredTensor":
         return without_memory(cls, shape, dtype)
 
-    def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, pieces: Sequence[Piece], was_spread: bool
-    ) -> None:
-        self.was_spread = was_spread
-        self._pieces = pieces
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, source: Source) -> None:
+        self.was_spread = source.was_spread  # whether it was a DTensor
+        self._source = source
         self._changed: np.ndarray | None = None
         self._in_use: Callable[[], np.ndarray | None] = lambda: None
 
@@ -89,7 +58,11 @@ class StoredTensor(torch.Tensor):
                 raise ValueError(f"{part} leaves out rows")
             shape[0] = len(rows)
             start = rows.start * math.prod(shape[1:])
-        return self.read_flat(start, start + math.prod(shape)).view(shape)
+        values = self.read_flat(start, start + math.prod(shape)).view(shape)
+        if part is ... and self._source.stride:  # such as channels_last
+            layout = torch.empty_strided(shape, self._source.stride, dtype=self.dtype, device="cpu")
+            return layout.copy_(values)
+        return values
 
     def read_flat(self, start: int, stop: int) -> torch.Tensor:
         """Returns `whole.flatten()[start:stop]` as a new tensor on the CPU."""
@@ -106,12 +79,17 @@ class StoredTensor(torch.Tensor):
         if in_memory is not None:
             target[:] = in_memory[start:stop]
             return
-        for piece in self._pieces:
-            first = max(start, piece.start)
-            end = min(stop, piece.stop)
-            if first < end:
-                offset = piece.offset + first - piece.start
-                piece.file.read_into(target[first - start : end - start].data, offset)
+        source = self._source
+        bytes_per_file = self.nbytes
+        if source.ranks > 1:
+            bytes_per_file = self.nbytes // len(self) * -(-len(self) // source.ranks)
+        position = start
+        while position < stop:
+            number, offset = divmod(position, bytes_per_file)
+            end = min(stop, (number + 1) * bytes_per_file)
+            piece = target[position - start : end - start]
+            source.files[number].read_into(piece.data, source.name, offset)
+            position = end
 
     def _in_memory(self) -> np.ndarray | None:
         in_use = self._in_use()
