@@ -19,6 +19,7 @@ from trainer_app.training.checkpoint.best import BestScore
 from trainer_app.training.checkpoint.live.capture import Capturer
 from trainer_app.training.checkpoint.live.load import LiveLoader
 from trainer_app.training.checkpoint.live.state import LiveState
+from trainer_app.training.checkpoint.mapped import MappedFile
 from trainer_app.training.checkpoint.one_file import OneFileStore
 from trainer_app.training.checkpoint.read import read_file
 from trainer_app.training.checkpoint.restore import Restorer
@@ -98,9 +99,7 @@ class Training:
         self.position = saved.position if saved else Position()
 
         self.user_hooks = UserHooks(self._module)
-        self.live_state = LiveState(
-            session.project, self.user_hooks, session.seeder, self._group.device
-        )
+        self.live_state = LiveState(session.project, self.user_hooks, session.seeder, self._group)
         self._build_loaders()
         self._build_trainer(may_save)
         self._build_step_executor()
@@ -140,8 +139,13 @@ class Training:
         """Applies init_from and freeze."""
         path = self.task.init_from
         if path and not self.saved:
-            content = read_file(path, "init_from", self._config.trust_checkpoint, self._group)
-            self.init_note = pretrained.load_weights(self._module, content, path)
+            file = MappedFile()
+            trust = self._config.trust_checkpoint
+            content = read_file(path, "init_from", trust, self._group, file)
+            with file.copying_in_pieces():
+                self.init_note = pretrained.load_weights(self._module, content, path)
+            del content
+            file.close()
         pretrained.freeze(self._module, self._config.freeze)
 
     def _on_fit_start(self) -> None:
@@ -371,6 +375,7 @@ class Training:
             config=self._config,
             group=self._group,
             trainer=self.trainer,
+            module=self._module,
             hooks=self.hooks,
             loaders=self.loaders,
             live_state=self.live_state,

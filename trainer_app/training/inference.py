@@ -16,6 +16,8 @@ from trainer_app.protocol.messages import EvaluateResult, EvaluateTask, PredictR
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
 from trainer_app.training import summary
+from trainer_app.training.checkpoint.for_hooks import CheckpointForHooks
+from trainer_app.training.checkpoint.mapped import MappedFile
 from trainer_app.training.checkpoint.read import read_checkpoint
 from trainer_app.training.checkpoint.state import RunState
 from trainer_app.training.evaluation_tracker import EvaluationTracker
@@ -43,7 +45,7 @@ def evaluate(rank: Rank, task: EvaluateTask) -> Outcome:
     with open_session(rank) as session:
         inference = _Inference(session, split, task.folder, task.checkpoint, task.trusted)
         trainer = inference.trainer
-        add_callbacks(trainer, [inference.tracker, inference.progress])
+        add_callbacks(trainer, inference.callbacks)
         run = trainer.validate if split == "val" else trainer.test
         project = session.project
         run(project.module, datamodule=project.datamodule, ckpt_path=task.checkpoint, verbose=False)
@@ -62,7 +64,7 @@ def predict(rank: Rank, task: PredictTask) -> Outcome:
     with open_session(rank) as session:
         inference = _Inference(session, "predict", task.folder, task.checkpoint)
         writer = PredictionWriter(rank, session.group, task, inference.loaders, inference.tracker)
-        add_callbacks(inference.trainer, [inference.tracker, inference.progress, writer])
+        add_callbacks(inference.trainer, [*inference.callbacks, writer])
         try:
             inference.trainer.predict(
                 session.project.module,
@@ -88,7 +90,8 @@ class _Inference:
         project.require_data(rank.config, split)
 
         trust = trusted or rank.config.trust_checkpoint
-        checkpoint = read_checkpoint(path, trust, group, for_training=False)
+        file = MappedFile()
+        checkpoint = read_checkpoint(path, trust, group, for_training=False, mapped=file)
         checkpoint.pop("loops", None)
         checkpoint.pop("optimizer_states", None)
         self.step: int = checkpoint.get("global_step", 0)
@@ -106,14 +109,44 @@ class _Inference:
         self.progress = _Progress(rank, self.loaders, layout, f"{path} · step {self.step:,}")
 
         parallelism = parallelism_for(project.module, rank.config.trainer, group, lambda: None)
-        preloaded = PreloadedCheckpoint(checkpoint)
-        strategy = RankStrategy(rank, group, parallelism, session.metrics, preloaded)
+        loading = _Loading(checkpoint, file, project.module, rank.config.trainer.shards)
+        strategy = RankStrategy(rank, group, parallelism, session.metrics, loading.preloaded())
         callbacks = [
             callback
             for callback in project.callbacks.values()
             if not isinstance(callback, EarlyStopping | Checkpoint)
         ]
         self.trainer = build_trainer(session, strategy, Path(folder), callbacks)
+        self.callbacks = [loading, self.tracker, self.progress]
+
+
+class _Loading(pl.Callback):
+    """Has Lightning load a checkpoint whose tensors are still in its file, and then closes that."""
+
+    def __init__(
+        self, checkpoint: dict[str, Any], file: MappedFile, module: pl.LightningModule, shards: bool
+    ) -> None:
+        self._file = file
+        self._module = module
+        self._for_hooks = CheckpointForHooks(checkpoint, file, shards)
+
+    def preloaded(self) -> PreloadedCheckpoint:
+        """Returns the checkpoint for the strategy."""
+        return PreloadedCheckpoint(self._for_hooks.copy(), self._load_weights)
+
+    def _load_weights(self, loaded: dict[str, Any]) -> None:
+        module = self._module
+        self._for_hooks.load_again_if_spread(loaded, module)
+        self._for_hooks.release()
+        self._for_hooks.spread(loaded, module)
+        with self._file.copying_in_pieces():
+            module.load_state_dict(loaded["state_dict"], strict=module.strict_loading)
+        self._for_hooks.spread_weights_for_callbacks(loaded, module)
+
+    def _on_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._file.close()
+
+    on_validation_start = on_test_start = on_predict_start = _on_start
 
 
 class _Progress(pl.Callback):

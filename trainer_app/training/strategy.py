@@ -39,8 +39,9 @@ class PreloadedCheckpoint:
     """A checkpoint that has already been read, and how Lightning is to load it."""
 
     content: dict[str, Any]
-    load_weights: Callable[[Mapping[str, Any]], None] | None = None  # in place of Lightning's way
+    load_weights: Callable[[Any], None] | None = None  # in place of Lightning's way
     skips_optimizers: bool = False  # and schedulers, because they are restored later
+    prepare_optimizers: Callable[[Any], None] | None = None  # just before Lightning loads them
 
 
 class RankStrategy(DDPStrategy):
@@ -168,6 +169,8 @@ class RankStrategy(DDPStrategy):
         if self._checkpoint and self._checkpoint.skips_optimizers:
             checkpoint["lr_schedulers"] = []  # which Lightning would load next
         else:
+            if self._checkpoint and self._checkpoint.prepare_optimizers:
+                self._checkpoint.prepare_optimizers(checkpoint)
             super().load_optimizer_state_dict(checkpoint)
         self._checkpoint = None
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from trainer_app.training.checkpoint import mapped
+from trainer_app.training.checkpoint import pieces
 from trainer_app.training.checkpoint.mapped import MappedFile, can_be_mapped
 
 MB = 2**20
@@ -56,7 +56,7 @@ def test_what_a_hook_has_changed_in_place_is_not_lost_with_the_pages(saved):
 
 @pytest.mark.parametrize("page_map", ["/dev/zero", "/dev/null"])
 def test_nor_is_it_lost_where_the_page_map_tells_nothing(saved, monkeypatch, page_map):
-    monkeypatch.setattr(mapped, "_PAGE_MAP", Path(page_map))
+    monkeypatch.setattr(pieces, "_PAGE_MAP", Path(page_map))
     file = MappedFile()
     weight = file.load(saved[0], weights_only=True)["weight"].fill_(7)
     file.release_pages()

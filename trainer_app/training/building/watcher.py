@@ -10,7 +10,7 @@ from trainer_app.compat import building as compat
 from trainer_app.training.building.origins import Origins, Storage, is_plain
 from trainer_app.training.building.pager import LEAST_BYTES, Pager, trim_heap
 from trainer_app.training.building.working_set import WorkingSet, tensor_on
-from trainer_app.training.checkpoint.mapped import is_of_a_file
+from trainer_app.training.checkpoint.pieces import is_of_a_file
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, compat.CONVERT)

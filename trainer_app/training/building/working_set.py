@@ -8,7 +8,7 @@ import torch
 from trainer_app.compat.building import has_storage_to_itself
 from trainer_app.training.building.origins import Origins, Storage, is_plain
 from trainer_app.training.building.pager import LEAST_BYTES, Pager, trim_heap
-from trainer_app.training.checkpoint.mapped import release_pages_read
+from trainer_app.training.checkpoint.pieces import release_pages_read
 
 _BUDGET = 8 * 2**20  # bytes that are worked on between two clearings
 _MAPPED_AROUND = 2 * 2**20  # Linux also maps pages up to this far from the one that is read

@@ -6,26 +6,19 @@ a view of the file, which the run will delete once it has newer checkpoints.
 """
 
 import copy
-import ctypes
 import gc
-import mmap
-import os
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.checkpoint import pieces, snapshot
+from trainer_app.training.checkpoint.sharded.stored_tensor import StoredTensor
 
-_PIECE_BYTES = 4 * 2**20
-_MAPPED_AROUND = 2 * 2**20  # Linux also maps pages up to this far from the one that is read
-_PAGE_MAP = Path("/proc/self/pagemap")  # has 64 bits for each page of this process
-_IS_OF_A_FILE = 1 << 61
 _HOST = torch.device("cpu")
 
 
@@ -85,16 +78,16 @@ class MappedFile:
 
     def holds(self, value: Any) -> bool:
         """Returns whether the value is an ordinary tensor whose memory is the file."""
-        if not _is_ordinary(value) or not value.is_cpu:
+        if not pieces.is_ordinary(value) or not value.is_cpu:
             return False
         try:
             return value.data_ptr() in self._addresses
         except RuntimeError:  # It has no memory, like the tensors inside torch.func.
             return False
 
-    def deepcopy(self, value: Any) -> Any:
-        """Returns a copy of any value, in which no view of the file is left."""
-        copied = copy.deepcopy(value)
+    def deepcopy(self, value: Any, but: Sequence[Any] = ()) -> Any:
+        """Returns a copy of any value. Only its parts in `but` may still hold views of the file."""
+        copied = copy.deepcopy(value, {id(part): part for part in but})
         self.release_pages()
         return copied
 
@@ -103,34 +96,41 @@ class MappedFile:
         copies: dict[int, torch.Tensor] = {}
 
         def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
-            if _is_ordinary(tensor) and not self.holds(tensor):
+            if pieces.is_ordinary(tensor) and not self.holds(tensor):
                 return tensor
-            if type(tensor) is not torch.Tensor or not self.holds(tensor):
+            is_stored = isinstance(tensor, StoredTensor)
+            if not is_stored and (type(tensor) is not torch.Tensor or not self.holds(tensor)):
                 return copy.deepcopy(tensor)
             if id(tensor) not in copies:
-                target = torch.empty_like(tensor, device=device if tensor.dim() else _HOST)
-                copies[id(tensor)] = self.copy_into(target, tensor.detach())
+                copies[id(tensor)] = self._copy(tensor, device if tensor.dim() else _HOST)
             return copies[id(tensor)]
 
         copied = snapshot.map_tensors(value, copy_tensor)
         self.release_pages()
         return copied
 
+    def _copy(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if isinstance(tensor, StoredTensor):
+            target = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            return pieces.copy_into(target, tensor)
+        return self.copy_into(torch.empty_like(tensor, device=device), tensor.detach())
+
     def copy_into(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """Does `target.copy_(source)` for a tensor of the file, and hands back its pages."""
-        pieces = [(target, source)]
+        pairs = [(target, source)]
         if target.shape == source.shape and target.is_contiguous() and source.is_contiguous():
-            length = _PIECE_BYTES // source.element_size()
+            length = pieces.PIECE_BYTES // source.element_size()
             targets = target.view(-1).split(length)
-            pieces = list(zip(targets, source.view(-1).split(length), strict=True))
-        for target_piece, source_piece in pieces:
+            pairs = list(zip(targets, source.view(-1).split(length), strict=True))
+        for target_piece, source_piece in pairs:
             target_piece.copy_(source_piece)
             start = source_piece.data_ptr()
-            self._release(start - _MAPPED_AROUND, start + source_piece.nbytes + _MAPPED_AROUND)
+            end = start + source_piece.nbytes
+            self._release(start - pieces.MAPPED_AROUND, end + pieces.MAPPED_AROUND)
         return target
 
     def copying_in_pieces(self) -> TorchFunctionMode:
-        """Returns a context in which `load_state_dict` and its like go through `copy_into`."""
+        """Returns a context in which `load_state_dict` and its like copy a piece at a time."""
         return _CopyingInPieces(self)
 
     def release_pages(self) -> None:
@@ -138,10 +138,11 @@ class MappedFile:
         self._release(self._addresses.start, self._addresses.stop)
 
     def _release(self, start: int, end: int) -> None:
-        release_pages_read(max(start, self._addresses.start), min(end, self._addresses.stop))
+        start = max(start, self._addresses.start)
+        pieces.release_pages_read(start, min(end, self._addresses.stop))
 
 
-class _CopyingInPieces(TorchFunctionMode):
+class _CopyingInPieces(pieces.LoadingInPieces):
     def __init__(self, file: MappedFile) -> None:
         super().__init__()
         self._file = file
@@ -151,47 +152,6 @@ class _CopyingInPieces(TorchFunctionMode):
     ) -> Any:
         if func is torch.Tensor.copy_ and len(args) == 2 and not torch.is_grad_enabled():
             target, source = args
-            if _is_ordinary(target) and self._file.holds(source):
+            if pieces.is_ordinary(target) and self._file.holds(source):
                 return self._file.copy_into(target, source)
-        return func(*args, **kwargs or {})
-
-
-def _is_ordinary(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return value.layout == torch.strided and not value.is_quantized and not value.is_nested
-
-
-def release_pages_read(start: int, end: int) -> None:
-    """Hands back what reading these addresses has brought in from any file. No value changes."""
-    if start < end and os.access(_PAGE_MAP, os.R_OK):
-        _release_unchanged(start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE + 1)
-
-
-def is_of_a_file(address: int) -> bool:
-    """Returns whether the byte at this address, which must be in use, is a mapped file's."""
-    if not os.access(_PAGE_MAP, os.R_OK):
-        return False
-    ctypes.string_at(address, 1)  # The map shows only pages that have been brought in.
-    with open(_PAGE_MAP, "rb", buffering=0) as page_map:
-        page_map.seek(8 * (address // mmap.PAGESIZE))
-        return bool(np.frombuffer(page_map.read(8), np.uint64)[0] & np.uint64(_IS_OF_A_FILE))
-
-
-def _release_unchanged(first_page: int, end_page: int) -> None:
-    """Unmaps those pages, but for any that a load hook has written to, whose change would be lost.
-
-    Such a page has become the process's own. Only those that the page map shows to be the file's
-    are unmapped, so none is where a sandbox fills that map with zeros.
-    """
-    count = end_page - first_page
-    with open(_PAGE_MAP, "rb", buffering=0) as page_map:
-        page_map.seek(8 * first_page)
-        flags = np.frombuffer(page_map.read(8 * count) or b"", np.uint64)
-    is_unchanged = flags & np.uint64(_IS_OF_A_FILE) > 0
-    # Each run of unchanged pages begins and ends where this differs from its neighbour.
-    edges = np.flatnonzero(np.diff(is_unchanged, prepend=False, append=False))
-    for begin, end in edges.reshape(-1, 2).tolist():
-        address = ctypes.c_void_p((first_page + begin) * mmap.PAGESIZE)
-        length = ctypes.c_size_t((end - begin) * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
+        return super().__torch_function__(func, types, args, kwargs)

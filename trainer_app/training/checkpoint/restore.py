@@ -43,6 +43,7 @@ class Restorer:
     config: Config
     group: Group
     trainer: pl.Trainer
+    module: pl.LightningModule
     hooks: FitHooks
     loaders: FitLoaders
     live_state: LiveState
@@ -57,7 +58,7 @@ class Restorer:
         first = {
             split: moments[f"first {split}"] for split in _SPLITS if f"first {split}" in moments
         }
-        self.live_state.moments.replay(first)
+        self._replay(first)
 
     def restore(self) -> list[str]:
         """Loads the whole state. Returns notes for the plan, on what could not be exact."""
@@ -94,14 +95,19 @@ class Restorer:
         if not saved.same_run:  # The check may have moved the position.
             self._reopen_iterator(moments)
         saved.release()
-        self.live_state.moments.replay({})
+        self._replay({})
         return notes
 
     def _load_all_but_optimizers(self) -> dict[str, Any]:
         """Runs the load hooks and loads the weights. Returns the entries that are left."""
-        checkpoint = self.saved.for_second_load()
+        checkpoint = self.saved.for_second_load(self.module)
+
+        def load_weights() -> None:
+            self._load_weights(checkpoint)
+            self.saved.for_hooks.spread_weights_for_callbacks(checkpoint, self.module)
+
         with self.saved.file.copying_in_pieces():
-            load_checkpoint_again(self.trainer, checkpoint, lambda: self._load_weights(checkpoint))
+            load_checkpoint_again(self.trainer, checkpoint, load_weights)
             if self.saved.live.get("overwritten"):  # a callback's hook may have swapped the weights
                 self._load_weights(checkpoint)
         return {key: checkpoint.get(key, []) for key in ("optimizer_states", "lr_schedulers")}
@@ -118,6 +124,9 @@ class Restorer:
             weights.load_all(module, self.saved.live_weights(checkpoint), may_lack)
         except RuntimeError as error:
             raise weights.of_another_model(error) from None
+
+    def _replay(self, moments: dict[str, Any]) -> None:
+        self.live_state.moments.replay(moments, self.saved.for_hooks.spreader(self.module))
 
     def _saved_moments(self) -> dict[str, Any]:
         """Returns when the loaders were built. Where that is not saved, it is worked out."""
@@ -140,11 +149,11 @@ class Restorer:
         if "train" not in moments or moments["train"]["epoch"] == moments["first train"]["epoch"]:
             return
         in_use = {split: moments[split] for split in _SPLITS if split in moments}
-        self.live_state.moments.replay(in_use)
+        self._replay(in_use)
         self.loaders.reload(self.trainer)
         if "val" in moments and self.trainer.enable_validation:
             self.loaders.validation.passes()
-        self.live_state.moments.replay({})
+        self._replay({})
 
     def _repeat_epoch_start_hooks(self) -> None:
         """Runs them for an unfinished epoch, and for each that made an object still in use."""
@@ -168,14 +177,14 @@ class Restorer:
     def _redraw_order(self, moments: dict[str, Any]) -> None:
         """Has the sampler draw the last epoch's order again, with the state that it had then."""
         if "train order" in moments:
-            self.live_state.moments.replay({"train order": moments["train order"]})
+            self._replay({"train order": moments["train order"]})
             self.loaders.steps().redraw(self.saved.last_epoch)
 
     def _reopen_iterator(self, moments: dict[str, Any]) -> None:
         """Runs the loader's own `__iter__` up to the position, from the state that it began in."""
         position = self.saved.position
         if "train iterator" in moments and position.index > 0:
-            self.live_state.moments.replay({"train iterator": moments["train iterator"]})
+            self._replay({"train iterator": moments["train iterator"]})
             self.loaders.steps().open(position)
 
     def _check_data(self, state: RunState) -> list[str]:

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import pytorch_lightning as pl
+from torch.optim import Optimizer
 
 from trainer_app.config.schema import Config
 from trainer_app.data.steps import Position
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.protocol.messages import TrainResult, TrainTask
-from trainer_app.training.checkpoint import snapshot
-from trainer_app.training.checkpoint.live import weights
+from trainer_app.training.checkpoint.for_hooks import CheckpointForHooks
+from trainer_app.training.checkpoint.live import optimizers, weights
 from trainer_app.training.checkpoint.mapped import MappedFile
 from trainer_app.training.checkpoint.read import read_checkpoint
 from trainer_app.training.checkpoint.state import KEY, LiveEntry, RunState
@@ -20,7 +21,8 @@ from trainer_app.training.loaders.batching import SavedBatching
 from trainer_app.training.parallel.gradient_order import GradientOrder
 from trainer_app.training.strategy import PreloadedCheckpoint
 
-_HOLD_TENSORS = ("state_dict", "optimizer_states", KEY)
+# The parts of the live state that may be as large as the model.
+_MAY_BE_SPREAD = ("attributes", "moments", "inner_optimizers", "gradients")
 
 
 class SavedRun:
@@ -35,6 +37,7 @@ class SavedRun:
         trust = task.trusted or config.trust_checkpoint
         self.file = MappedFile()
         checkpoint = read_checkpoint(self.path, trust, group, for_training=True, mapped=self.file)
+        self.for_hooks = CheckpointForHooks(checkpoint, self.file, config.trainer.shards)
         self._copy_our_entry_out(checkpoint)
         # Lightning would restore its counters from this. The position sets them instead.
         fit_loop = checkpoint.pop("loops", {}).get("fit_loop", {})
@@ -49,18 +52,22 @@ class SavedRun:
             checkpoint |= self.state.live.get("overwritten", {}).get("entries", {})
             if not self.is_other_model:
                 self.live = self.state.live
-        self._checkpoint = checkpoint
         # Such a checkpoint holds the state from before the last validation and the end hooks.
         self.must_repeat_end = self._had_ended() and bool(self.live)
 
     def _copy_our_entry_out(self, checkpoint: dict[str, Any]) -> None:
-        """Leaves in the file only that part of our entry which stands in for Lightning's."""
-        live = checkpoint.get(KEY, {}).get("live", {})
-        overwritten = live.pop("overwritten", None)
-        if KEY in checkpoint:
-            checkpoint[KEY] = self.file.deepcopy(checkpoint[KEY])
-        if overwritten is not None:
-            checkpoint[KEY]["live"]["overwritten"] = overwritten
+        """Leaves in the file only that part of our entry which stands in for Lightning's.
+
+        A sharded run also leaves there all of which a rank may need only its own rows.
+        """
+        if KEY not in checkpoint:
+            return
+        live = checkpoint[KEY].get("live", {})
+        left = [live.get("overwritten")]
+        if self._config.trainer.shards:
+            for entry in live, *live.get("by_rank", []):
+                left += [entry.get(key) for key in _MAY_BE_SPREAD]
+        checkpoint[KEY] = self.file.deepcopy(checkpoint[KEY], but=left)
 
     @property
     def last_epoch(self) -> int:
@@ -142,32 +149,44 @@ class SavedRun:
         Of our own checkpoints that is only what those hooks may need to see. They may yet add
         weights and parameter groups, so all of it is loaded after them, from `for_second_load`.
         """
-        checkpoint = self._copy_for_hooks()
+        checkpoint = self.for_hooks.copy()
+        is_only_load = self.state is None
 
-        def load_weights(loaded: Mapping[str, Any]) -> None:
+        def load_weights(loaded: dict[str, Any]) -> None:
+            if is_only_load:
+                self.for_hooks.load_again_if_spread(loaded, module)
+                self.for_hooks.release()
+            self.for_hooks.spread(loaded, module)
             with self.file.copying_in_pieces():
                 if self.live:
                     weights.load_what_fits(module, self.live_weights(loaded))
                 else:
                     module.load_state_dict(loaded["state_dict"], strict=module.strict_loading)
+            self.for_hooks.spread_weights_for_callbacks(loaded, module)
 
-        if self.state is None:  # Lightning loads all of it now, and the optimizers keep their part.
-            self._checkpoint = {}
-            checkpoint["optimizer_states"] = self.file.copy_out(checkpoint["optimizer_states"])
-        return PreloadedCheckpoint(checkpoint, load_weights, skips_optimizers=bool(self.state))
+        def take_states_out(loaded: dict[str, Any]) -> None:
+            pairs = zip(module.trainer.optimizers, loaded["optimizer_states"], strict=False)
+            loaded["optimizer_states"] = [self.state_for(*pair, module) for pair in pairs]
 
-    def for_second_load(self) -> dict[str, Any]:
+        if is_only_load:
+            return PreloadedCheckpoint(checkpoint, load_weights, prepare_optimizers=take_states_out)
+        return PreloadedCheckpoint(checkpoint, load_weights, skips_optimizers=True)
+
+    def for_second_load(self, module: pl.LightningModule) -> dict[str, Any]:
         """Hands over the checkpoint, as no hook has seen it."""
-        checkpoint = self._copy_for_hooks()
-        self._checkpoint = {}
+        checkpoint = self.for_hooks.copy()
+        self.for_hooks.release()
+        self.for_hooks.spread(checkpoint, module)
         return checkpoint
 
-    def _copy_for_hooks(self) -> dict[str, Any]:
-        """Returns a deep copy for hooks to alter. The weights and optimizers stay in the file."""
-        others = {key: value for key, value in self._checkpoint.items() if key not in _HOLD_TENSORS}
-        copied: dict[str, Any] = self.file.deepcopy(others)
-        for key in self._checkpoint.keys() & _HOLD_TENSORS:
-            copied[key] = snapshot.map_tensors(self._checkpoint[key], lambda tensor: tensor)
+    def state_for(
+        self, optimizer: Optimizer, state: dict[str, Any], module: pl.LightningModule
+    ) -> dict[str, Any]:
+        """Takes an optimizer's state dict out of the file."""
+        spreader = self.for_hooks.spreader(module)
+        if spreader and spreader.is_sharded:
+            return spreader.optimizer_state(state, optimizer)
+        copied: dict[str, Any] = self.file.copy_out(state, optimizers.device_of_state(optimizer))
         return copied
 
     def live_weights(self, checkpoint: Mapping[str, Any]) -> weights.Weights:

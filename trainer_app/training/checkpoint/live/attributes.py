@@ -9,7 +9,7 @@ The start hooks, below, are `on_fit_start` and `on_train_start`, which a resume 
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ import torch
 from trainer_app.config import secrets
 from trainer_app.training.checkpoint import snapshot
 from trainer_app.training.checkpoint.live import marks, slots, values
+from trainer_app.training.checkpoint.live.across_ranks import AcrossRanks
 from trainer_app.training.checkpoint.live.owners import Owner
 from trainer_app.training.checkpoint.live.slots import SMALL, Identity, Slot, Slots
 from trainer_app.training.checkpoint.live.values import NotPlain
@@ -33,7 +34,7 @@ is one of three sets of keys.
 
 A value that a checkpoint can hold:
     value: The encoded value.
-    mark, size: Those of its `Slot`.
+    mark, size: Those of its `Slot`. The mark leaves out the values of spread tensors.
     in_place: The attribute is still the object that it was at first, so it was changed in place.
     same_tensors: The tensors in it are still those that were in it at first.
     of_start: The start hooks set this value, and nothing has changed it since.
@@ -63,6 +64,10 @@ class Frozen:
     entries: Entries
     marks: dict[str, str]
     changed: frozenset[str]
+
+    def unlike(self, now: Slots) -> set[str]:
+        """Returns the paths of the copied attributes that have changed or gone since."""
+        return {p for p in self.entries if p not in now or now[p].mark != self.marks[p]}
 
 
 class Attributes:
@@ -168,6 +173,11 @@ class Attributes:
 
     # Saving
 
+    def agree_on_changes(self, now: Slots, ranks: AcrossRanks) -> None:
+        """Has a spread value count as changed on all ranks if any rank's rows have. All call it."""
+        spread = {path: slot for path, slot in now.items() if slot.is_spread}
+        self.touched |= ranks.union({p for p, slot in spread.items() if self._has_changed(p, slot)})
+
     def changes(self, now: Slots) -> Entries:
         """Returns the entries of the attributes that have changed. Their tensors are not copies."""
         return {
@@ -188,16 +198,21 @@ class Attributes:
                 entries[path] = snapshot.map_tensors(self._entry(path, slot), _copy_to_cpu)
         return Frozen(entries, {path: slot.mark for path, slot in now.items()}, changed)
 
-    def as_they_were(self, frozen: Frozen, now: Slots, with_changed: bool) -> Entries:
+    def as_they_were(
+        self, frozen: Frozen, now: Slots, with_changed: bool, elsewhere: Container[str] = ()
+    ) -> Entries:
         """Returns the entries of the frozen values that differ from the present ones.
 
         With `with_changed`, it adds what `changes` would have returned at that moment, so that the
         entries can be put on newly built objects. Without it, they are for putting on the present
-        objects, so it marks the attributes that have been added since as absent.
+        objects, so it marks the attributes that have been added since as absent. `elsewhere`
+        has the paths of the spread values that differ on any rank.
         """
         entries = {}
         for path, entry in frozen.entries.items():
             is_same = path in now and now[path].mark == frozen.marks[path]
+            if is_same and now[path].is_spread and path in elsewhere:
+                is_same = False
             if with_changed and path in frozen.changed:
                 entries[path] = entry
                 if is_same and "value" in entry:
@@ -226,6 +241,8 @@ class Attributes:
         first = self._first_identities.get(path, Identity(None, ()))
         entry["value"] = slot.encoded
         entry["mark"] = slot.mark
+        if slot.is_spread:
+            entry["mark"] = marks.of_plain_value(slot.encoded, with_own_rows=False)
         entry["size"] = slot.size
         entry["in_place"] = first.object_id == id(slot.value)
         entry["same_tensors"] = bool(slot.tensors) and first.tensors == slot.tensors

@@ -8,10 +8,11 @@ import torch
 
 from trainer_app.config import secrets
 from trainer_app.config.schema import Config
+from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.checkpoint import modes, snapshot
 from trainer_app.training.checkpoint.checksum import checksum
-from trainer_app.training.checkpoint.live import metrics, values, weights
+from trainer_app.training.checkpoint.live import across_ranks, metrics, values, weights
 from trainer_app.training.checkpoint.live.attributes import Entries, Frozen
 from trainer_app.training.checkpoint.live.state import LiveState
 from trainer_app.training.checkpoint.state import LiveEntry, Overwritten, RankEntry
@@ -23,6 +24,7 @@ _MAY_DIFFER_BY_RANK: tuple[Literal["inner_optimizers", "gradients"], ...] = (
     "inner_optimizers",
     "gradients",
 )
+_ON_SOME_RANKS = "sharded, and only some ranks had their part"
 
 
 def _copy_to_host(value: Any) -> Any:
@@ -31,6 +33,10 @@ def _copy_to_host(value: Any) -> Any:
 
 def _copy_sharing_tensors(value: Any) -> Any:
     return snapshot.map_tensors(value, lambda tensor: tensor)
+
+
+def _checksums_of_whole_tensors(value: Any) -> list[int]:
+    return [checksum(each) for each in snapshot.tensors(value) if not shards.is_spread(each)]
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,9 @@ class Capturer:
 
         shared["gradients"] = _copy_to_host(shared["gradients"])
         attributes = live_state.attributes
-        frozen = attributes.freeze(attributes.scan(), lambda slot, has_changed: has_changed)
+        now = attributes.scan()
+        attributes.agree_on_changes(now, live_state.ranks)
+        frozen = attributes.freeze(now, lambda slot, has_changed: has_changed)
         copies = _Copies(frozen, self._lightning_entries(untrained), untrained)
         return Capture(_copy_sharing_tensors(shared), own, saved_modes, copies)
 
@@ -145,11 +153,18 @@ class Capturer:
     def collect(self, capture: Capture) -> LiveEntry:
         """Returns the `live` entry of a checkpoint. Every rank calls it; rank 0's is whole."""
         attributes = self.live_state.attributes
+        ranks = self.live_state.ranks
         now = attributes.scan()
         if capture.copies:
-            entries = attributes.as_they_were(capture.copies.attributes, now, with_changed=True)
+            frozen = capture.copies.attributes
+            elsewhere = ranks.union(frozen.unlike(now))
+            entries = attributes.as_they_were(frozen, now, with_changed=True, elsewhere=elsewhere)
         else:
+            attributes.agree_on_changes(now, ranks)
             entries = attributes.changes(now)
+        for path in ranks.incomplete(entries):
+            place = {key: entries[path][key] for key in ("owner", "key")}
+            entries[path] = place | {"object": _ON_SOME_RANKS, "remade": False}
         own = capture.own | self._attributes_unlike_rank_0(entries)
         own |= self._states_unlike_rank_0(capture.shared)
         return capture.shared | {
@@ -169,7 +184,7 @@ class Capturer:
             if name not in digests or entry.get("mark") != digests[name]
         }
         return RankEntry(
-            attributes=secrets.mask(_copy_to_host(differing)),
+            attributes=secrets.mask(_copy_to_host(across_ranks.without_spread(differing))),
             unchanged=[name for name in digests if name not in entries],
         )
 
@@ -178,40 +193,41 @@ class Capturer:
         differing = RankEntry()
         if self.group.world_size == 1:
             return differing
-        checksums = {
-            key: [checksum(tensor) for tensor in snapshot.tensors(shared[key])]
-            for key in _MAY_DIFFER_BY_RANK
-        }
+        checksums = {key: _checksums_of_whole_tensors(shared[key]) for key in _MAY_DIFFER_BY_RANK}
         of_rank_0 = self.group.broadcast(checksums)
         for key in _MAY_DIFFER_BY_RANK:
             if checksums[key] != of_rank_0[key]:
-                differing[key] = _copy_to_host(shared[key])
+                differing[key] = _copy_to_host(across_ranks.without_spread(shared[key]))
         return differing
 
     def overwritten(self, capture: Capture, checkpoint: dict[str, Any]) -> Overwritten:
-        """Returns the capture's Lightning entries, where the finished checkpoint has others."""
+        """Returns the capture's Lightning entries, where the finished checkpoint has others.
+
+        Where the module is sharded, every rank calls it.
+        """
         assert capture.copies is not None
         captured = capture.copies.lightning
-        entries = {
-            key: value
-            for key, value in captured.items()
-            if key != "state_dict" and not weights.are_equal(value, checkpoint.get(key))
-        }
+        others = {key: value for key, value in captured.items() if key != "state_dict"}
+        entries = self._unlike(others, checkpoint)
         saved = checkpoint.get("state_dict", {})
         now = self.trainer.lightning_module.state_dict()
-        live_weights = {}
-        dropped = []
-        for name, value in captured["state_dict"].items():
-            if name not in saved and name in capture.copies.untrained:
-                dropped.append(name)  # left out to save space, as a frozen base often is
-            elif weights.are_equal(value, saved.get(name)):
-                continue
-            elif weights.are_equal(value, now.get(name)):
-                live_weights[name] = now[name]  # the checkpoint may hold this very tensor already
-            else:
-                live_weights[name] = value
+        # These are left out to save space, as a frozen base often is.
+        untrained = capture.copies.untrained
+        dropped = [n for n in captured["state_dict"] if n not in saved and n in untrained]
+        kept = dict(captured["state_dict"])
+        for name in dropped:
+            del kept[name]
+        live_weights = self._unlike(kept, saved)
+        for name in live_weights.keys() - self._unlike(live_weights, now).keys():
+            live_weights[name] = now.get(name)  # the checkpoint may hold this very tensor already
         foreign = [name for name in saved if name not in captured["state_dict"]]
         return Overwritten(entries=entries, weights=live_weights, dropped=dropped, foreign=foreign)
+
+    def _unlike(self, captured: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+        """Returns the items that differ from the other's, in the rows of any rank."""
+        keys = {key for key in captured if not weights.are_equal(captured[key], other.get(key))}
+        keys = self.live_state.ranks.union(keys)
+        return {key: value for key, value in captured.items() if key in keys}
 
     def undo(self, capture: Capture) -> None:
         """Goes back to the capture, if a save hook has changed weights or optimizer settings."""
@@ -224,14 +240,16 @@ class Capturer:
             if values.is_dense(value) and name in now and not weights.are_equal(value, now[name])
         }
         changed_settings = self._changed_settings(capture.copies.lightning)
-        if not changed_weights and not changed_settings:
+        if not self.live_state.ranks.any(bool(changed_weights or changed_settings)):
             return
         module.load_state_dict(changed_weights, strict=False)
         for group, key, value in changed_settings:
             group[key] = value
         attributes = self.live_state.attributes
         frozen = capture.copies.attributes
-        attributes.put(attributes.as_they_were(frozen, attributes.scan(), with_changed=False))
+        slots = attributes.scan()
+        elsewhere = self.live_state.ranks.union(frozen.unlike(slots))
+        attributes.put(attributes.as_they_were(frozen, slots, False, elsewhere))
 
     def _changed_settings(self, captured: dict[str, Any]) -> list[tuple[dict[str, Any], str, Any]]:
         """Returns each optimizer setting that has changed: its group, its key and its old value."""

@@ -4,10 +4,13 @@ import copy
 from typing import Any, Literal
 
 import pytorch_lightning as pl
+import torch
 
 from trainer_app.config.schema import Config
+from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
-from trainer_app.training.checkpoint.live import metrics, optimizers, values
+from trainer_app.training.checkpoint import pieces
+from trainer_app.training.checkpoint.live import across_ranks, metrics, optimizers, values
 from trainer_app.training.checkpoint.live.attributes import Entries
 from trainer_app.training.checkpoint.live.owners import DATA_ROOTS
 from trainer_app.training.checkpoint.live.state import LiveState
@@ -51,7 +54,7 @@ class LiveLoader:
         for optimizer, names in zip(trainer.optimizers, live.get("groups", []), strict=False):
             optimizers.regroup(optimizer, module, names)
         pairs = [
-            (optimizer, saved.file.copy_out(state, optimizers.device_of_state(optimizer)))
+            (optimizer, saved.state_for(optimizer, state, module))
             for optimizer, state in zip(
                 trainer.optimizers, checkpoint["optimizer_states"], strict=False
             )
@@ -59,7 +62,8 @@ class LiveLoader:
         inner_optimizers = self._live_state.inner_optimizers()
         for path, state in (inner_states or {}).items():
             if path in inner_optimizers:
-                pairs.append((inner_optimizers[path], copy.deepcopy(state)))
+                inner = inner_optimizers[path]
+                pairs.append((inner, copy.deepcopy(saved.state_for(inner, state, module))))
         optimizers.load(pairs)
 
         scheduler_states = checkpoint["lr_schedulers"]
@@ -69,7 +73,7 @@ class LiveLoader:
             self._load_states_that_ddp_ignores(self._own_entry(live)["optimizer_states"])
         for name, parameter in module.named_parameters():
             if gradients and name in gradients:
-                parameter.grad = gradients[name].to(parameter, copy=True)
+                parameter.grad = _like(parameter, gradients[name])
         return notes
 
     def _for_this_rank(
@@ -78,7 +82,10 @@ class LiveLoader:
         """Returns this rank's version of an entry, or None if that is lost to a change of ranks."""
         by_rank = live.get("by_rank", [])
         if len(by_rank) == self._group.world_size:
-            return by_rank[self._group.rank].get(key, live[key])
+            own = by_rank[self._group.rank]
+            if key not in own:
+                return live[key]
+            return dict(across_ranks.with_spread(own[key], live[key]))
         if any(key in entry for entry in by_rank):
             return None
         return live.get(key, {})
@@ -116,6 +123,8 @@ class LiveLoader:
         by_rank = saved.live["by_rank"]
         has_same_ranks = len(by_rank) == self._group.world_size
         entries = self._own_attributes(saved)
+        if spreader := saved.for_hooks.spreader(self._trainer.lightning_module):
+            entries = spreader.attributes(entries, self._live_state.attributes.scan())
         same_setting = has_same_ranks and saved.has_same_length
         notes = self._live_state.attributes.restore(entries, same_setting)
         if not has_same_ranks:
@@ -128,7 +137,7 @@ class LiveLoader:
         live = saved.live
         own = self._own_entry(live)
         entries = {n: entry for n, entry in live["attributes"].items() if n not in own["unchanged"]}
-        entries |= own["attributes"]
+        entries |= across_ranks.with_spread(own["attributes"], live["attributes"])
 
         callbacks_now = self._config.raw.get("callbacks") or {}
         outdated = [
@@ -149,6 +158,13 @@ class LiveLoader:
                 entry = entry | {"value": value}
             kept[name] = entry
         return kept
+
+
+def _like(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    """Returns a copy with the parameter's dtype and device, and spread as that is."""
+    if shards.is_spread(parameter):
+        return pieces.copy_into(torch.empty_like(parameter, requires_grad=False), saved)
+    return saved.to(parameter, copy=True)
 
 
 def _moved(text: str, folders: list[tuple[str, str]]) -> str:

@@ -12,15 +12,19 @@ import torch
 from omegaconf import OmegaConf
 
 from trainer_app.config.attribute_dict import AttributeDict
+from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.checkpoint.live import values
 
 _SAMPLED_ITEMS = 256
 
 
-def of_plain_value(encoded: Any) -> str:
-    """Returns the mark of an encoded value. Equal values have equal marks, in any process."""
-    text = repr(list(_flatten(encoded)))
+def of_plain_value(encoded: Any, with_own_rows: bool = True) -> str:
+    """Returns the mark of an encoded value. Equal values have equal marks, in any process.
+
+    Of a spread tensor it covers this rank's rows. Without those, the ranks can compare it.
+    """
+    text = repr(list(_flatten(encoded, with_own_rows)))
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
@@ -49,6 +53,8 @@ def describe(value: Any) -> str:
         return f"a dict of {len(value):,}"
     if isinstance(value, enum.Enum):
         return f"{type_name}.{value.name}"
+    if shards.is_spread(value):  # It must read the same under either strategy.
+        type_name = "Parameter" if isinstance(value, torch.nn.Parameter) else "Tensor"
     if values.is_dense(value) or isinstance(value, np.ndarray):
         return f"a {type_name} of shape {tuple(value.shape)}"
     if type(value) in (list, tuple, set, dict, deque, defaultdict, OrderedDict, range):
@@ -56,12 +62,14 @@ def describe(value: Any) -> str:
     return f"a {type_name}"
 
 
-def _flatten(encoded: Any) -> Iterator[Any]:
+def _flatten(encoded: Any, with_own_rows: bool) -> Iterator[Any]:
     """Yields the lengths and the leaves of an encoded value, with a checksum for each tensor."""
     if isinstance(encoded, tuple | list):
         yield len(encoded)
         for item in encoded:
-            yield from _flatten(item)
+            yield from _flatten(item, with_own_rows)
+    elif shards.is_spread(encoded) and not with_own_rows:
+        yield encoded.dtype, encoded.shape
     elif isinstance(encoded, torch.Tensor):
         yield encoded.dtype, encoded.shape, checksum(encoded)
     else:
@@ -72,6 +80,8 @@ def _hash_of_some_items(value: Any) -> int:
     """Hashes a few items of a container that is too large to read whole. Anything else gives 0."""
     if type(value) is np.ndarray and values.is_numeric(value):
         return hash(value.flat[:: _stride(value.size)].tobytes())
+    if shards.is_spread(value):
+        value = shards.local(value)
     if values.is_dense(value) and value.is_contiguous():
         return checksum(value.detach().view(-1)[:: _stride(value.numel())])
     if type(value) in (list, tuple):

@@ -15,9 +15,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from trainer_app.compat.lightning_loop import counters_at
-from trainer_app.training.checkpoint import snapshot
+from trainer_app.training.checkpoint import pieces, snapshot
+from trainer_app.training.checkpoint.live.across_ranks import AcrossRanks
 from trainer_app.training.checkpoint.live.attributes import Attributes, Entries, Frozen
 from trainer_app.training.checkpoint.live.slots import Slot, Slots
+from trainer_app.training.checkpoint.spreading import Spreader
 from trainer_app.training.loaders.observer import BuildObserver
 from trainer_app.training.project import Project
 from trainer_app.training.seeding import Seeder
@@ -67,15 +69,20 @@ def _copy_of_weights(module: pl.LightningModule) -> Any:
 class Moments:
     """Records moments by name, such as "train" for the training loader, and replays saved ones."""
 
-    def __init__(self, module: pl.LightningModule, attributes: Attributes) -> None:
+    def __init__(
+        self, module: pl.LightningModule, attributes: Attributes, ranks: AcrossRanks
+    ) -> None:
         self._module = module
+        self._ranks = ranks
+        self._spreader: Spreader | None = None
         self._attributes = attributes
         self._recorded: dict[str, _Moment] = {}
         self._to_replay: dict[str, SavedMoment] = {}
 
-    def replay(self, moments: dict[str, SavedMoment]) -> None:
+    def replay(self, moments: dict[str, SavedMoment], spreader: Spreader | None = None) -> None:
         """Has the next `run` of each of these names happen as of the saved moment."""
         self._to_replay = dict(moments)
+        self._spreader = spreader
 
     def forget(self, *names: str) -> None:
         """Drops the recorded moments of those names."""
@@ -92,8 +99,17 @@ class Moments:
             return None
         return self._recorded[name].epoch
 
-    def run(self, name: str, function: Callable[[], Any], roots: Roots = None) -> Any:
-        """Calls the user's function, and records the moment."""
+    def run(
+        self,
+        name: str,
+        function: Callable[[], Any],
+        roots: Roots = None,
+        on_all_ranks: bool = False,
+    ) -> Any:
+        """Calls the user's function, and records the moment.
+
+        If it runs `on_all_ranks` at once, each keeps its rows of the weights that any has used.
+        """
         trainer = self._module.trainer
         with ExitStack() as stack:
             if name in self._to_replay:
@@ -102,6 +118,8 @@ class Moments:
             with _WeightsUsed() as watcher:
                 result = function()
             weights = None
+            if on_all_ranks:
+                watcher.used = self._ranks.any(watcher.used)
             if watcher.used:
                 weights = _copy_of_weights(self._module)
             self._recorded[name] = _Moment(
@@ -116,6 +134,8 @@ class Moments:
         attributes = self._attributes
         then: Entries = saved["attributes"]
         affected = {name: slot for name, slot in attributes.scan(roots).items() if name in then}
+        if self._spreader:
+            then = self._spreader.attributes(then, affected)
         present_attributes = attributes.freeze(affected, lambda slot, has_changed: True).entries
         present_weights = None
         if saved["weights"]:
@@ -123,7 +143,8 @@ class Moments:
 
         attributes.put(then, roots)
         if present_weights:
-            module.load_state_dict(saved["weights"], strict=False)
+            with pieces.LoadingInPieces():
+                module.load_state_dict(saved["weights"], strict=False)
         with counters_at(module.trainer, saved["epoch"], saved["step"]):
             yield
         attributes.put(present_attributes, roots)
@@ -131,20 +152,44 @@ class Moments:
             module.load_state_dict(present_weights)
 
     def state_dict(self, now: Slots) -> dict[str, SavedMoment]:
-        """Returns the moments, each with only those attributes that differ from `now`."""
+        """Returns the moments, each with only those attributes that differ from `now`.
+
+        Every rank calls it.
+        """
+        present = dict.fromkeys(self._recorded, now)
+        differing = set()
+        for name, moment in self._recorded.items():
+            if moment.roots is not None:
+                present[name] = self._attributes.scan(moment.roots)
+            differing |= {(name, path) for path in moment.attributes.unlike(present[name])}
+        differing = self._ranks.union(differing)
+
         saved = {}
         for name, moment in self._recorded.items():
-            present = now
-            if moment.roots is not None:
-                present = self._attributes.scan(moment.roots)
-            entries = self._attributes.as_they_were(moment.attributes, present, with_changed=False)
+            elsewhere = {path for of_moment, path in differing if of_moment == name}
+            entries = self._attributes.as_they_were(
+                moment.attributes, present[name], with_changed=False, elsewhere=elsewhere
+            )
             saved[name] = {
                 "epoch": moment.epoch,
                 "step": moment.step,
                 "attributes": entries,
                 "weights": moment.weights,
             }
+        self._drop_partial_tensors(saved)
         return saved
+
+    def _drop_partial_tensors(self, saved: dict[str, SavedMoment]) -> None:
+        """Takes out the spread values of which some ranks have not kept their rows."""
+        values: dict[tuple[str, str | None], Any] = {}
+        for name, moment in saved.items():
+            values[name, None] = moment["weights"]
+            values |= {(name, path): entry for path, entry in moment["attributes"].items()}
+        for name, path in self._ranks.incomplete(values):
+            if path is None:
+                saved[name]["weights"] = None
+            else:
+                del saved[name]["attributes"][path]
 
 
 class MomentRecorder(BuildObserver):
@@ -178,7 +223,7 @@ class MomentRecorder(BuildObserver):
         roots: Roots = None
         if not self._project.has_own_loaders:
             roots = {}  # the loaders that we make from the data.*_dataset keys depend on nothing
-        loader = self._moments.run(split, make_seeded, roots)
+        loader = self._moments.run(split, make_seeded, roots, on_all_ranks=True)
         self._moments.keep_first(split)
         return loader
 

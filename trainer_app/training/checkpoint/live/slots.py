@@ -37,6 +37,7 @@ class Slot:
         encoded: The value as a checkpoint holds it. Its tensors are the live ones, not copies.
         size: The bytes in the value's tensors and arrays.
         tensors: The `data_ptr` of each of the value's tensors.
+        is_spread: Whether any of those is spread, so that the mark covers only this rank's rows.
     """
 
     owner: Owner | None
@@ -47,6 +48,7 @@ class Slot:
     encoded: Any = None
     size: int = 0
     tensors: tuple[int, ...] = ()
+    is_spread: bool = False
 
     @property
     def identity(self) -> Identity:
@@ -108,4 +110,5 @@ def _read(owner: Owner, key: str, value: Any, encoder: Encoder) -> Slot:
         encoded=encoded,
         size=encoder.bytes,
         tensors=tuple(encoder.tensors),
+        is_spread=encoder.is_spread,
     )

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from trainer_app.compat.torch import ignored_by_ddp
-from trainer_app.distributed.device import Device
+from trainer_app.distributed.group import Group
 from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.checkpoint.live import metrics, optimizers, values
+from trainer_app.training.checkpoint.live.across_ranks import AcrossRanks
 from trainer_app.training.checkpoint.live.attributes import Attributes
 from trainer_app.training.checkpoint.live.moments import MomentRecorder, Moments
 from trainer_app.training.checkpoint.state import LiveEntry
@@ -27,14 +28,15 @@ class LiveState:
     """The state of the user's objects, as it is now and as it was when the run began."""
 
     def __init__(
-        self, project: Project, user_hooks: UserHooks, seeder: Seeder, device: Device
+        self, project: Project, user_hooks: UserHooks, seeder: Seeder, group: Group
     ) -> None:
         self._project = project
         self._module = project.module
         self._user_hooks = user_hooks
         self._first_checksums: dict[str, int] | None = None
-        self.attributes = Attributes(self._roots, self._weight_addresses, device.torch_device)
-        self.moments = Moments(self._module, self.attributes)
+        self.ranks = AcrossRanks(group, self._module)
+        self.attributes = Attributes(self._roots, self._weight_addresses, group.device.torch_device)
+        self.moments = Moments(self._module, self.attributes, self.ranks)
         self.loader_observer = MomentRecorder(project, self.attributes, self.moments, seeder)
         # For each object that an epoch's start hooks have made, the last epoch in which they did.
         self.made_in: dict[str, int] = {}
@@ -157,11 +159,15 @@ class LiveState:
         self.trained.update(live.get("trained", []))
 
     def untrained(self) -> set[str]:
-        """Returns the names of the parameters that are still as the module was built or loaded."""
+        """Returns the names of the parameters that are still as the module was built or loaded.
+
+        Every rank calls it.
+        """
         parameters = self._dense_parameters()
         for name, parameter in parameters.items():
             if name not in self.trained and self._may_have_changed(name, parameter):
                 self.trained.add(name)
+        self.trained = self.ranks.union(self.trained)
         return parameters.keys() - self.trained
 
     def _may_have_changed(self, name: str, parameter: torch.Tensor) -> bool:

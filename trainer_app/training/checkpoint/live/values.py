@@ -26,6 +26,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
 from torch import nn
 
 from trainer_app.config.attribute_dict import AttributeDict
+from trainer_app.distributed import shards
 
 SCALAR_TYPES = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, type] = {
@@ -60,7 +61,9 @@ class Limits:
 
 
 def is_dense(value: Any) -> bool:
-    """Returns whether a value is an ordinary tensor or parameter, with memory of its own."""
+    """Returns whether a value is a tensor or parameter, spread or not, with memory of its own."""
+    if shards.is_spread(value):
+        value = shards.local(value)
     if type(value) not in (torch.Tensor, nn.Parameter):
         return False
     if value.layout != torch.strided:
@@ -75,6 +78,8 @@ def is_numeric(array: np.ndarray | np.generic) -> bool:
 
 def address(tensor: torch.Tensor) -> int:
     """Returns where a dense tensor's storage is. All views of one tensor have the same address."""
+    if shards.is_spread(tensor):  # On a rank that has none of its rows, no memory tells it apart.
+        return id(shards.local(tensor).untyped_storage())
     return tensor.untyped_storage().data_ptr()
 
 
@@ -90,7 +95,8 @@ class Encoder:
     Attributes:
         items: The number of items seen so far, in all containers.
         bytes: The size of the tensors and arrays seen so far.
-        tensors: The `data_ptr` of each tensor seen so far.
+        tensors: The `data_ptr` of each tensor seen so far, or the address of a spread one.
+        is_spread: Whether any of those is spread over the ranks.
     """
 
     def __init__(self, limits: Limits, weights: set[int]) -> None:
@@ -99,6 +105,7 @@ class Encoder:
         self.items = 0
         self.bytes = 0
         self.tensors: list[int] = []
+        self.is_spread = False
 
     @property
     def is_past_limits(self) -> bool:
@@ -136,7 +143,7 @@ class Encoder:
 
     def _encode_items(self, items: Any) -> list[Any]:
         self._count(len(items))
-        if any(type(item) is nn.Parameter for item in items):
+        if any(map(_is_parameter, items)):
             raise NotPlain  # A list of parameters only refers to them.
         try:
             return [self.encode(item) for item in items]
@@ -146,7 +153,11 @@ class Encoder:
     def _encode_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         if address(tensor) in self._weights:
             raise NotPlain
-        self._count(_ITEMS_PER_TENSOR, tensor.nbytes)
+        self._count(_ITEMS_PER_TENSOR, tensor.numel() * tensor.element_size())
+        if shards.is_spread(tensor):
+            self.is_spread = True
+            self.tensors.append(address(tensor))
+            return "tensor", tensor.detach(), tensor.is_cpu
         self.tensors.append(tensor.data_ptr())
         content = tensor.detach()
         is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
@@ -173,6 +184,12 @@ class Encoder:
         if cls is np.random.RandomState:
             return "npstate", self.encode(value.get_state(legacy=False))
         raise NotPlain
+
+
+def _is_parameter(value: Any) -> bool:
+    if shards.is_spread(value):
+        return isinstance(value, nn.Parameter)
+    return type(value) is nn.Parameter
 
 
 def _content_of(config: DictConfig | ListConfig) -> Any:
@@ -221,7 +238,7 @@ def decode(encoded: Any, device: torch.device) -> Any:
         return OmegaConf.create(decode(fields[0], device), flags={"allow_objects": True})
     if tag == "tensor":
         tensor, was_on_cpu = fields
-        if was_on_cpu:
+        if was_on_cpu and not shards.is_spread(tensor):
             return tensor.to("cpu", copy=True)
         return tensor.to(device, copy=True)
     if tag == "array":
@@ -269,6 +286,21 @@ def _python_or_numpy_generator(tag: str, state: Any) -> Any:
     legacy_generator = np.random.RandomState(bit_generator)
     legacy_generator.set_state(state)
     return legacy_generator
+
+
+def outline(encoded: Any) -> Any:
+    """Returns an encoded value's very tensors in its dicts and lists, and None for all else."""
+    if not isinstance(encoded, tuple):
+        return None
+    tag, *fields = encoded
+    if tag in _SEQUENCES or tag == "deque":
+        return [outline(item) for item in fields[0]]
+    if tag in _MAPPINGS or tag == "default":
+        keys = _decode_items(fields[0], torch.device("cpu"))
+        return dict(zip(keys, map(outline, fields[1]), strict=True))
+    if tag == "tensor":
+        return fields[0]
+    return None
 
 
 # Changing an encoded value
@@ -368,10 +400,24 @@ def _items_of(config: Any) -> dict[Any, Any]:
 def _fill_array(target: Any, value: Any) -> bool:
     if target.shape != value.shape or target.dtype != value.dtype:
         return False
+    if shards.is_spread(target) or shards.is_spread(value):
+        return _fill_spread(target, value)
     if isinstance(target, torch.Tensor):
         target = target.detach()
     target[...] = value
     return True
+
+
+def _fill_spread(target: Any, value: Any) -> bool:
+    if not shards.is_spread(target):
+        return False
+    if shards.is_spread(value) and value.placements == target.placements:
+        shards.local(target).copy_(shards.local(value))
+        return True
+    if shards.is_cut(target) and not shards.is_spread(value):
+        shards.local(target).copy_(value[shards.own_part(target)])
+        return True
+    return False
 
 
 def fill_tensors(target: Any, value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from trainer_app.distributed import shards
 from trainer_app.errors import Refused
 from trainer_app.training.checkpoint.live import values
 
@@ -29,7 +30,10 @@ def of_another_model(why: object) -> Refused:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Returns whether two tensors, or two dicts or lists of them, have the same content."""
+    """Returns whether two tensors, or two dicts or lists of them, have the same content.
+
+    Of spread tensors, it compares this rank's rows.
+    """
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         return _are_equal_tensors(first, second)
     if isinstance(first, dict) and isinstance(second, dict):
@@ -78,6 +82,10 @@ def _are_equal_tensors(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if not (values.is_dense(first) and values.is_dense(second)):
         return first is second
+    if getattr(first, "placements", None) != getattr(second, "placements", None):
+        return False
+    first = shards.local(first)
+    second = shards.local(second)
     if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
         return True
     return first.equal(second.to(first.device))
