@@ -4,6 +4,8 @@ import zlib
 
 import torch
 
+from trainer_app.distributed import shards
+
 # The number is odd, or else the sign bits of a negated tensor would cancel in a row's sum.
 _WORDS_PER_ROW = 1021
 _BYTES_PER_ROW = 8 * _WORDS_PER_ROW
@@ -13,9 +15,10 @@ def checksum(tensor: torch.Tensor) -> int:
     """Returns a number that is equal for equal bits on any device, and differs for a reordering.
 
     The bits are laid out as a table of 64-bit integers. Only the sums of its rows and columns
-    travel to the CPU, together with the bytes that do not fill a row.
+    travel to the CPU, together with the bytes that do not fill a row. Of a spread tensor, it
+    covers this rank's rows.
     """
-    content = _as_bytes(tensor)
+    content = _as_bytes(shards.local(tensor))
     table_size = len(content) - len(content) % _BYTES_PER_ROW
     if table_size:
         table = content[:table_size].view(torch.int64).view(-1, _WORDS_PER_ROW)

@@ -111,8 +111,7 @@ class MappedFile:
 
     def _copy(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if isinstance(tensor, StoredTensor):
-            target = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            return pieces.copy_into(target, tensor)
+            return tensor.read().to(device)
         return self.copy_into(torch.empty_like(tensor, device=device), tensor.detach())
 
     def copy_into(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

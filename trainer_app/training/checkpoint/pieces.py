@@ -43,6 +43,14 @@ def flat_pieces(tensor: torch.Tensor, part: shards.Part = ...) -> Iterator[torch
             _release_around(block, storage)
 
 
+def bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Does the same for the whole tensor's bytes."""
+    for piece in flat_pieces(tensor):
+        if piece.stride(0) != 1:  # as a single element's may be
+            piece = piece.clone(memory_format=torch.contiguous_format)
+        yield piece.cpu().view(torch.uint8).numpy().data
+
+
 def _blocks(tensor: torch.Tensor, length: int) -> Iterator[torch.Tensor]:
     """Cuts a tensor of any strides into views that have at most so many elements."""
     if tensor.numel() <= length:

@@ -137,12 +137,15 @@ class Spreader:
         def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
             if not pieces.is_ordinary(tensor) and not isinstance(tensor, StoredTensor):
                 return tensor.clone()
-            if id(tensor) not in copies:
-                if id(tensor) in choices:
-                    target = _empty_spread(tensor, parameter, cut=choices[id(tensor)])
-                else:
-                    target = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            if id(tensor) in copies:
+                return copies[id(tensor)]
+            if id(tensor) in choices:
+                target = _empty_spread(tensor, parameter, cut=choices[id(tensor)])
                 copies[id(tensor)] = pieces.copy_into(target, tensor)
+            elif isinstance(tensor, StoredTensor):
+                copies[id(tensor)] = tensor.read()
+            else:
+                copies[id(tensor)] = pieces.copy_into(torch.empty_like(tensor), tensor)
             return copies[id(tensor)]
 
         return snapshot.map_tensors(saved, copy_tensor)

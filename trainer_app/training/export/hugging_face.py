@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from trainer_app.compat.hugging_face import weights_saved_by
+from trainer_app.training.export import weights_file
 from trainer_app.training.project import Project
 
 # What prepares a model's inputs. They go by name, since transformers may not be installed.
@@ -54,5 +56,7 @@ def find_tokenizers(project: Project) -> list[Any]:
 
 def write(model: Any, tokenizers: list[Any], folder: Path) -> None:
     """Writes the model and the tokenizers into one folder."""
-    for each in model, *tokenizers:
+    with weights_saved_by(weights_file.write):
+        model.save_pretrained(folder)
+    for each in tokenizers:
         each.save_pretrained(folder)

@@ -1,66 +1,137 @@
 """Reads a checkpoint, makes it what stock Lightning would have saved, and has it written."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import safetensors
 
+from trainer_app.compat.torch_save import storages_by_record
 from trainer_app.config.compare import differences
 from trainer_app.errors import Failed
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import ExportResult, ExportTask
 from trainer_app.protocol.outcome import Outcome
 from trainer_app.protocol.rank import Rank
-from trainer_app.runs import exports
-from trainer_app.training.checkpoint import hyperparameters, state
+from trainer_app.runs import exports, manifest
+from trainer_app.training.building.builder import Builder
+from trainer_app.training.building.spill_file import SpillFile
+from trainer_app.training.checkpoint import hyperparameters, pieces, plain, snapshot, state
+from trainer_app.training.checkpoint.mapped import MappedFile
 from trainer_app.training.checkpoint.read import read_checkpoint
-from trainer_app.training.export import files, hugging_face, weights
+from trainer_app.training.export import checkpoint_file, hugging_face, weights, weights_file
 from trainer_app.training.project import Project
 from trainer_app.training.session import Session, open_session
 
 
 def main(rank: Rank, task: ExportTask) -> Outcome:
-    """Builds the model without its data, and writes the files."""
-    with open_session(rank) as session:
-        checkpoint, completion = _stock_checkpoint(session, task.checkpoint)
-        _warn_of_hyperparameters(rank, completion)
-        rank.heartbeat.mark(Phase.SAVING, None)
+    """Builds the model without its data, and writes the files.
+
+    A sharded run's model may have a weight that is too large to compute, so its are left blank.
+    """
+    is_blank = manifest.is_sharded(Path(task.checkpoint))
+    builder = Builder(SpillFile.private(), computes_weights=not is_blank)
+    with open_session(rank, builder) as session:
+        project = session.project
         folder = Path(task.folder)
-        try:
-            written = _write_checkpoint_and_weights(rank, checkpoint, folder)
-            written |= _write_pretrained(rank, session.project, checkpoint, folder)
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-            raise Failed(
-                f"cannot write the export: {error}.\n"
-                "If the disk is full, free some space or give ckpt_path another run_dir."
-            ) from None
+        _configure_model(rank, project.module, builder)
+        saved = _read(session, task.checkpoint)
+        with _writing(rank):
+            saved = _write_weights(rank, saved, folder)
+
+        checkpoint, completion = _completed(rank, saved, project)
+        if is_blank and _needs_initial_weights(checkpoint, project, builder):
+            project = _build_with_weights(session)
+            checkpoint, completion = _completed(rank, saved, project)
+        _warn_of_hyperparameters(rank, completion)
+        with _writing(rank):
+            written = _write_checkpoint(checkpoint, folder)
+            written[exports.WEIGHTS] = "the state dict"
+            written |= _write_pretrained(rank, project, checkpoint, folder)
     return Outcome("finished", result=ExportResult(checkpoint.get("global_step", 0), written))
 
 
-def _stock_checkpoint(
-    session: Session, path: str
-) -> tuple[dict[str, Any], hyperparameters.Completion]:
-    """Returns the checkpoint with every hyperparameter, and without our own entries."""
-    trust = session.rank.config.trust_checkpoint
-    module = session.project.module
-    checkpoint = read_checkpoint(path, trust, session.group, for_training=False)
-    saved_model = checkpoint.pop(state.KEY, {}).get("model")
+@contextmanager
+def _writing(rank: Rank) -> Iterator[None]:
+    rank.heartbeat.mark(Phase.SAVING, None)
+    try:
+        yield
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        raise Failed(
+            f"cannot write the export: {error}.\n"
+            "If the disk is full, free some space or give ckpt_path another run_dir."
+        ) from None
 
-    _configure_model(session.rank, module)
+
+def _read(session: Session, path: str) -> dict[str, Any]:
+    """Returns the checkpoint without our own entry. Its large tensors are still in its files."""
+    config = session.rank.config
+    module = session.project.module
+    file = MappedFile()
+    checkpoint = read_checkpoint(
+        path, config.trust_checkpoint, session.group, for_training=False, mapped=file
+    )
+    saved_model = checkpoint.pop(state.KEY, {}).get("model")
+    for key in checkpoint:
+        if str(key).endswith(("hyper_parameters", hyperparameters.KEY)):
+            checkpoint[key] = file.deepcopy(checkpoint[key])
+
     checkpoint["state_dict"] = weights.named_as_in(module, checkpoint["state_dict"])
-    if saved_model != session.rank.config.raw["model"]:
+    if saved_model != config.raw["model"]:
         weights.check_related(module, checkpoint["state_dict"])
         _warn_of_changes(session.rank, saved_model)
+    return checkpoint
+
+
+def _completed(
+    rank: Rank, saved: dict[str, Any], project: Project
+) -> tuple[dict[str, Any], hyperparameters.Completion]:
+    """Gives the module the saved weights, and returns the checkpoint with every hyperparameter."""
+    checkpoint = dict(saved)
     # A submodule may be a hyperparameter too, or a Hugging Face model.
-    weights.share_with(module, checkpoint["state_dict"])
-    return checkpoint, hyperparameters.complete(checkpoint, session.project, trust)
+    weights.share_with(project.module, checkpoint["state_dict"])
+    return checkpoint, hyperparameters.complete(checkpoint, project, rank.config.trust_checkpoint)
 
 
-def _configure_model(rank: Rank, module: pl.LightningModule) -> None:
+def _needs_initial_weights(checkpoint: dict[str, Any], project: Project, builder: Builder) -> bool:
+    """Returns whether anything is to be written that the checkpoint's weights have not replaced.
+
+    That is a frozen part of a Hugging Face model which a save hook has dropped, or a tensor of a
+    hyperparameter that is an object. The constructor may have computed that from a weight.
+    """
+    for model in hugging_face.find_models(project.module).values():
+        if any(map(builder.is_blank, model.state_dict().values())):
+            return True
+    objects = [
+        value
+        for key, entry in checkpoint.items()
+        if str(key).endswith("hyper_parameters")
+        for value in entry.values()
+        if not plain.is_plain(value)
+    ]
+    saved = filter(pieces.is_ordinary, checkpoint["state_dict"].values())
+    addresses = {tensor.untyped_storage().data_ptr() for tensor in saved}
+    return any(each.data_ptr() not in addresses for each in storages_by_record(objects).values())
+
+
+def _build_with_weights(session: Session) -> Project:
+    """Builds the project again, with its true initial weights in a temporary file."""
+    builder = Builder(SpillFile.private())
+    session.patches.callback(builder.close)
+    project = Project.build(session.rank.config, session.seeder, builder)
+    session.seeder.seed_with(session.rank.config.seed)
+    with builder.watching(), suppress(Exception):  # The first build has warned of that.
+        project.module.configure_model()
+    return project
+
+
+def _configure_model(rank: Rank, module: pl.LightningModule, builder: Builder) -> None:
     """Calls the hook as `load_from_checkpoint` does. The files are written even if it fails."""
     try:
-        module.configure_model()
+        with builder.watching():
+            module.configure_model()
     except Exception as error:
         rank.warn(
             f"configure_model() fails without a Trainer or without setup(): {error!r}.\n"
@@ -96,19 +167,28 @@ def _warn_of_hyperparameters(rank: Rank, completion: hyperparameters.Completion)
         )
 
 
-def _write_checkpoint_and_weights(
-    rank: Rank, checkpoint: dict[str, Any], folder: Path
-) -> dict[str, str]:
-    """Returns what each of the two files is for."""
-    use = "for load_from_checkpoint"
-    if files.write_checkpoint(checkpoint, folder / exports.CHECKPOINT):
-        use += ", with weights_only=False"
-    if left_out := files.write_weights(checkpoint["state_dict"], folder / exports.WEIGHTS):
+def _write_weights(rank: Rank, checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Writes the state dict. Returns the checkpoint with weights that a module can take."""
+    state_dict = checkpoint["state_dict"]
+    path = folder / exports.WEIGHTS
+    offsets = weights_file.write(state_dict, path)
+    if left_out := [name for name in state_dict if name not in offsets]:
         rank.warn(
             f"{exports.WEIGHTS} holds only dense tensors of the usual types, so it lacks "
             f"{', '.join(left_out)}.\n{exports.CHECKPOINT} has the whole state dict."
         )
-    return {exports.CHECKPOINT: use, exports.WEIGHTS: "the state dict"}
+    views = weights_file.mapped_back(state_dict, path, offsets)
+    if not views:
+        return checkpoint
+    return dict(snapshot.map_tensors(checkpoint, lambda tensor: views.get(id(tensor), tensor)))
+
+
+def _write_checkpoint(checkpoint: dict[str, Any], folder: Path) -> dict[str, str]:
+    """Returns what the file is for."""
+    use = "for load_from_checkpoint"
+    if checkpoint_file.write(checkpoint, folder / exports.CHECKPOINT):
+        use += ", with weights_only=False"
+    return {exports.CHECKPOINT: use}
 
 
 def _write_pretrained(
