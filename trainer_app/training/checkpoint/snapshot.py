@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
+from trainer_app.distributed import shards
 from trainer_app.distributed.device import Device
 from trainer_app.training.checkpoint import host_buffers
 
@@ -42,7 +43,7 @@ def _to_plain_data(value: Any) -> Any:
         return [_to_plain_data(item) for item in value]
     if isinstance(value, tuple):
         return tuple(_to_plain_data(item) for item in value)
-    if type(value) not in _PLAIN_TYPES:
+    if type(value) not in _PLAIN_TYPES and not shards.is_spread(value):
         raise TypeError(value)
     return value
 
