@@ -25,7 +25,8 @@ _BY_CLASS = {
     "loops.optimization.automatic:Closure": "closure __call__",
     "loops.optimization.automatic:ClosureResult": "from_training_step_output asdict",
     "core.module:LightningModule": "log",
-    "strategies.strategy:Strategy": "training_step validation_step load_model_state_dict load_optimizer_state_dict",
+    "strategies.strategy:Strategy": "training_step validation_step test_step predict_step backward "
+    "load_model_state_dict load_optimizer_state_dict",
     "strategies.ddp:DDPStrategy": "setup setup_distributed configure_ddp teardown",
     "trainer.connectors.signal_connector:_SignalConnector": "register_signal_handlers",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "restore_model restore_optimizers_and_schedulers",

@@ -101,7 +101,7 @@ class SharingStatistics(toy.Net):
         self.returns_none = returns_none
 
     def on_train_start(self):
-        self.trainer.strategy.parallelism.has_sync_batchnorm = True
+        self.trainer.strategy.parallelism._has_sync_batchnorm = True
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)

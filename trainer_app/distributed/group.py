@@ -6,7 +6,8 @@ same collectives in the same order.
 
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -71,7 +72,9 @@ class Group:
         self._place = place
         self.rank = place.rank
         self.world_size = place.world_size
+        self.devices_per_node = place.devices
         self.device = device_for(place)
+        self._serve: Callable[[], None] | None = None
 
         self.device.make_current()
         if self.device.backend:
@@ -96,8 +99,43 @@ class Group:
         make_gloo_threads_yield()
         return cast(dist.ProcessGroup, group)
 
+    def split_for_sharding(self, within_node: bool) -> tuple[Any, Any]:
+        """Returns new groups: the ranks that share a model, and those with this rank's shards.
+
+        The second is None where the whole job shares one model.
+        """
+        size = self.devices_per_node if within_node else self.world_size
+        ranks = range(self.world_size)
+        sharing = [list(ranks[start : start + size]) for start in ranks[::size]]
+        own_sharing, _ = dist.new_subgroups_by_enumeration(sharing, timeout=_NO_TIMEOUT)
+        if size == self.world_size:
+            return own_sharing, None
+        alike = [list(ranks[start::size]) for start in range(size)]
+        own_alike, _ = dist.new_subgroups_by_enumeration(alike, timeout=_NO_TIMEOUT)
+        return own_sharing, own_alike
+
+    @contextmanager
+    def serving(self, serve: Callable[[], None]) -> Iterator[None]:
+        """Has `settle` call that function, which returns once all ranks are in it."""
+        self.barrier("the sharding")  # which connects the ranks while all are at one point
+        self._serve = serve
+        try:
+            yield
+        finally:
+            self._serve = None
+
+    def settle(self) -> None:
+        """Lends this rank's shards of the model, if it has any, until all ranks have come here.
+
+        Every collective here begins with it. A rank that went straight into one would wait for a
+        rank that still runs the model, and that one would wait for its shards.
+        """
+        if self._serve:
+            self._serve()
+
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value. It takes milliseconds, so keep it out of the step."""
+        self.settle()
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, group=self._cpu_group)
@@ -105,6 +143,7 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value on rank 0, and an empty list on the others."""
+        self.settle()
         values = []
         if self.rank == 0:
             values = [value] * self.world_size
@@ -114,6 +153,7 @@ class Group:
 
     def broadcast(self, value: T) -> T:
         """Returns rank 0's value."""
+        self.settle()
         box: list[Any] = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(box, src=0, group=self._cpu_group)
@@ -121,6 +161,7 @@ class Group:
 
     def broadcast_tensor(self, tensor: torch.Tensor) -> None:
         """Overwrites a tensor on the device with rank 0's values."""
+        self.settle()
         contiguous = tensor.detach().contiguous()  # NCCL takes no other
         dist.broadcast(contiguous, 0)
         # An expanded constant cannot be written to, so write only where the values differ.
@@ -129,6 +170,7 @@ class Group:
 
     def broadcast_on_host(self, tensor: torch.Tensor) -> None:
         """Overwrites a contiguous tensor on the CPU with rank 0's values."""
+        self.settle()
         if self.world_size > 1:
             dist.broadcast(tensor, 0, group=self._cpu_group)
 
@@ -145,12 +187,24 @@ class Group:
         """
         if self.world_size == 1:
             return numbers
+        self.settle()
         return self._scalars.reduce(numbers, max, tag)
+
+    def max_at_once(self, numbers: Sequence[float], tag: str) -> Sequence[float]:
+        """Does the same without `settle`, whose own messages these are."""
+        return self._scalars.reduce(numbers, max, tag)
+
+    def any_each(self, flags: list[bool]) -> list[bool]:
+        """Returns for each of many flags whether it is true on any rank. Call `settle` first."""
+        counts = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(counts, dist.ReduceOp.MAX, group=self._cpu_group)
+        return [bool(number) for number in counts.tolist()]
 
     def sum(self, numbers: Sequence[float], tag: str) -> Sequence[float]:
         """Returns the sum of each number over the ranks. See `max` for `tag`."""
         if self.world_size == 1:
             return numbers
+        self.settle()
         return self._scalars.reduce(numbers, operator.add, tag)
 
     def any(self, flag: bool, tag: str) -> bool:

@@ -129,7 +129,8 @@ class Training:
             self.restorer.prepare()
             self.trainer.num_sanity_val_steps = 0
         datamodule = session.project.datamodule
-        self.trainer.fit(self._module, datamodule=datamodule, ckpt_path=self.task.checkpoint)
+        with self.parallelism.explaining_errors():
+            self.trainer.fit(self._module, datamodule=datamodule, ckpt_path=self.task.checkpoint)
 
     def total_steps(self) -> int | None:
         """Returns the step that the run will end on, if that can be known."""
@@ -153,6 +154,7 @@ class Training:
         steps = self.loaders.steps()
         checks.check_steps(steps, self._module, self._config.trainer)
         stock_differences.check_callbacks(self.user_hooks.callbacks(), self._module)
+        self.parallelism.check_training()
         self.live_state.note_first_values()
         self._monitor.report_position(self.position)
         can_accumulate = self._module.automatic_optimization
@@ -182,7 +184,7 @@ class Training:
         self._monitor = StepMonitor(self._rank, self._throughput)
         self._nonfinite = NonFiniteLosses(self.position)
         self._manual = ManualOptimization(self._group, session.metrics, self._nonfinite)
-        self._parallelism = parallelism_for(
+        self.parallelism = parallelism_for(
             self._module,
             self._config.trainer,
             self._group,
@@ -192,7 +194,7 @@ class Training:
         strategy = RankStrategy(
             self._rank,
             self._group,
-            self._parallelism,
+            self.parallelism,
             session.metrics,
             checkpoint=self.saved.for_first_load(self._module) if self.saved else None,
             store=self.store,
@@ -224,11 +226,14 @@ class Training:
             self._own_reasons.read,
             always_votes=lambda: self.user_hooks.may_stop_late_in_step,
         )
+        is_sharded = self.parallelism.is_sharded
+        sum_so_far = partial(self._group.sum, tag="the weights so far")
         self._loss_scaler = LossScaler(
-            self._module,
+            self.parallelism.own_gradients,
             self._group.world_size,
             sum_over_ranks=self._agreement.sum_weights,
             expects_counts=self._saved_state is None or self._saved_state.counted,
+            sum_so_far=sum_so_far if is_sharded else None,
         )
         is_fixed = self._config.data.microbatches_per_step != "auto"
         uses_global_loss = has_global_loss(self._module)
@@ -243,8 +248,9 @@ class Training:
             self.user_hooks,
             is_repeatable,
         )
-        buffers = StepBuffers(self._parallelism, self._group, is_fixed, are_shared=is_repeatable)
-        forward_pass = ForwardPass(self.trainer, self.hooks, self._parallelism)
+        shares_buffers = is_repeatable or is_sharded  # otherwise DDP does it
+        buffers = StepBuffers(self.parallelism, self._group, is_fixed, shares_buffers)
+        forward_pass = ForwardPass(self.trainer, self.hooks, self.parallelism)
         self.layout_limits = LayoutLimits(self._rank, self._module, self.loaders)
         first_step = FirstStepWatcher(self._module, self._group, self.layout_limits)
         global_loss = None
@@ -255,7 +261,7 @@ class Training:
                 hooks=self.hooks,
                 feeder=feeder,
                 forward_pass=forward_pass,
-                parallelism=self._parallelism,
+                parallelism=self.parallelism,
                 buffers=buffers,
                 nonfinite=self._nonfinite,
                 metrics=session.metrics,
@@ -270,7 +276,7 @@ class Training:
             user_hooks=self.user_hooks,
             feeder=feeder,
             forward_pass=forward_pass,
-            parallelism=self._parallelism,
+            parallelism=self.parallelism,
             loss_scaler=self._loss_scaler,
             buffers=buffers,
             global_loss=global_loss,
@@ -334,7 +340,7 @@ class Training:
             timers=self.timers,
             stopping=stopping,
             validation=validation,
-            parallelism=self._parallelism,
+            parallelism=self.parallelism,
             best=self.best,
             checkpointer=self.checkpointer,
         )

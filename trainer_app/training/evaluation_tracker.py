@@ -81,8 +81,13 @@ class EvaluationTracker(pl.Callback):
     def _on_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._end_batch()
         self._rank.mark(Phase.GATHERING, slow=True)
+        self._group.settle()
         self.samples = self._metrics.reduce_evaluation(self._own_samples)
         self._seeder.seed(self._loaders.split, "end", trainer.global_step)
+
+    def on_predict_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        """Stays for the ranks that have more batches, before any hook can wait for them."""
+        self._group.settle()
 
     def _on_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         """Runs after the module's own epoch end hook, which may have logged or read its metrics."""

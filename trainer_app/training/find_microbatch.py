@@ -102,15 +102,17 @@ def _fits(training: Training, batch: Any) -> bool:
 
 
 def _forward_and_backward(training: Training, batch: Any) -> None:
-    """Runs the module without DDP, which would wait for a rank that has run out of memory."""
+    """Runs the module without the other ranks, of which one may have run out of memory."""
     trainer = training.trainer
     module = trainer.lightning_module
-    with trainer.precision_plugin.train_step_context():
+
+    def forward() -> torch.Tensor | None:
         arguments = training.executor.forward_pass.arguments(batch_to_device(trainer, batch), 0)
         loss: Any = getattr(module, forward_method(module))(*arguments)
         if has_global_loss(module):
             loss = sum(rows.sum() for rows in as_features(loss) if rows.requires_grad)
-    if isinstance(loss, Mapping):
-        loss = loss.get("loss")
-    if isinstance(loss, torch.Tensor):
-        loss.backward()
+        if isinstance(loss, Mapping):
+            loss = loss.get("loss")
+        return loss if isinstance(loss, torch.Tensor) else None
+
+    training.parallelism.try_alone(forward)

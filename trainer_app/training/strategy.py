@@ -96,6 +96,7 @@ class RankStrategy(DDPStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         """Prepares the weights, moves the module to its device, wraps it and makes optimizers."""
+        self.parallelism.shard()
         self.precision_plugin.convert_module(self.lightning_module)
         if self._prepare_weights:
             self._prepare_weights()
@@ -103,10 +104,12 @@ class RankStrategy(DDPStrategy):
         self._has_transfer_hooks = any(
             is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners
         )
-        if dist.is_initialized() or trainer.state.fn == TrainerFn.FITTING:
+        can_broadcast_weights = dist.is_initialized() and not self.parallelism.is_sharded
+        if can_broadcast_weights or trainer.state.fn == TrainerFn.FITTING:
             super().setup(trainer)
-        else:  # Lightning would broadcast the weights, but this device has no process group.
+        else:  # as Lightning does, but for that broadcast
             self.model_to_device()
+            self.parallelism.wrap_for_evaluation()
             self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
@@ -152,6 +155,7 @@ class RankStrategy(DDPStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """Loads the weights, and refuses those of another model."""
+        self.parallelism.shard()
         # Without this, float64 weights would pass through float32.
         self.precision_plugin.convert_module(self.lightning_module)
         try:
@@ -204,7 +208,17 @@ class RankStrategy(DDPStrategy):
         """Runs a backward pass with its hooks. `manual_backward` arrives here too."""
         if self._manual and not self.lightning_module.automatic_optimization:
             closure_loss = self._manual.before_backward(closure_loss)
-        return super().backward(closure_loss, optimizer, *args, **kwargs)
+        module = self.lightning_module
+        precision = self.precision_plugin
+        with self.parallelism.outside_forward():
+            self.pre_backward(closure_loss)
+            loss = precision.pre_backward(closure_loss, module)
+            self.parallelism.backward(
+                lambda: precision.backward(loss, module, optimizer, *args, **kwargs)
+            )
+            loss = precision.post_backward(loss, module)
+            self.post_backward(loss)
+        return loss
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
@@ -214,7 +228,9 @@ class RankStrategy(DDPStrategy):
             closure = partial(self._run_microbatches, closure)
         elif self._manual:
             closure = self._manual.before_optimizer_step(optimizer, closure)
-        return super().optimizer_step(optimizer, closure, *args, **kwargs)
+            closure = partial(self.parallelism.manual_closure, closure)
+        with self.parallelism.outside_forward():
+            return super().optimizer_step(optimizer, closure, *args, **kwargs)
 
     def _run_microbatches(self, closure: Callable[[], Any]) -> Any:
         """Runs the closure, and makes what it has logged known to the hooks of the update."""
@@ -230,11 +246,22 @@ class RankStrategy(DDPStrategy):
         Gloo cannot average in every release of torch, and Lightning makes up for that only if
         Gloo is the group's sole backend.
         """
+        self._group.settle()
         is_on_cpu = isinstance(tensor, torch.Tensor) and tensor.is_cpu
         if is_on_cpu and reduce_op in ("mean", "avg") and dist.is_initialized():
             total = super().reduce(tensor, group, "sum")
             return total.copy_(total / dist.get_world_size(group))
         return super().reduce(tensor, group, reduce_op)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """Waits for all ranks, of which some may still need this one's shards."""
+        self._group.settle()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Returns the object of rank `src`, which may first need this rank's shards to make it."""
+        self._group.settle()
+        return super().broadcast(obj, src)
 
     def all_gather(
         self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False
@@ -259,7 +286,7 @@ class RankStrategy(DDPStrategy):
         joined = torch.cat(self._group.all_gather(tensor.detach().cpu()))
         return joined.to(tensor.device).unsqueeze(0)
 
-    # Validation
+    # Evaluation and prediction
 
     def on_validation_start(self) -> None:
         """Gives every rank the same model to validate."""
@@ -267,5 +294,24 @@ class RankStrategy(DDPStrategy):
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module directly. DDP's forward pass would wait for ranks that have run out."""
+        step = partial(self.lightning_module.validation_step, *args, **kwargs)
         with self.precision_plugin.val_step_context():
-            return self.lightning_module.validation_step(*args, **kwargs)
+            return self.parallelism.without_backward(step)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Does the same for the test split."""
+        step = partial(self.lightning_module.test_step, *args, **kwargs)
+        with self.precision_plugin.test_step_context():
+            return self.parallelism.without_backward(step)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Does the same for a prediction."""
+        step = partial(self.lightning_module.predict_step, *args, **kwargs)
+        with self.precision_plugin.predict_step_context():
+            return self.parallelism.without_backward(step)
+
+    def _after_end_hooks(self) -> None:
+        """Stays for a rank on which such a hook calls the sharded model."""
+        self._group.settle()
+
+    on_train_end = on_validation_end = on_test_end = on_predict_end = _after_end_hooks

@@ -35,6 +35,7 @@ def plan(training: Training, notes: list[Row]) -> Plan:
     rows = [
         ("data", _describe_data(steps, worker_counts["train"])),
         ("model", _describe_model(training.trainer, device)),
+        *training.parallelism.describe(),
         ("run", f"{training.folder.path} · {_describe_length(training)}"),
         *notes,
     ]

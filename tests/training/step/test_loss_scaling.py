@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.threads import on_ranks
 from trainer_app.errors import Failed
+from trainer_app.training.parallel.base import Parallelism
 from trainer_app.training.step.loss_scaling import LossScaler
 
 
@@ -15,7 +16,12 @@ def take_step(by_rank, is_count, expects_counts=True, is_final=False, samples=No
 
     def run(group):
         module = torch.nn.Linear(1, 1, bias=False, dtype=dtype)
-        scaler = LossScaler(module, group.world_size, lambda numbers: group.sum(numbers, "weights"), expects_counts)
+        scaler = LossScaler(
+            Parallelism(module).own_gradients,
+            group.world_size,
+            lambda numbers: group.sum(numbers, "weights"),
+            expects_counts,
+        )
         scaler.begin_step(samples or sum(weight for own in by_rank for _, weight in own) or 1, is_final)
         own = by_rank[group.rank]
         for index, (gradient, weight) in enumerate(own):

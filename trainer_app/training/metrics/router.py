@@ -14,6 +14,7 @@ import torch
 from torchmetrics import Metric
 
 from trainer_app.compat.torchmetrics import batch_value
+from trainer_app.distributed import shards
 from trainer_app.errors import Failed
 from trainer_app.training.metrics.reduction import Options, Reduction, RunningValue
 from trainer_app.training.metrics.scope import MetricScope, as_scalar
@@ -69,6 +70,8 @@ class LogRouter:
         rank_zero_only: bool = False,
     ) -> None:
         """Records a value. Inside a batch it is always reduced over the ranks."""
+        if shards.is_spread(value):  # such as the norm of a sharded gradient
+            value = value.detach().full_tensor()
         reduction = _reduction(name, reduce_fx)
         options: Options = {"bar": prog_bar, "logger": logger is not False, "also": []}
         if name == "step":

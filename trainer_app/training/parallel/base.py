@@ -1,15 +1,15 @@
 """What the step and the loop need from a kind of parallelism, and the kind that uses one device.
 
-To add a kind, such as sharding, subclass `Parallelism` and return it from `choose.parallelism_for`.
-The step makes three assumptions that a kind must meet, or change:
+To add a kind, subclass `Parallelism` and return it from `choose.parallelism_for`. The step makes
+three assumptions that a kind must meet:
 
-- Gradients are averaged over all ranks, and only in a step's last backward pass. Before that,
-  `LossScaler` may scale them differently on each rank, through `.grad`.
+- After a step's last backward pass, `.grad` is the mean over all ranks of what they have added up.
 - A rank may skip `training_step` for a microbatch whose samples were all dropped.
 - Lightning's precision plugin clips `.grad` after the last backward pass.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import pytorch_lightning as pl
@@ -25,10 +25,17 @@ T = TypeVar("T")
 class Parallelism:
     """The model on a single device. A subclass overrides what several ranks do differently."""
 
+    # Whether each rank has only a part of the weights. Then every backward pass averages the
+    # gradients, and not only a step's last, so all ranks must scale their losses alike.
+    is_sharded = False
+
     def __init__(self, module: pl.LightningModule) -> None:
         self.module = module
         # Checkpoints hold it. A resume sets it before `wrap`, and one device only passes it on.
         self.gradient_order: GradientOrder = []
+
+    def shard(self) -> None:
+        """Gives each rank its part of the weights. It runs before any are loaded, maybe twice."""
 
     def wrap(self) -> None:
         """Prepares the module for training. It is on its device, and has no optimizers yet."""
@@ -36,6 +43,20 @@ class Parallelism:
             raise Refused(
                 "the model has no parameter to train.\nCheck freeze and the model's requires_grad."
             )
+
+    def wrap_for_evaluation(self) -> None:
+        """Prepares the module for an evaluation or a prediction, where nothing is trained."""
+
+    def check_training(self) -> None:
+        """Refuses optimizers and callbacks that cannot work, once they are known."""
+
+    def describe(self) -> list[tuple[str, str]]:
+        """Returns rows for the plan."""
+        return []
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """Returns a context that turns the errors which this kind causes into messages."""
+        return nullcontext()
 
     @property
     def wrapper(self) -> torch.nn.Module | None:
@@ -45,8 +66,8 @@ class Parallelism:
     def unwrap(self) -> None:
         """Lets go of the wrapper when training is over."""
 
-    def follow_frozen_parameters(self) -> None:
-        """Adapts to parameters that a hook has frozen or unfrozen. It runs in every step."""
+    def begin_step(self) -> None:
+        """Adapts to what hooks have done to the parameters, such as freezing some."""
 
     def forward(self, function: Callable[[], T], sync_gradients: bool) -> T:
         """Runs `function`, which calls `training_step`, as the model's forward pass.
@@ -62,9 +83,47 @@ class Parallelism:
         Such a loss is None, or a mean over nothing, whose gradient would be NaN.
         """
         if is_left_out:
-            return zero_loss(self.module, self.trainable_parameters())
+            return self.stand_in_loss()
         assert loss is not None
         return loss
+
+    def stand_in_loss(self) -> torch.Tensor:
+        """Returns a zero whose backward pass the other ranks can count on."""
+        return zero_loss(self.module, self.trainable_parameters())
+
+    def backward(self, run_backward: Callable[[], None]) -> None:
+        """Runs the function that calls `loss.backward()`."""
+        run_backward()
+
+    def own_gradients(self) -> list[torch.Tensor]:
+        """Returns the gradients that this rank holds, as ordinary tensors."""
+        return [p.grad for p in self.module.parameters() if p.grad is not None]
+
+    def manual_step(self, function: Callable[[], T]) -> T:
+        """Runs a `training_step` that calls `manual_backward` and the optimizers itself."""
+        return function()
+
+    def manual_closure(self, closure: Callable[[], T]) -> T:
+        """Runs the closure of such a step's update, after which the gradients must be complete."""
+        return closure()
+
+    def outside_forward(self) -> AbstractContextManager[None]:
+        """Returns the context for a backward pass and for an update, with their hooks."""
+        return nullcontext()
+
+    def without_backward(self, function: Callable[[], T]) -> T:
+        """Runs a function that calls the module, such as `validation_step`, for its result alone.
+
+        The ranks may do that unequally often.
+        """
+        return function()
+
+    def try_alone(self, forward: Callable[[], torch.Tensor | None]) -> None:
+        """Runs a forward and a backward pass to try their memory, and waits for no rank."""
+        with self.module.trainer.precision_plugin.train_step_context():
+            loss = forward()
+        if loss is not None:
+            loss.backward()
 
     def share_buffers_after_each_step(self) -> None:
         """Promises that each step ends with `broadcast_buffers`. Call it before `wrap`."""
@@ -76,10 +135,7 @@ class Parallelism:
         """Fails, after the first step, if parameters without a gradient would hang the next."""
 
     def prepare_validation(self) -> None:
-        """Gives every rank the same model to validate.
-
-        Evaluation then calls the module directly, since ranks may have unequally many batches.
-        """
+        """Gives every rank the same model to validate."""
 
     def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
         """Describes how weights that should be the same on all ranks differ, or returns None."""

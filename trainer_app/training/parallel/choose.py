@@ -1,6 +1,7 @@
 """Chooses the kind of parallelism for a job."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import pytorch_lightning as pl
 
@@ -8,6 +9,8 @@ from trainer_app.config.schema import TrainerConfig
 from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.base import Parallelism
 from trainer_app.training.parallel.ddp import DataParallel
+from trainer_app.training.parallel.fsdp.fully_sharded import FullySharded
+from trainer_app.training.parallel.fsdp.refusals import check_torch
 
 
 def parallelism_for(
@@ -16,7 +19,14 @@ def parallelism_for(
     group: Group,
     on_gradients_ready: Callable[[], None],
 ) -> Parallelism:
-    """Returns DDP for several ranks. One rank does without, which saves it DDP's overhead."""
+    """Returns FSDP or DDP for several ranks. One rank does without, which saves it the overhead."""
+    if config.shards:
+        check_torch()
     if group.world_size == 1:
         return Parallelism(module)
-    return DataParallel(module, config, group, on_gradients_ready)
+    if not config.shards:
+        return DataParallel(module, config, group, on_gradients_ready)
+    if config.shard_within == "node" and group.devices_per_node == 1:  # so nothing is cut
+        config = replace(config, find_unused_parameters=True)
+        return DataParallel(module, config, group, on_gradients_ready)
+    return FullySharded(module, config, group)

@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from trainer_app.compat.torch import allow_compiling, broadcast_all, ignored_by_ddp
+from trainer_app.compat.torch import allow_compiling, ignored_by_ddp
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed, Refused
 from trainer_app.training.parallel import drift
-from trainer_app.training.parallel.base import Parallelism
 from trainer_app.training.parallel.gradient_order import OrderRecorder
+from trainer_app.training.parallel.several_ranks import SeveralRanks
 from trainer_app.training.parallel.zero_loss import sparse_weights, zero_loss
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _TORCHS_BUCKET_CAP_MB = 25
 _UNUSED_FIX = "Set trainer.find_unused_parameters=true, or list them in freeze."
 
 
-class DataParallel(Parallelism):
+class DataParallel(SeveralRanks):
     """The module as one of DDP's replicas.
 
     `on_gradients_ready` is called once this rank has all of its gradients and only waits for the
@@ -41,15 +41,13 @@ class DataParallel(Parallelism):
         group: Group,
         on_gradients_ready: Callable[[], None],
     ) -> None:
-        super().__init__(module)
+        super().__init__(module, group)
         self._config = config
-        self._group = group
         self._on_gradients_ready = on_gradients_ready
         self._ddp: DistributedDataParallel | None = None
         self._requires_grad: list[tuple[torch.nn.Parameter, bool]] = []  # when DDP was built
         self._recorder: OrderRecorder | None = None
         self._last_hook: RemovableHandle | None = None  # on the gradient that is finished last
-        self.has_sync_batchnorm = False
         self._buffers_are_shared = False
 
     @property
@@ -63,9 +61,6 @@ class DataParallel(Parallelism):
         if self._group.device.is_accelerator:
             _refuse_sparse_gradients(module)
         self._requires_grad = [(p, p.requires_grad) for p in module.parameters()]
-        self.has_sync_batchnorm = any(
-            isinstance(child, torch.nn.SyncBatchNorm) for child in module.modules()
-        )
         is_manual = not module.automatic_optimization
         self._ddp = DistributedDataParallel(
             module,
@@ -132,7 +127,7 @@ class DataParallel(Parallelism):
         self._last_hook = None
         self._ddp = None
 
-    def follow_frozen_parameters(self) -> None:
+    def begin_step(self) -> None:
         """Builds DDP anew if need be: it reduces what was trainable when it was built."""
         if any(parameter.requires_grad != then for parameter, then in self._requires_grad):
             self.unwrap()
@@ -157,26 +152,8 @@ class DataParallel(Parallelism):
                 f"some parameters got no gradient in step {step}.\n{_UNUSED_FIX}"
             ) from None
 
-    def loss_for_backward(self, loss: torch.Tensor | None, is_left_out: bool) -> torch.Tensor:
-        """With SyncBatchNorm, whose backward pass is a collective, all ranks run it or none."""
-        if not self.has_sync_batchnorm:
-            return super().loss_for_backward(loss, is_left_out)
-        any_rank_runs_it = self._group.any(not is_left_out, "SyncBatchNorm's backward pass")
-        if not (is_left_out and any_rank_runs_it):
-            return super().loss_for_backward(loss, is_left_out)
-        if loss is None or not loss.isfinite():
-            raise Failed(
-                "with trainer.sync_batchnorm, a rank cannot skip a backward pass that the others "
-                "run.\nWhere a microbatch has nothing to learn from, return a finite loss of the "
-                "network's, and the weight 0."
-            )
-        return loss * 0
-
     def share_buffers_after_each_step(self) -> None:
         self._buffers_are_shared = True
-
-    def broadcast_buffers(self, buffers: list[torch.Tensor]) -> None:
-        broadcast_all(buffers)
 
     def check_for_unused_parameters(self) -> None:
         assert self._ddp is not None
@@ -193,15 +170,6 @@ class DataParallel(Parallelism):
                 f"{len(unused)} parameters got no gradient, such as {', '.join(unused[:5])}.\n"
                 f"{_UNUSED_FIX}"
             )
-
-    def prepare_validation(self) -> None:
-        """Copies rank 0's buffers, such as BatchNorm's statistics, as DDP's forward pass would."""
-        if self._ddp is None:  # nothing is being trained, so all ranks have the checkpoint's
-            return
-        ignored = ignored_by_ddp(self.module)
-        for name, buffer in self.module.named_buffers():
-            if name not in ignored:
-                self._group.broadcast_tensor(buffer)
 
     def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
         return drift.find(self.module, optimizers, self._group, step)

@@ -49,6 +49,24 @@ def find(
     return _describe(group.all_gather(checksums), hosts, step)
 
 
+def find_among_holders(checksums: dict[str, int], group: Group, step: int) -> str | None:
+    """Does the same for shards: each name is compared among the ranks that give a checksum."""
+    by_rank = group.gather((checksums, socket.gethostname()))
+    values = defaultdict(set)
+    for of_rank, _ in by_rank:
+        for name, number in of_rank.items():
+            values[name].add(number)
+    differing = {name for name, numbers in values.items() if len(numbers) > 1}
+    text = None
+    if differing:
+        relevant = [
+            {name: number for name, number in of_rank.items() if name in differing}
+            for of_rank, _ in by_rank
+        ]
+        text = _describe(relevant, [host for _, host in by_rank], step, only_holders=True)
+    return group.broadcast(text)
+
+
 def _trained_parameters(
     module: torch.nn.Module, optimizers: Sequence[Optimizer]
 ) -> dict[str, torch.Tensor]:
@@ -69,7 +87,9 @@ def _trained_parameters(
     return trained
 
 
-def _describe(by_rank: list[dict[str, int]], hosts: list[str], step: int) -> str:
+def _describe(
+    by_rank: list[dict[str, int]], hosts: list[str], step: int, only_holders: bool = False
+) -> str:
     """Names the first parameter whose checksums differ, and which ranks have which value."""
     names = dict.fromkeys(name for checksums in by_rank for name in checksums)
     differing = [name for name in names if len({each.get(name) for each in by_rank}) > 1]
@@ -82,7 +102,8 @@ def _describe(by_rank: list[dict[str, int]], hosts: list[str], step: int) -> str
 
     ranks_by_value = defaultdict(list)
     for rank, checksums in enumerate(by_rank):
-        ranks_by_value[checksums.get(name)].append(f"rank {rank} on {hosts[rank]}")
+        if name in checksums or not only_holders:
+            ranks_by_value[checksums.get(name)].append(f"rank {rank} on {hosts[rank]}")
     versions = [_listed(ranks, ", ") for ranks in ranks_by_value.values()]
     return (
         f"the ranks' weights have drifted apart by step {step:,}: {name} differs{others}.\n"

@@ -60,7 +60,8 @@ class StepBuffers:
             self._to_keep.restore()
         self._at_start = None
         self._to_keep = None
-        if self._are_shared and self._parallelism.wrapper is not None:
+        if self._are_shared and self._group.world_size > 1:
+            self._group.settle()
             self._parallelism.broadcast_buffers(self._buffers_to_share())
 
     def _buffers_to_share(self) -> list[torch.Tensor]:

@@ -54,7 +54,7 @@ class StepExecutor:
     user_hooks: UserHooks  # knows which hooks the user has
     feeder: MicrobatchFeeder  # loads and seeds each microbatch
     forward_pass: ForwardPass  # calls training_step
-    parallelism: Parallelism  # one device, or DDP; a new kind subclasses it
+    parallelism: Parallelism  # one device, DDP or FSDP; a new kind subclasses it
     loss_scaler: LossScaler  # scales each loss by its share of the step
     buffers: StepBuffers  # gives each fixed microbatch the same buffers
     global_loss: GlobalLoss | None  # for a module with encode_step and loss_step
@@ -143,7 +143,7 @@ class StepExecutor:
         """Leaves the gradient of the whole step's mean loss in `.grad`, alike on every rank."""
         module = self.trainer.lightning_module
         padding = PaddingGuard(module)
-        self.parallelism.follow_frozen_parameters()
+        self.parallelism.begin_step()
         self.weighted_losses = []
         must_be_final = self._cannot_correct_gradients_later()
         self.loss_scaler.begin_step(step.samples, must_be_final, step.weight)
@@ -190,7 +190,7 @@ class StepExecutor:
 
     def _let_module_optimize(self, step: Step, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Runs a step with manual optimization, which has one microbatch on each rank."""
-        self.parallelism.follow_frozen_parameters()
+        self.parallelism.begin_step()
         microbatch = self.feeder.fetch(0)
         padding = PaddingGuard(self.trainer.lightning_module)
         if microbatch.is_padding:
@@ -198,7 +198,8 @@ class StepExecutor:
         self.monitor.enter(Phase.FORWARD)
         self.manual.begin_step(step, microbatch)
         self.first_step.before_forward()
-        output = self.hooks.manual_training_step(self.forward_pass.arguments(batch, batch_idx))
+        arguments = self.forward_pass.arguments(batch, batch_idx)
+        output = self.parallelism.manual_step(lambda: self.hooks.manual_training_step(arguments))
         self.first_step.after_forward(microbatch, result=None)
         padding.restore_state()
         self.buffers.end_step()

@@ -51,6 +51,7 @@ class _Differentiated:
     of_features: list[torch.Tensor | None]  # for all samples; None for a feature such as a label
     own_rows: list[slice]
     of_parameters: Pairs  # such as a temperature
+    with_graph: torch.Tensor | None  # the loss, whose backward pass gives those instead
 
 
 @dataclass
@@ -72,7 +73,7 @@ class GlobalLoss:
     def compute_gradients(self, step: Step, batch_idx: int) -> dict[str, Any]:
         """Leaves the loss's gradient in `.grad`, alike on every rank. Returns the step's output."""
         padding = PaddingGuard(self.parallelism.module)
-        self.parallelism.follow_frozen_parameters()
+        self.parallelism.begin_step()
         encoded = self._encode_without_gradients(step, batch_idx)
         self.buffers.begin_step(step.microbatch_count)
         result: _Differentiated | None = None
@@ -144,7 +145,8 @@ class GlobalLoss:
             self.metrics.mute()
             self.monitor.enter(Phase.FORWARD)
             with torch.no_grad(), self.trainer.precision_plugin.train_step_context():
-                features = self._encode(microbatch, batch_idx)
+                encode = partial(self._encode, microbatch, batch_idx)
+                features = self.parallelism.without_backward(encode)
             encoded[micro_index] = _rows_that_count(features, microbatch)
             if self.buffers.is_fixed:
                 buffers_at_start.restore()
@@ -170,7 +172,9 @@ class GlobalLoss:
         gathered = gather(encoded, self.group)
         features = gathered.features
         leaves = [each.requires_grad_() for each in features if each.is_floating_point()]
-        parameters = self.parallelism.trainable_parameters()
+        # Autograd cannot return a sharded parameter's gradient. The loss's graph is kept instead.
+        keeps_graph = self.parallelism.is_sharded
+        parameters = [] if keeps_graph else self.parallelism.trainable_parameters()
 
         self.feeder.seed_global_loss()
         # Every rank logs the same values, so only rank 0's count.
@@ -186,7 +190,9 @@ class GlobalLoss:
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
             scale = scaler.scale(scale)
         with torch.autocast(loss.device.type, enabled=False):
-            scaled = torch.autograd.grad(loss * scale, [*leaves, *parameters], allow_unused=True)
+            scaled = torch.autograd.grad(
+                loss * scale, [*leaves, *parameters], retain_graph=keeps_graph, allow_unused=True
+            )
         gradients = {
             id(tensor): _at_least_float32(gradient) / scale
             for tensor, gradient in zip([*leaves, *parameters], scaled, strict=True)
@@ -197,6 +203,7 @@ class GlobalLoss:
             of_features=[gradients.get(id(each)) for each in features],
             own_rows=gathered.own_rows,
             of_parameters=[(p, gradients[id(p)]) for p in parameters if id(p) in gradients],
+            with_graph=loss if keeps_graph else None,
         )
 
     def _linear_stand_in(
@@ -215,6 +222,8 @@ class GlobalLoss:
                 terms.append((tensor[: len(own_gradient)] * own_gradient).sum())  # padding has none
         if micro_index == len(result.own_rows) - 1:
             terms += [(parameter * gradient).sum() for parameter, gradient in result.of_parameters]
+        if micro_index == 0 and result.with_graph is not None:
+            terms.append(result.with_graph)
         if not terms:  # The encoder is frozen, and only the loss's own parameters are trained.
             return result.loss.clone().requires_grad_()
         total = torch.stack([term.to(terms[0].dtype) for term in terms]).sum()

@@ -12,6 +12,9 @@ divisor is used, and the gradients so far are corrected whenever it changes:
 - Where losses are weighted by samples, it is the divisor that holds if no sample is left out.
 - Where they are weighted by counts, such as tokens, it is this rank's count so far. That keeps
   `.grad` a running mean. A sum that is divided only at the end would overflow in float16.
+
+FSDP averages the gradients in every backward pass, so there all ranks need one divisor. With counts
+they add up those so far before each pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,16 +35,20 @@ class LossScaler:
 
     They do so before the last backward pass if the step before had counts, or if `begin_step` asks
     for it. Otherwise they do it after that pass, when no rank has to wait for another.
+
+    Give `sum_so_far` if every backward pass averages the gradients.
     """
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        own_gradients: Callable[[], list[torch.Tensor]],
         world_size: int,
         sum_over_ranks: SumOverRanks,
         expects_counts: bool = True,
+        sum_so_far: SumOverRanks | None = None,
     ) -> None:
-        self._module = module
+        self._own_gradients = own_gradients
+        self._sum_so_far = sum_so_far
         self._world_size = world_size
         self._sum_over_ranks = sum_over_ranks
         # Whether the last step was weighted by counts. It decides when the next one's weights are
@@ -75,14 +82,20 @@ class LossScaler:
         else:
             self._own_samples += weight
 
+        count_so_far = self.own_count
+        has_gradients = self.own_count > 0 or self._own_samples > 0
+        if self._sum_so_far and not is_last:
+            count_so_far = self._sum_so_far([self.own_count])[0] / self._world_size
+            has_gradients = True
+
         if is_last and self._sums_before_backward:
             divisor = self._final_divisor()
-        elif self.own_count > 0 and not is_last:
-            divisor = self.own_count
+        elif count_so_far > 0 and not is_last:
+            divisor = count_so_far
         else:
             divisor = self._expected_divisor
         # The last backward pass brings in the other ranks' gradients, even if this rank has none.
-        if is_last or self.own_count > 0 or self._own_samples > 0:
+        if is_last or has_gradients:
             self._change_divisor(divisor)
 
         if weight == 0:
@@ -114,6 +127,5 @@ class LossScaler:
     def _change_divisor(self, divisor: float) -> None:
         """Rescales the gradients so far, as if they had been divided by `divisor` all along."""
         if self._divisor and divisor and divisor != self._divisor:
-            gradients = [p.grad for p in self._module.parameters() if p.grad is not None]
-            scale_all(gradients, self._divisor / divisor)
+            scale_all(self._own_gradients(), self._divisor / divisor)
         self._divisor = divisor

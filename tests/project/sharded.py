@@ -1,0 +1,291 @@
+"""Networks with the habits that plain FSDP2 does not take, and one LightningModule around any of them.
+
+A network maps rows of toy.Points to predictions. `index` lets it treat samples differently, whatever the batch.
+"""
+
+import copy
+import os
+from types import SimpleNamespace
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+try:
+    import toy
+except ImportError:
+    from tests.project import toy
+
+WIDTH = 7
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 5), nn.Linear(5, WIDTH)
+        self.gate = nn.Parameter(torch.ones(1))  # fewer rows than ranks
+
+    def forward(self, x, index=None):
+        return x + self.gate * self.down(self.up(self.norm(x)).tanh())
+
+
+class Stack(nn.Module):
+    block = Block
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(4, WIDTH), nn.Linear(WIDTH, 1)
+        self.blocks = nn.ModuleList(self.block() for _ in range(3))
+
+    def forward(self, x, index):
+        return self.head(self.middle(self.first(x), index))
+
+    def middle(self, x, index):
+        for block in self.blocks:
+            x = block(x, index)
+        return x
+
+    def penalty(self):
+        return 0
+
+    def before_update(self):
+        pass
+
+    def after_update(self):
+        pass
+
+
+def only(rows, layer, x):
+    """Applies the layer to those samples, and does not call it if there are none."""
+    return x + layer(x) * rows[:, None, None] if rows.any() else x
+
+
+class Everything(Stack):
+    """Frozen, tied, scalar and unused parameters, and one that only some steps use."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].requires_grad_(False)
+        self.blocks[1].up.requires_grad_(False)
+        self.blocks[2].down.weight = self.blocks[1].down.weight
+        self.blocks[2].scale = nn.Parameter(torch.tensor(0.9))
+        self.temperature = nn.Parameter(torch.tensor(1.1))
+        self.never, self.rare = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.unused_scalar = nn.Parameter(torch.tensor(2.0))
+
+    def middle(self, x, index):
+        return only(index % 20 == 0, self.rare, super().middle(x, index)) * self.temperature * self.blocks[2].scale
+
+    def after_update(self):
+        with torch.no_grad():
+            self.temperature.clamp_(max=1.12)
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(8))
+
+    def forward(self, x, index):
+        for number, expert in enumerate(self.experts):
+            x = only(index % len(self.experts) == number, expert, x)
+        return x.tanh()
+
+
+class Experts(Stack):
+    """The ranks use different experts, all of one size."""
+
+    block = Mixture
+
+
+class SkippedBlocks(Stack):
+    def middle(self, x, index):
+        for number, block in enumerate(self.blocks):
+            x = only(index % 7 == number, block, x)
+        return x
+
+
+class Reused(Stack):
+    def middle(self, x, index):
+        return self.blocks[1](super().middle(x, index)) + self.blocks[0](x.detach())
+
+
+class Penalty(Stack):
+    def penalty(self):
+        return 0.01 * sum(parameter.square().sum() for parameter in self.parameters())
+
+
+class ReachesIn(Stack):
+    """Uses the blocks by other ways than a call."""
+
+    def middle(self, x, index):
+        x = self.blocks[0].forward(x)
+        x = only(index % 5 == 0, self.blocks[1].norm, self.blocks[1](x))
+        return self.blocks[2].up(x) @ self.blocks[2].down.weight.T
+
+
+class Checkpointed(Stack):
+    def middle(self, x, index):
+        x = checkpoint(self.blocks[0], x, use_reentrant=False)
+        x = checkpoint(self.blocks[1], x, use_reentrant=True)
+        return checkpoint(
+            lambda x: self.blocks[1](self.blocks[2](x)) @ self.first.weight @ self.first.weight.T,
+            x,
+            use_reentrant=False,
+        )
+
+
+class Recomputing(Block):
+    def forward(self, x, index=None):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class CheckpointedInside(Stack):
+    block = Recomputing
+
+
+class Forces(Stack):
+    """Predicts a gradient, so the loss needs a second derivative."""
+
+    def forward(self, x, index):
+        with torch.enable_grad():
+            x = x.clone().requires_grad_()
+            (force,) = torch.autograd.grad(super().forward(x, index).sum(), x, create_graph=self.training)
+        return force[..., :1] + super().forward(x.detach(), index)
+
+
+class Masking(Block):
+    def forward(self, x, index=None):
+        self.up.weight.data *= torch.ones_like(self.up.weight).tril()
+        self.down.weight.data = self.down.weight.data.clamp(-0.3, 0.3)
+        return super().forward(x)
+
+
+class ChangedInForward(Stack):
+    block = Masking
+
+
+class Auxiliary(Block):
+    def forward(self, x, index=None):
+        output = self.down(self.up(x))  # a view, for a batch of sequences
+        self.aside = self.up(self.norm(x)).square().mean(-1, keepdim=True) * self.gate
+        return output
+
+
+class InPlaceAndAside(Stack):
+    block = Auxiliary
+
+    def middle(self, x, index):
+        total = 0
+        for block in self.blocks:
+            x = block(x).relu_()
+            total = total + vars(block).pop("aside")
+        return x + total
+
+
+class Boxing(Block):
+    def forward(self, box, index=None):
+        return SimpleNamespace(x=super().forward(box.x))
+
+
+class Boxed(Stack):
+    block = Boxing
+
+    def middle(self, x, index):
+        return super().middle(SimpleNamespace(x=x), index).x
+
+
+class Teacher(Stack):
+    """Follows the student as MoCo's does, by setting `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.blocks).requires_grad_(False)
+
+    def middle(self, x, index):
+        return super().middle(x, index) + self.teacher[0](x)
+
+    def after_update(self):
+        for slow, fast in zip(self.teacher.parameters(), self.blocks.parameters(), strict=True):
+            slow.data = slow.data * 0.5 + fast.data * 0.5
+
+
+class TorchLayers(Stack):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(WIDTH, 8, batch_first=True)
+        layer = nn.TransformerEncoderLayer(8, 2, 6, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+        self.back = nn.utils.parametrizations.weight_norm(nn.Linear(8, WIDTH))
+
+    def middle(self, x, index):
+        return self.back(self.encoder(self.rnn(super().middle(x, index))[0]))
+
+
+def loss_of(net, batch):
+    x, y, mask, index = batch
+    return ((net(x, index) - y).square()[..., 0] * mask).sum() / mask.sum() + net.penalty()
+
+
+def optimizer_for(parameters, kind="AdamW"):
+    if kind == "AdamW":  # The larger eps keeps it from magnifying a gradient that is only rounding.
+        return torch.optim.AdamW(parameters, lr=0.01, weight_decay=0.1, eps=1e-4)
+    return getattr(torch.optim, kind)(parameters, lr=0.01)
+
+
+def is_skipped(index):
+    return index % 3 == 0
+
+
+class Net(pl.LightningModule):
+    """With `skips`, a microbatch of one sample may have no loss."""
+
+    def __init__(self, network="Everything", tokens=False, optimizer="AdamW", skips=False):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = globals()[network]()
+
+    def training_step(self, batch, batch_idx):
+        if self.hparams.skips and is_skipped(batch[3]).all():
+            return None
+        loss, count = loss_of(self.net, batch) * toy.fault(self), batch[2].sum()
+        self.log("train/loss", loss, batch_size=count)
+        return {"loss": loss, "weight": count} if self.hparams.tokens else loss
+
+    def on_train_batch_end(self, *args):
+        self.net.after_update()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", loss_of(self.net, batch), batch_size=batch[2].sum())
+
+    def test_step(self, batch, batch_idx):
+        self.log("test/loss", loss_of(self.net, batch), batch_size=batch[2].sum())
+
+    def predict_step(self, batch, batch_idx):
+        return {"index": batch[3], "y": self.net(batch[0], batch[3])}
+
+    def configure_optimizers(self):
+        return optimizer_for(self.parameters(), self.hparams.optimizer)
+
+    def on_train_end(self):
+        """Keeps the weights in a file of the test's own, and how much of them this rank holds."""
+        state = self.net.state_dict()
+        toy.record("held", sum(getattr(each, "to_local", lambda e=each: e)().numel() for each in state.values()))
+        whole = {name: getattr(each, "full_tensor", lambda e=each: e)() for name, each in state.items()}
+        if self.global_rank == 0:
+            torch.save(whole, os.path.join(self.trainer.default_root_dir, "whole.pt"))
+
+
+class Manual(Net):
+    def __init__(self, network="Everything"):
+        super().__init__(network)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        loss = loss_of(self.net, batch)
+        self.zero_grad()
+        self.manual_backward(loss)
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+        self.optimizers().step()
+        self.log("train/loss", loss)

@@ -1,0 +1,47 @@
+"""The private parts of torch that sharding needs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from trainer_app.compat.patching import replaced
+
+
+def shard_of(tensor: Any) -> torch.Tensor:
+    """Returns a DTensor's part on this rank, far faster than `to_local` does."""
+    shard: torch.Tensor = tensor._local_tensor
+    return shard
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Returns the dict in which the module keeps its own parameters."""
+    return module._parameters
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Returns whether autograd knows the tensor as a view of another."""
+    return tensor._is_view()
+
+
+def subclasses_ignored() -> AbstractContextManager[Any]:
+    """Returns a context in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def data_assignable(
+    shard_to_assign: Callable[[DTensor, torch.Tensor], torch.Tensor],
+) -> AbstractContextManager[None]:
+    """Makes `dtensor.data = value` take effect. Torch accepts it, and goes on with the old values.
+
+    `shard_to_assign(dtensor, value)` returns what this rank's part is to be.
+    """
+
+    def assign(self: DTensor, value: torch.Tensor) -> None:
+        self._local_tensor = shard_to_assign(self, value)
+
+    torchs_property: Any = torch.Tensor.data
+    return replaced(DTensor, "data", property(torchs_property.__get__, assign))

@@ -1,0 +1,295 @@
+"""Gathers a sharded parameter on demand, when code uses it outside its unit's `forward`.
+
+A penalty over `self.parameters()` does that, and so does a call of one layer of a block. While the
+model runs, each sharded parameter has the class `_OnDemand`, which hands torch's functions the
+whole tensor in its place. What they write into that is copied back to the shard.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from trainer_app.compat.fsdp import is_view, shard_of, subclasses_ignored
+from trainer_app.compat.torch import edit_count
+from trainer_app.distributed import shards
+from trainer_app.errors import Failed
+from trainer_app.training.parallel.fsdp.bundle import Bundle
+from trainer_app.training.parallel.fsdp.exchange import Exchange
+from trainer_app.training.parallel.fsdp.gradients import Gradients
+from trainer_app.training.parallel.fsdp.unit import Unit
+
+_PROPERTIES_WITH_VALUES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
+_METHODS_WITHOUT_VALUES = frozenset(
+    {"__set__", "__delete__", "__len__", "__repr__", "size", "dim", "ndimension"}
+    | {"numel", "nelement", "stride", "element_size", "is_floating_point", "is_complex"}
+    | {"is_contiguous", "get_device", "data_ptr", "requires_grad_", "is_inference"}
+)
+
+
+@dataclass
+class _Known:
+    """A parameter that can be lent."""
+
+    name: str
+    number: int  # in the exchange
+    unit: tuple[Unit, int] | None  # with its index there; None for a replicated one or a copy
+    in_root: bool
+    is_copy: bool
+
+
+@dataclass
+class _Loan:
+    """A whole tensor that stands for a parameter."""
+
+    parameter: DTensor
+    whole: torch.Tensor
+    edits: int  # that the shard has had too
+
+
+class _OnDemand(DTensor):
+    __slots__ = ()
+    lender: ClassVar["Lender"]
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with subclasses_ignored():
+            return cls.lender.run(func, args, kwargs or {})
+
+
+class Lender:
+    """Lends parameters between `open` and `close`."""
+
+    def __init__(self, exchange: Exchange, gradients: Gradients) -> None:
+        self._exchange = exchange
+        self._gradients = gradients
+        self._parameters: list[DTensor] = []
+        self._of_copies: list[tuple[Callable[[], DTensor | None], _Known]] = []
+        self._lendable: list[DTensor] = []  # both kinds, while it is open
+        self._known: dict[int, _Known] = {}
+        self._loans: dict[int, _Loan] = {}
+        self._replicas: dict[int, nn.Parameter] = {}
+
+    def add(
+        self, name: str, parameter: DTensor, unit: tuple[Unit, int] | None, in_root: bool
+    ) -> None:
+        """Makes one of the model's parameters known."""
+        number = self._exchange.add(lambda: Bundle([parameter], None))
+        self._known[id(parameter)] = _Known(name, number, unit, in_root, is_copy=False)
+        self._parameters.append(parameter)
+
+    def add_copy(self, path: str, module: nn.Module, names: list[str]) -> None:
+        """Makes those parameters of a copied module known, for as long as the copy lives.
+
+        It is the module that is referred to weakly, since `module.to()` fails on such a parameter.
+        """
+        reference = weakref.ref(module)
+        for name in names:
+            find = partial(_sharded_parameter, reference, name)
+            number = self._exchange.add(partial(_bundle_of, find), is_copy=True)
+            known = _Known(f"{path}.{name}", number, None, in_root=False, is_copy=True)
+            self._of_copies.append((find, known))
+
+    def open(self) -> None:
+        """Has the parameters act as whole tensors."""
+        _OnDemand.lender = self
+        self._of_copies = [(find, known) for find, known in self._of_copies if find() is not None]
+        self._lendable = list(self._parameters)
+        for find, known in self._of_copies:
+            parameter = find()
+            if parameter is not None and id(parameter) not in self._known:
+                self._known[id(parameter)] = known
+                self._lendable.append(parameter)
+        for parameter in self._lendable:
+            parameter.__class__ = _OnDemand
+
+    def close(self) -> None:
+        """Has them be plain DTensors again."""
+        for parameter in self._lendable:
+            parameter.__class__ = DTensor
+        self.keep_changes()
+        self._loans.clear()
+        for parameter in self._lendable[len(self._parameters) :]:
+            del self._known[id(parameter)]
+        self._lendable = []
+
+    def keep_changes(self) -> None:
+        """Copies into the shards what was written to the lent tensors."""
+        for loan in self._loans.values():
+            if edit_count(loan.whole) != loan.edits:
+                loan.edits = edit_count(loan.whole)
+                with subclasses_ignored():
+                    own_part = loan.whole.detach()[shards.own_part(loan.parameter)]
+                shard_of(loan.parameter).detach().copy_(own_part)
+
+    def shard_to_assign(self, tensor: DTensor, value: torch.Tensor) -> torch.Tensor:
+        """Returns this rank's part of the value in `tensor.data = value`."""
+        self._loans.pop(id(tensor), None)
+        with subclasses_ignored():
+            if value.shape != tensor.shape or value.dtype != tensor.dtype:
+                raise Failed(
+                    "the .data of a sharded tensor was set to one of another shape or dtype.\n"
+                    "Make such changes in the module's __init__ or setup(), before it is sharded."
+                )
+            if shards.is_spread(value):
+                return shards.local(value.redistribute(placements=tensor.placements))
+            return value.detach()[shards.own_part(tensor)].clone()
+
+    # Replicated parameters
+
+    def replica(self, parameter: DTensor) -> nn.Parameter:
+        """Returns a replicated parameter as an ordinary one, with the same memory."""
+        with subclasses_ignored():
+            is_trained = parameter.requires_grad and not self._known[id(parameter)].is_copy
+        shard = shard_of(parameter).detach()
+        if self._known[id(parameter)].is_copy:
+            return nn.Parameter(shard, requires_grad=False)
+        if id(parameter) not in self._replicas:
+            self._replicas[id(parameter)] = nn.Parameter(shard, is_trained)
+        replica = self._replicas[id(parameter)]
+        if replica.data_ptr() != shard.data_ptr():
+            replica.data = shard
+        return replica.requires_grad_(is_trained)
+
+    def keep_replica(self, parameter: DTensor) -> None:
+        """Copies back a replica whose `.data` was set."""
+        replica = self._replicas[id(parameter)]
+        if replica.data_ptr() != shard_of(parameter).data_ptr():
+            shard_of(parameter).detach().copy_(replica.detach())
+
+    def take_replica_gradients(self) -> dict[int, torch.Tensor]:
+        """Returns this rank's gradients for the replicated parameters, by their ids."""
+        gradients = {}
+        for key, replica in self._replicas.items():
+            if replica.grad is not None:
+                gradients[key] = replica.grad
+                replica.grad = None
+        return gradients
+
+    # Torch's functions
+
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls a function of torch, of which some argument is a parameter on demand."""
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = function.__self__.__name__
+            if name not in _PROPERTIES_WITH_VALUES:
+                return function(*args, **kwargs)
+        if name in _METHODS_WITHOUT_VALUES:
+            return function(*args, **kwargs)
+        if name == "__deepcopy__":
+            return nn.Parameter(self._whole(args[0]).detach().clone(), args[0].requires_grad)
+
+        tensors: list[torch.Tensor] = []
+        _map_tensors([args, kwargs], tensors.append)
+        parameters = [each for each in tensors if isinstance(each, _OnDemand)]
+        self._refuse_what_would_be_wrong(function, parameters, tensors)
+        if any(type(each) is DTensor for each in tensors):  # such as a gradient, or an average
+            self.keep_changes()
+            for parameter in parameters:
+                self._loans.pop(id(parameter), None)
+            return function(*args, **kwargs)
+
+        if name == "data":
+            function = torch.Tensor.detach  # which, unlike `.data`, counts the edits
+        lent_before = set(self._loans)
+        args, kwargs = _map_tensors([args, kwargs], self._whole)
+        result = function(*args, **kwargs)
+        self.keep_changes()
+        if name not in ("data", "detach"):
+            self._end_loans_that_are_done(self._loans.keys() - lent_before, result)
+        return result
+
+    def _refuse_what_would_be_wrong(
+        self, function: Any, parameters: list[_OnDemand], tensors: list[torch.Tensor]
+    ) -> None:
+        trained = [self._known[id(each)] for each in parameters if each.requires_grad]
+        in_units = [known.name for known in trained if known.unit and not known.in_root]
+        if function is torch.autograd.grad and in_units:
+            raise Failed(
+                f"torch.autograd.grad asks for the gradient of {in_units[0]}, which is sharded.\n"
+                "Leave its module out of trainer.shard_units, so that it stays gathered for the "
+                "whole step, or use trainer.strategy=ddp."
+            )
+        if trained and torch.is_grad_enabled() and any(type(each) is DTensor for each in tensors):
+            raise Failed(
+                f"the loss combines {trained[0].name} with a sharded tensor that is not a "
+                "parameter, such as a copy that a hook has made.\n"
+                "Make that copy in __init__, as a parameter with requires_grad=False."
+            )
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, _OnDemand):
+            return tensor
+        known = self._known[id(tensor)]
+        if not shards.is_cut(tensor):
+            return self.replica(tensor)
+        if known.unit and known.unit[0].is_gathered:
+            unit, index = known.unit
+            return unit.gathered(index)
+        is_trained = tensor.requires_grad and not known.is_copy
+        loan = self._loans.get(id(tensor))
+        if loan is None or loan.whole.requires_grad != is_trained:
+            whole = self._gather(tensor, known.number).requires_grad_(is_trained)
+            if is_trained:
+                whole.register_post_accumulate_grad_hook(partial(self._reduce, tensor))
+            loan = self._loans[id(tensor)] = _Loan(tensor, whole, edit_count(whole))
+        return loan.whole
+
+    def _end_loans_that_are_done(self, keys: set[int], result: Any) -> None:
+        """Lets go of the whole tensors, unless the result may lead back to them."""
+        results: list[torch.Tensor] = []
+        _map_tensors(result, results.append)
+        for key in keys:
+            whole = self._loans[key].whole
+            leads_back = any(x is whole or x.requires_grad or is_view(x) for x in results)
+            if not leads_back and not self._known[key].in_root:
+                del self._loans[key]
+
+    def _gather(self, parameter: DTensor, number: int) -> torch.Tensor:
+        with torch.inference_mode(False), self._exchange.apart_from_streams():
+            bundle = Bundle([parameter], None)
+            own_row = bundle.own_row()
+            rows = own_row.new_empty(bundle.ranks * len(own_row))
+            self._exchange.gather(number, rows, own_row, in_backward=False)
+            return rows[: parameter.numel()].view(parameter.shape).detach()
+
+    def _reduce(self, parameter: DTensor, whole: torch.Tensor) -> None:
+        if whole.grad is None:
+            return
+        with subclasses_ignored(), self._exchange.apart_from_streams():
+            bundle = Bundle([parameter], None)
+            columns = {0: bundle.columns_of(0, whole.grad)}
+            whole.grad = None
+            means = self._exchange.reduce_some(self._known[id(parameter)].number, columns)
+            self._gradients.keep(bundle, 0, means[0])
+            self._gradients.note_use(parameter)
+
+
+def _sharded_parameter(reference: weakref.ref[nn.Module], name: str) -> DTensor | None:
+    parameter = getattr(reference(), name, None)
+    return parameter if shards.is_spread(parameter) else None
+
+
+def _bundle_of(find: Callable[[], DTensor | None]) -> Bundle | None:
+    parameter = find()
+    return None if parameter is None else Bundle([parameter], None)
+
+
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    """Applies the function to the tensors among a torch function's arguments or results."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([_map_tensors(item, function) for item in value])
+    if type(value) is dict:
+        return {key: _map_tensors(item, function) for key, item in value.items()}
+    return value

@@ -1,0 +1,152 @@
+"""Runs forward and backward passes of a model whose parameters are sharded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from trainer_app.compat.fsdp import data_assignable, own_parameters
+from trainer_app.distributed import shards
+from trainer_app.distributed.group import Group
+from trainer_app.training.parallel.fsdp import units
+from trainer_app.training.parallel.fsdp.access import Access, run_in_unit, watch_calls
+from trainer_app.training.parallel.fsdp.exchange import Exchange
+from trainer_app.training.parallel.fsdp.gradients import Gradients
+from trainer_app.training.parallel.fsdp.lending import Lender
+from trainer_app.training.parallel.fsdp.places import places_by_id
+from trainer_app.training.parallel.fsdp.plan import ShardingPlan
+from trainer_app.training.parallel.fsdp.unit import Unit
+from trainer_app.training.parallel.fsdp.units import ROOT
+
+T = TypeVar("T")
+
+
+class ShardedModel:
+    """Puts the model under FSDP2, until `remove`. `copies` are sharded copies of it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        copies: list[nn.Module],
+        plan: ShardingPlan,
+        mesh: DeviceMesh,
+        group: Group,
+    ) -> None:
+        self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self.gradients = Gradients(self.parameters, group)
+        self.exchange = Exchange(group, mesh.get_group(), self.gradients.keep)
+        self._lender = Lender(self.exchange, self.gradients)
+        self._undo = ExitStack()
+
+        places = places_by_id(model)
+        owners = units.owners(model, plan.unit_paths)
+        members: dict[str, dict[str, Any]] = {path: {} for path in [ROOT, *plan.unit_paths]}
+        for name, parameter in self.parameters.items():
+            if shards.is_cut(parameter):
+                members[owners[name]][name] = parameter
+        self.units = {
+            path: Unit(cut, places, plan.gathered_dtypes.get(path), self.exchange, self.gradients)
+            for path, cut in members.items()
+            if cut or path == ROOT
+        }
+        replicated = [each for each in self.parameters.values() if not shards.is_cut(each)]
+        self.access = Access(list(self.units.values()), replicated, places, self._lender)
+
+        self._apply_fsdp(model, mesh)
+        self._allow_lending(model, copies)
+        self._undo.enter_context(group.serving(self.exchange.settle))
+
+    def _apply_fsdp(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        inner = {path: unit for path, unit in self.units.items() if path != ROOT}
+        for path, unit in inner.items():
+            unit.apply_fsdp(mesh)
+            run_in_unit(model.get_submodule(path), unit, self.access, self._undo)
+        root = self.units[ROOT]
+        root.apply_fsdp(mesh, list(inner.values()))
+        with torch.no_grad(), self.alone():  # FSDP2 takes the first unit that runs for the root.
+            root.holder(lambda: None)
+        root.release()
+
+    def _allow_lending(self, model: nn.Module, copies: list[nn.Module]) -> None:
+        in_units = {}
+        for unit in self.units.values():
+            in_units |= {name: (unit, index) for index, name in enumerate(unit.names)}
+        in_root = set(self.units[ROOT].names)
+        for name, parameter in self.parameters.items():
+            self._lender.add(name, parameter, in_units.get(name), name in in_root)
+        for each in model, *copies:
+            watch_calls(each, self.access, self._undo)
+        for each in copies:
+            for path, module in each.named_modules():
+                self._lender.add_copy(path, module, list(own_parameters(module)))
+        self._undo.enter_context(data_assignable(self._lender.shard_to_assign))
+
+    def remove(self) -> None:
+        """Takes FSDP2 and our hooks away. The parameters stay sharded."""
+        self.access.release_units()
+        self._undo.close()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Has passes take their memory and send nothing, which makes their results meaningless."""
+        was_alone = self.exchange.is_alone
+        self.exchange.is_alone = True
+        try:
+            yield
+        finally:
+            self.exchange.is_alone = was_alone
+
+    def forward(self, function: Callable[[], T]) -> T:
+        """Runs a function that calls the model, with the root gathered throughout."""
+        self._begin_forward()
+        with self.access.opened(shows_replicas=True):
+            output: T = self.units[ROOT].call(function, (), {})
+        return output
+
+    def manual_step(self, function: Callable[[], T]) -> T:
+        """Runs a function that also calls `backward` and updates weights.
+
+        The root's parameters are gathered on demand, so that it finds their `.grad` in the module.
+        """
+        self._begin_forward()
+        with self.access.opened(shows_replicas=False):
+            output = function()
+        self.access.release_units()
+        return output
+
+    def _begin_forward(self) -> None:
+        self.access.release_units()
+        for unit in self.units.values():
+            unit.begin_forward()
+
+    def backward(self, run_backward: Callable[[], None], shows_replicas: bool) -> None:
+        """Runs a backward pass, and adds the mean over the ranks that share shards to `.grad`."""
+        for unit in self.units.values():
+            unit.begin_backward()
+        with self.access.opened(shows_replicas):  # Activation checkpointing calls modules again.
+            run_backward()
+        self.finish_gradients()
+
+    def finish_gradients(self) -> bool:
+        """Waits for all ranks' backward passes, and completes `.grad`. Returns whether any ran."""
+        for unit in self.units.values():
+            unit.reduce_leftovers()
+        self.access.release_units()
+        self.exchange.settle()
+        return self.gradients.finish(self._lender.take_replica_gradients(), self.exchange.is_alone)
+
+    @contextmanager
+    def between_forward_passes(self) -> Iterator[None]:
+        """Interrupts a manual step, for its backward pass or its update."""
+        with self.access.closed():
+            yield
+        if self.access.is_open:
+            self._begin_forward()
+
+    def forget_gradients(self) -> None:
+        """Drops what a hook's or an evaluation's own backward pass has left half done."""
+        self.gradients.forget()
+        self._lender.take_replica_gradients()

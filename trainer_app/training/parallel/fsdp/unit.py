@@ -1,0 +1,253 @@
+"""One unit under FSDP2.
+
+`fully_shard` is not applied to the user's module, whose class and hooks it would change, and which
+could then not be copied. It is applied to a holder that has the same parameters. The module's
+`forward` runs inside the holder's, and the gathered weights are shown in the module meanwhile.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+
+from trainer_app.compat.fsdp import own_parameters, shard_of
+from trainer_app.compat.torch import copy_all
+from trainer_app.distributed import shards
+from trainer_app.training.checkpoint.checksum import checksum
+from trainer_app.training.parallel.fsdp import outputs
+from trainer_app.training.parallel.fsdp.bundle import Bundle
+from trainer_app.training.parallel.fsdp.exchange import Exchange
+from trainer_app.training.parallel.fsdp.gradients import Gradients
+from trainer_app.training.parallel.fsdp.places import Place, show
+
+
+class Holder(nn.Module):
+    """Has a unit's parameters under the names "0", "1" and so on, and runs any function."""
+
+    on_swap: Callable[[int, torch.Tensor], None] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 calls this to put a gathered parameter in the place of its shard, and back."""
+        if not name.isdigit():
+            super().__setattr__(name, value)
+            return
+        own_parameters(self)[name] = value
+        if self.on_swap:
+            self.on_swap(int(name), value)
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+class _Collective:
+    """Takes the place of one of FSDP2's collectives, which it calls with these arguments."""
+
+    def __init__(self, run: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+        self._run = run
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
+        self._run(output_tensor, input_tensor)
+
+
+class Unit:
+    """Sharded parameters that are gathered together. The root may have none."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, DTensor],
+        places: Mapping[int, list[Place]],
+        gathered_dtype: torch.dtype | None,
+        exchange: Exchange,
+        gradients: Gradients,
+    ) -> None:
+        self.names = list(parameters)
+        self.parameters = list(parameters.values())
+        self.holder: Any = Holder()
+        self.is_gathered = False
+        self.in_backward = False
+        self.checksums: dict[str, int] | None = None  # if a dict, a forward pass fills it
+        self._places = [places[id(parameter)] for parameter in self.parameters]
+        self._own_parts = [shards.own_part(parameter) for parameter in self.parameters]
+        self._gathered_dtype = gathered_dtype
+        self._exchange = exchange
+        self._gradients = gradients
+        self._is_shown = False
+        self._is_root = False
+        self._gathered: dict[int, torch.Tensor] = {}  # FSDP2 makes each once, and refills it
+        self._memory: dict[int, torch.Tensor] = {}  # what it refills
+        self._watched: set[int] = set()
+        self._with_gradient: set[int] = set()
+        self._addresses: list[int] = []
+        if self.parameters:
+            self._bundle = Bundle(self.parameters, gathered_dtype)
+            self._number = exchange.add(lambda: self._bundle)
+
+    def apply_fsdp(self, mesh: Any, inner: Sequence["Unit"] | None = None) -> None:
+        """Hands the parameters to FSDP2. The root comes last, and gets the `inner` units."""
+        self._is_root = inner is not None
+        holder = self.holder
+        holder.inner = nn.ModuleList([unit.holder for unit in inner or []])
+        for index, parameter in enumerate(self.parameters):
+            empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            setattr(holder, str(index), nn.Parameter(empty, parameter.requires_grad))
+        policy = fsdp.MixedPrecisionPolicy()
+        if self._gathered_dtype:
+            policy = fsdp.MixedPrecisionPolicy(
+                self._gathered_dtype, self._bundle.dtype, cast_forward_inputs=False
+            )
+        fsdp.fully_shard(
+            holder, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._is_root
+        )
+        if not self.parameters:
+            return
+        for index, parameter in enumerate(self.parameters):
+            setattr(holder, str(index), parameter)
+        holder.on_swap = self._on_swap
+        holder.set_custom_all_gather(_Collective(self._gather))
+        holder.set_custom_reduce_scatter(_Collective(self._reduce))
+        holder.set_gradient_divide_factor(1)  # since the exchange takes the mean
+        holder.set_force_sum_reduction_for_comms(True)
+        self.follow_moved_shards()
+
+    # Running
+
+    @torch.compiler.disable(recursive=False)
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs the function with the weights gathered."""
+        if self.is_gathered and not self.in_backward:
+            self._stay_gathered()  # A graph of gradients, from autograd.grad, holds the weights.
+        return self.holder(partial(self._run, function), *args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = function(*args, **kwargs)
+        return self._after_forward(output)
+
+    @torch.compiler.disable
+    def _after_forward(self, output: Any) -> Any:
+        if not self.in_backward:
+            self._keep_changes()
+        if self._is_root or not torch.is_grad_enabled():
+            return output
+        if outputs.may_hide_tensors(output):  # FSDP2 would not learn that it is to gather again.
+            self._stay_gathered()
+        return outputs.through_last_node(output)
+
+    def _stay_gathered(self) -> None:
+        self.holder.set_reshard_after_forward(False, recurse=False)
+
+    def begin_forward(self) -> None:
+        """Has the weights stay after a backward pass inside the forward pass, as of a penalty."""
+        self.holder.set_reshard_after_backward(False, recurse=False)
+
+    def begin_backward(self) -> None:
+        """Has the weights go after their backward pass, unless they have stayed so far."""
+        self.holder.set_reshard_after_backward(not self.is_gathered, recurse=False)
+        self.in_backward = True
+
+    def release(self) -> None:
+        """Frees the gathered weights, when no pass is left that needs them."""
+        self.in_backward = False
+        self.holder.set_reshard_after_backward(True, recurse=False)
+        if self.is_gathered:
+            self.holder.set_reshard_after_forward(not self._is_root, recurse=False)
+            self.holder.reshard()
+
+    # The gathered weights
+
+    def show_gathered(self, is_shown: bool) -> None:
+        """Says whether the user's modules have the gathered weights while there are any."""
+        self._is_shown = is_shown
+        if self.is_gathered:
+            for index, parameter in enumerate(self.parameters):
+                show(self._places[index], self._gathered[index] if is_shown else parameter)
+
+    def gathered(self, index: int) -> torch.Tensor:
+        """Returns one of the whole parameters. The unit must be gathered."""
+        return self._gathered[index]
+
+    def _on_swap(self, index: int, tensor: torch.Tensor) -> None:
+        self.is_gathered = tensor is not self.parameters[index]
+        if self._is_shown:
+            show(self._places[index], tensor)
+        if not self.is_gathered:
+            return
+        if index not in self._gathered:
+            self._gathered[index] = tensor
+            self._memory[index] = tensor.data
+        if tensor.requires_grad and index not in self._watched:
+            self._watched.add(index)
+            tensor.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+
+    @torch.no_grad()
+    def _keep_changes(self) -> None:
+        """Copies the weights back into the shards, since `forward` may have masked or clamped them.
+
+        Such code often goes through `.data`, so that nothing shows whether it has run.
+        """
+        if not self.is_gathered:
+            return
+        for index, memory in self._memory.items():
+            weight = self._gathered[index]
+            if weight.data_ptr() != memory.data_ptr():  # by `weight.data = ...`
+                weight.data = memory.copy_(weight)
+            if self.checksums is not None and self.names[index] not in self.checksums:
+                self.checksums[self.names[index]] = checksum(memory)
+
+        own_shards = [shard_of(parameter).data for parameter in self.parameters]
+        parts = [self._memory[index][part] for index, part in enumerate(self._own_parts)]
+        if not self._gathered_dtype:
+            copy_all(own_shards, parts)
+            return
+        for shard, part in zip(own_shards, parts, strict=True):
+            torch.where(shard.to(part.dtype) == part, shard, part, out=shard)
+
+    def follow_moved_shards(self) -> None:
+        """Has FSDP2 look at the parameters again, if `.data = ...` has given one other memory."""
+        if self._addresses != [shard_of(parameter).data_ptr() for parameter in self.parameters]:
+            self.holder.load_state_dict({}, strict=False)
+            self._addresses = [shard_of(parameter).data_ptr() for parameter in self.parameters]
+
+    # The collectives
+
+    def _gather(self, rows: torch.Tensor, own_row: torch.Tensor) -> None:
+        self._exchange.gather(self._number, rows, own_row, self.in_backward)
+
+    def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
+        if weight.grad is not None:
+            self._with_gradient.add(index)
+            self._gradients.note_use(self.parameters[index])
+
+    def _reduce(self, own_row: torch.Tensor, rows: torch.Tensor) -> None:
+        """FSDP2 has put into `rows` only the parameters for which this rank has a gradient."""
+        indices = sorted(self._with_gradient)
+        self._with_gradient.clear()
+        if len(indices) == len(self.parameters):
+            self._exchange.reduce_all(self._number, own_row, rows)
+            return
+        widths = [self._bundle.widths[index] for index in indices]
+        columns = rows.view(self._bundle.ranks, -1).split(widths, dim=1)
+        means = self._exchange.reduce_some(self._number, dict(zip(indices, columns, strict=True)))
+        torch.cat([means[index] for index in indices], out=own_row)
+
+    def reduce_leftovers(self) -> None:
+        """Reduces the gradients that came after FSDP2 had finished with the unit."""
+        if not self._with_gradient:
+            return
+        with self._exchange.apart_from_streams():
+            columns = {}
+            for index in self._with_gradient:
+                weight = self._gathered[index]
+                assert weight.grad is not None
+                columns[index] = self._bundle.columns_of(index, weight.grad)
+                weight.grad = None
+            self._with_gradient.clear()
+            for index, mean in self._exchange.reduce_some(self._number, columns).items():
+                self._gradients.keep(self._bundle, index, mean)
