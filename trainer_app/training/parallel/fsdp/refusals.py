@@ -127,6 +127,10 @@ _EXPLANATIONS = {
         "Write x = x + y for x += y and set inplace=False, or name a module around this one in "
         "trainer.shard_units, ",
     ),
+    r"resize storage that is not resizable": (
+        "a gathered weight could not be freed, since NumPy shares its memory",
+        "Write weight.detach().clone().numpy(), ",
+    ),
     r"out of bounds for storage of size 0|data is not allocated yet": (
         "a unit's weights were needed after they had been freed",
         "That happens if the loss uses something from inside a unit, and not the unit's output. "

@@ -199,7 +199,7 @@ class Unit:
             if weight.data_ptr() != memory.data_ptr():  # by `weight.data = ...`
                 weight.data = memory.copy_(weight)
             if self.checksums is not None and self.names[index] not in self.checksums:
-                self.checksums[self.names[index]] = checksum(memory)
+                self.checksums[self.names[index]] = checksum(memory.clone())  # it pins its memory
 
         own_shards = [shard_of(parameter).data for parameter in self.parameters]
         parts = [self._memory[index][part] for index, part in enumerate(self._own_parts)]
