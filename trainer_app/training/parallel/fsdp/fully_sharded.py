@@ -13,7 +13,7 @@ from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.parallel import drift
-from trainer_app.training.parallel.fsdp import description, placing, refusals
+from trainer_app.training.parallel.fsdp import description, explanations, placing, refusals
 from trainer_app.training.parallel.fsdp.plan import ShardingPlan, make_plan
 from trainer_app.training.parallel.fsdp.sharded_model import ShardedModel
 from trainer_app.training.parallel.several_ranks import SeveralRanks
@@ -80,7 +80,7 @@ class FullySharded(SeveralRanks):
         refusals.check_optimizers(trainer.optimizers, self._sharded.parameters)
 
     def explaining_errors(self) -> AbstractContextManager[None]:
-        return refusals.explaining_errors()
+        return explanations.explaining_errors()
 
     def describe(self) -> list[tuple[str, str]]:
         optimizers = self.module.trainer.optimizers

@@ -1,10 +1,6 @@
 """Names what cannot work with sharded weights, and the way out."""
 
-import re
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import pytorch_lightning as pl
 import torch
@@ -15,14 +11,12 @@ from torch.optim import Optimizer
 
 from trainer_app.compat.torch import ignored_by_ddp
 from trainer_app.distributed import shards
-from trainer_app.errors import Failed, Refused
+from trainer_app.errors import Refused
 from trainer_app.training.parallel.zero_loss import sparse_weights
 
 _LOWEST_TORCH = "2.9"
 _OR_DDP = "or use trainer.strategy=ddp."
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "ZeroRedundancyOptimizer")
-_LIBRARIES = tuple(str(Path(each.__file__ or "").parent) for each in (torch, pl))
-_OURS = str(Path(__file__).parents[2])
 
 
 def check_torch() -> None:
@@ -110,53 +104,3 @@ def check_same_parameters(model: nn.Module, parameters: Mapping[str, torch.Tenso
             f"{changed[0]} was added, removed or replaced after the model had been sharded.\n"
             f"Do that in the module's __init__, setup() or configure_model(), {_OR_DDP}"
         )
-
-
-_EXPLANATIONS = {
-    r"mixed torch\.Tensor and DTensor|found at least one DTensor|tensor subclasses": (
-        "a sharded tensor met code that needs an ordinary one",
-        "Outside a call of a module, weights and gradients are DTensors. Get a whole one with "
-        ".full_tensor() on every rank, or shard yours with distribute_tensor(), ",
-    ),
-    r"sharding strategy registered|Sharding propagation failed": (
-        "torch cannot apply this operation to a sharded tensor",
-        "Apply it to the tensor's .full_tensor() on every rank, ",
-    ),
-    r"RegisterPostBackwardFunctionBackward is a view": (
-        "a unit changes its input in place, which FSDP2 does not allow",
-        "Write x = x + y for x += y and set inplace=False, or name a module around this one in "
-        "trainer.shard_units, ",
-    ),
-    r"resize storage that is not resizable": (
-        "a gathered weight could not be freed, since NumPy shares its memory",
-        "Write weight.detach().clone().numpy(), ",
-    ),
-    r"out of bounds for storage of size 0|data is not allocated yet": (
-        "a unit's weights were needed after they had been freed",
-        "That happens if the loss uses something from inside a unit, and not the unit's output. "
-        "Leave that module out of trainer.shard_units, ",
-    ),
-}
-
-
-@contextmanager
-def explaining_errors() -> Iterator[None]:
-    """Turns torch's errors about shards into a message that names the user's line."""
-    try:
-        yield
-    except (RuntimeError, TypeError, AssertionError) as error:
-        for pattern, (cause, fix) in _EXPLANATIONS.items():
-            if re.search(pattern, str(error)):
-                raise Failed(
-                    f"with trainer.strategy=fsdp, {cause}{_users_line(error)}\n{fix}{_OR_DDP}"
-                ) from None
-        raise
-
-
-def _users_line(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    for frame in reversed(frames):
-        is_python = frame.filename.startswith(("<", str(Path(traceback.__file__).parent / "con")))
-        if not is_python and not frame.filename.startswith((*_LIBRARIES, _OURS)):
-            return f", in {frame.name} ({frame.filename}, line {frame.lineno}):\n    {frame.line}"
-    return f": {str(error).splitlines()[0]}"
