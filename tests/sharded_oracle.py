@@ -12,7 +12,7 @@ SIZE, BATCH, VAL, CLIP = 29, 13, 7, 0.1
 def arguments(layout, network="Everything", model="Net", tokens=1, clip=CLIP, epochs=2, **options):
     """A layout that ends in 'n', such as 2x2n, shards within each node."""
     run = oracle.arguments(SIZE, BATCH, epochs, VAL, tokens, model=f"sharded.{model}", network=network, **options)
-    run += [*oracle.layout(layout.removesuffix("n")), "trainer.strategy=fsdp", "trainer.hang_timeout=5"]
+    run += [*oracle.layout(layout.removesuffix("n")), "trainer.strategy=fsdp"]
     run += ["trainer.shard_within=node"] * layout.endswith("n")
     return run + [f"trainer.gradient_clip_val={clip}"] * bool(clip)
 

@@ -44,10 +44,9 @@ def explaining_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, AssertionError) as error:
-        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-        frame, line = next(
-            each for each in frames if not _module(each[0]).startswith(_BELOW_THE_USER)
-        )
+        frames = traceback.walk_tb(error.__traceback__)
+        callers = [each for each in frames if not _module(each[0]).startswith(_BELOW_THE_USER)]
+        frame, line = callers[-1]
         is_our_fault = _module(frame).startswith("trainer_app.training.")
         for pattern, (cause, fix) in _EXPLANATIONS.items():
             if re.search(pattern, str(error)) and not is_our_fault:
