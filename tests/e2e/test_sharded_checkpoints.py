@@ -116,6 +116,9 @@ def test_equal_nodes_write_once_and_the_users_own_saves_work(app):
     torch.testing.assert_close(
         checkpoint_files.load(app.cwd / "mine/own.ckpt")["state_dict"], run.checkpoint()["state_dict"]
     )
+    app.run("command=evaluate", "run_dir=run", *layout("2"))
+    evaluated = checkpoint_files.load(app.cwd / "mine/evaluated.ckpt")
+    torch.testing.assert_close(evaluated["state_dict"], run.checkpoint()["state_dict"])
     branch = app.train(*RUN, f"ckpt_path='{theirs}/epoch=1-step=9.ckpt'", into="branch")
     assert Plain().gap(branch) < 1e-9
 

@@ -94,6 +94,7 @@ class Disturbs(pl.Callback):
         if place != f"{trainer.global_step}:{trainer.global_rank}" or Path("disturbed").exists():
             return
         Path("disturbed").touch()
+        trainer.strategy.checkpoint_io.finish_writing()  # the checkpoint before
         if kind == "full":
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
         elif kind == "nan":
@@ -115,3 +116,7 @@ def _dying_on_a_shard(fsync):
 class SavesByItself(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         trainer.save_checkpoint("mine/own.ckpt")
+
+    def on_validation_end(self, trainer, module):
+        if trainer.state.fn == "validate":
+            trainer.save_checkpoint("mine/evaluated.ckpt", weights_only=True)

@@ -70,10 +70,14 @@ def are_linked(first: Path, second: Path) -> bool:
     if not first.is_dir() or not second.is_dir():
         return first.samefile(second)
     try:
-        names = [file.name for file in manifest.Manifest.read(first).files.values()]
-        return all((first / name).samefile(second / name) for name in [manifest.NAME, *names])
+        names = [manifest.NAME, *_listed_files(first)]
+        return all((first / name).samefile(second / name) for name in names)
     except (manifest.Damaged, FileNotFoundError):
         return False
+
+
+def _listed_files(folder: Path) -> set[str]:
+    return {file.name for file in manifest.Manifest.read(folder).files.values()}
 
 
 def _is_real_folder(path: Path) -> bool:
@@ -89,13 +93,12 @@ def _hide(path: Path) -> Path:
 
 def _link_files(source: Path, target: Path) -> None:
     """Turns the folder `target` into the checkpoint `source`. Its manifest changes last."""
-    files = manifest.data_files(source)
-    for file in files:
-        _link_or_copy_file(file, target / file.name)
+    names = _listed_files(source)
+    for name in names:
+        _link_or_copy_file(source / name, target / name)
     sync(target)
     _link_or_copy_file(source / manifest.NAME, target / manifest.NAME)
     sync(target)
-    names = {file.name for file in files}
     for old in [*manifest.data_files(target), *target.glob(".*.partial")]:
         if old.name not in names:
             old.unlink()

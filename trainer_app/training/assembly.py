@@ -16,16 +16,15 @@ from trainer_app.runs.folder import RunFolder
 from trainer_app.training import checks, stock_differences
 from trainer_app.training.checkpoint import pretrained
 from trainer_app.training.checkpoint.best import BestScore
+from trainer_app.training.checkpoint.choose import store_for
 from trainer_app.training.checkpoint.live.capture import Capturer
 from trainer_app.training.checkpoint.live.load import LiveLoader
 from trainer_app.training.checkpoint.live.state import LiveState
 from trainer_app.training.checkpoint.mapped import MappedFile
-from trainer_app.training.checkpoint.one_file import OneFileStore
 from trainer_app.training.checkpoint.read import read_file
 from trainer_app.training.checkpoint.restore import Restorer
 from trainer_app.training.checkpoint.save import CheckpointCallback, Checkpointer
 from trainer_app.training.checkpoint.saved_run import SavedRun
-from trainer_app.training.checkpoint.store import CheckpointStore
 from trainer_app.training.evaluation_tracker import EvaluationTracker
 from trainer_app.training.layout_limits import LayoutLimits
 from trainer_app.training.loaders.batching import Batching, SavedBatching
@@ -190,7 +189,7 @@ class Training:
             self._group,
             on_gradients_ready=partial(self._monitor.enter, Phase.UPDATING),
         )
-        self.store = self._build_store(may_save)
+        self.store = store_for(session, self.folder, may_save)
         strategy = RankStrategy(
             self._rank,
             self._group,
@@ -205,15 +204,6 @@ class Training:
         loggers = self.loggers.for_trainer
         self.trainer = build_trainer(session, strategy, self.folder.path, callbacks, loggers)
         self.hooks = FitHooks(self.trainer)
-
-    def _build_store(self, may_save: bool) -> CheckpointStore:
-        project = self.session.project
-        if not self._config.trainer.shards:
-            return OneFileStore(self._rank, self._group.device, self.folder, project)
-        # Only such a run imports torch.distributed.checkpoint.
-        from trainer_app.training.checkpoint.sharded.store import ShardedStore
-
-        return ShardedStore(self._rank, self._group, self.folder, project, may_save)
 
     def _build_step_executor(self) -> None:
         session = self.session

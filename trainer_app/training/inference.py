@@ -15,7 +15,9 @@ from trainer_app.plan.plan import table
 from trainer_app.protocol.messages import EvaluateResult, EvaluateTask, PredictResult, PredictTask
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
+from trainer_app.runs.folder import RunFolder
 from trainer_app.training import summary
+from trainer_app.training.checkpoint.choose import store_for
 from trainer_app.training.checkpoint.for_hooks import CheckpointForHooks
 from trainer_app.training.checkpoint.mapped import MappedFile
 from trainer_app.training.checkpoint.read import read_checkpoint
@@ -110,7 +112,11 @@ class _Inference:
 
         parallelism = parallelism_for(project.module, rank.config.trainer, group, lambda: None)
         loading = _Loading(checkpoint, file, project.module, rank.config.trainer.shards)
-        strategy = RankStrategy(rank, group, parallelism, session.metrics, loading.preloaded())
+        store = None
+        if rank.config.trainer.shards:  # for a hook that calls trainer.save_checkpoint
+            store = store_for(session, RunFolder(Path(folder)), may_save=False)
+        preloaded = loading.preloaded()
+        strategy = RankStrategy(rank, group, parallelism, session.metrics, preloaded, store)
         callbacks = [
             callback
             for callback in project.callbacks.values()

@@ -48,7 +48,8 @@ class Decoder:
     def in_memory(self, node: Any) -> torch.Tensor:
         """Returns the tensor of a node as an ordinary one, even if it was a DTensor."""
         if "variable" in node:
-            return self._variable(*node["variable"], may_stay_stored=False)
+            inner, is_parameter, requires_grad = node["variable"]
+            return self._variable(inner, is_parameter, requires_grad, may_stay_stored=False)
         return _read(self.decode(node))
 
     def _variable(

@@ -18,9 +18,9 @@ from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.sharded import objects
 from trainer_app.training.checkpoint.sharded.stored_tensor import StoredTensor
 
-_SEQUENCES = {tuple: "tuple", set: "set", torch.Size: "size"}
-_MAPPINGS = {dict: "dict", Counter: "counter"}
-_BYTES = {bytes: "bytes", bytearray: "bytearray"}
+_SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", torch.Size: "size"}
+_MAPPINGS: dict[type, str] = {dict: "dict", Counter: "counter"}
+_BYTES: dict[type, str] = {bytes: "bytes", bytearray: "bytearray"}
 _CONSTANTS = (torch.dtype, torch.layout, torch.qscheme)
 _ROW_MAJOR = (torch.sparse_csr, torch.sparse_bsr)
 
@@ -100,7 +100,7 @@ class Encoded:
 
     def _other_mapping(self, value: dict[Any, Any], path: str) -> Any:
         """Encodes what pickles as an OrderedDict, such as a state dict with its _metadata."""
-        reduced = value.__reduce_ex__(2)
+        reduced: Any = value.__reduce_ex__(2)
         if reduced[:2] != (OrderedDict, ()):
             return self._object(value)
         items = self._pairs(value.items(), path)

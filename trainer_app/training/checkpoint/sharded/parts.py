@@ -46,7 +46,7 @@ def own_part(checkpoint: dict[str, Any], weights: dict[str, torch.Tensor], group
     """
     encoded = Encoded(checkpoint)
     table = {}
-    parameters = {}
+    parameters: dict[str, str] = {}
     if group.rank == 0:
         table = {name: chunks.describe(encoded.tensors[name]) for name in encoded.stored_names()}
         for parameter_name, weight in weights.items():
@@ -61,7 +61,8 @@ def own_part(checkpoint: dict[str, Any], weights: dict[str, torch.Tensor], group
     for name in table or spread:
         tensor = encoded.tensors[name]
         if isinstance(tensor, DTensor) and chunks.must_be_gathered(tensor):
-            tensor = tensor.detach().full_tensor()
+            with torch.no_grad():
+                tensor = tensor.full_tensor()
         if chunk := chunks.own_chunk(tensor, group.rank):
             part.chunks[name] = chunk
     if group.rank == 0:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -52,21 +53,25 @@ def _open_together(path: Path, what: str, group: Group) -> dict[str, OpenFile]:
 
     At first they may not: NFS shows a node an old state for a while, or a job has just saved.
     """
-    deadline = time.monotonic() + shared_folder.PATIENCE
+    began = time.monotonic()
+    is_silent = group.rank == 0
     while True:
         content, files = _try_to_open(path)
-        of_rank_0, is_late = group.broadcast((content, time.monotonic() > deadline))
+        of_rank_0, waited = group.broadcast((content, time.monotonic() - began))
         if isinstance(of_rank_0, str):
             raise Damaged(of_rank_0)
         hosts = shared_folder.hosts_where(content != of_rank_0, group)
         if not hosts:
             break
-        if is_late:
+        if waited > shared_folder.PATIENCE:
             raise Refused(
                 "sharded checkpoints need a folder that all nodes share, "
                 f"but {hosts} cannot see {what} {path} as node 0 does.\n"
                 "Put it on a shared file system, or make one file of it with command=export."
             )
+        if is_silent and waited > shared_folder.NOTICE_AFTER:
+            is_silent = False
+            print(shared_folder.notice(hosts, path, shared_folder.PATIENCE), file=sys.stderr)
         time.sleep(shared_folder.PAUSE)
         shared_folder.refresh(path)
 

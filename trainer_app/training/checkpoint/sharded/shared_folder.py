@@ -16,7 +16,7 @@ from trainer_app.runs.folder import RunFolder
 
 PATIENCE = 30.0  # seconds that a node may take to see what another has written
 PAUSE = 0.2
-_NOTICE_AFTER = 2.0
+NOTICE_AFTER = 2.0
 
 
 def refresh(path: Path) -> None:
@@ -44,6 +44,11 @@ def hosts_where(condition: bool, group: Group) -> str:
     """Returns the hosts of the ranks on which a condition holds, or an empty text."""
     hosts = group.all_gather(socket.gethostname() if condition else None)
     return listed(list(dict.fromkeys(filter(None, hosts))), 4)
+
+
+def notice(hosts: str, folder: Path, seconds: float) -> str:
+    """Returns the line that tells the user of such a wait."""
+    return f"waiting up to {seconds:g} s for {hosts} to see node 0's files in {folder}."
 
 
 def check_is_shared(rank: Rank, group: Group, folder: RunFolder) -> None:
@@ -83,9 +88,9 @@ def _write_on_rank_0(group: Group, file: Path) -> None:
 
 
 def _hosts_without(file: Path, patience: float, group: Group, warn: Callable[[str], None]) -> str:
-    hosts = hosts_where(not appears(file, _NOTICE_AFTER), group)
+    hosts = hosts_where(not appears(file, NOTICE_AFTER), group)
     if not hosts:
         return hosts
     if group.rank == 0:
-        warn(f"waiting up to {patience:g} s for {hosts} to see node 0's files in {file.parent}.")
-    return hosts_where(not appears(file, patience - _NOTICE_AFTER), group)
+        warn(notice(hosts, file.parent, patience))
+    return hosts_where(not appears(file, patience - NOTICE_AFTER), group)

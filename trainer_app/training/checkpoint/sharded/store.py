@@ -1,5 +1,6 @@
 """Stores each checkpoint as a folder, to which every rank writes: a large one in the background."""
 
+import glob
 import os
 import weakref
 from collections.abc import Callable
@@ -98,7 +99,7 @@ class ShardedStore(CheckpointStore):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Reads a checkpoint of either format for the user's code."""
-        if not manifest.is_sharded(Path(path)):
+        if not manifest.is_sharded(Path(str(path))):
             return super().load_checkpoint(path, *args, **kwargs)
         trust = self._rank.config.trust_checkpoint or kwargs.get("weights_only") is False
         return read_folder(Path(path), trust)
@@ -178,6 +179,8 @@ def _prepare_for_user(target: Path) -> None:
     if target.is_dir() and any(target.iterdir()) and not manifest.data_files(target):
         raise OSError("it is a folder with other files")
     target.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        links.discard(leftover)  # of a save that was cut short
 
 
 def _publish_for_user(target: Path, staged: Path) -> None:
