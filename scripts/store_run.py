@@ -12,10 +12,12 @@ import argparse
 import csv
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ TESTS = Path(__file__).resolve().parent.parent / "tests"
 # The other files of a run folder are logs, or name the machine that wrote them.
 KEPT_FILES = [".run.json", "config.yaml", "metrics.csv", "plan.json", "result.json"]
 KEPT_CHECKPOINTS = ["last.ckpt", "best.ckpt"]
+MADE_UP_PATH = "/stored/run"
 
 
 def train(folder: Path, overrides: list[str], status: str, **variables: str) -> int:
@@ -49,6 +52,20 @@ def replace_text(container: dict | list, old: str, new: str) -> None:
             container[key] = new
 
 
+def copy_shards(source: Path, target: Path, run_path: str) -> None:
+    """Copies a sharded checkpoint with the made-up path in its tree, and checksums to match."""
+    shutil.copytree(source, target)
+    manifest = json.loads((target / "manifest.json").read_text())
+    record = manifest["files"]["tree"]
+    file = target / record["name"]
+    tree = file.read_bytes().replace(f'"{run_path}"'.encode(), f'"{MADE_UP_PATH}"'.encode())
+    file.write_bytes(tree)
+    record.update(size=len(tree), crc32=zlib.crc32(tree))
+    del manifest["crc32"]
+    manifest["crc32"] = zlib.crc32(json.dumps(manifest).encode())
+    (target / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
+
+
 def copy_run(source: Path, target: Path) -> None:
     """Copies the files that continuing a run needs.
 
@@ -59,15 +76,18 @@ def copy_run(source: Path, target: Path) -> None:
         shutil.copy(source / name, target / name)
     for name in KEPT_CHECKPOINTS:
         path = source / "checkpoints" / name
-        if path.exists():
+        if path.is_dir():
+            copy_shards(path, target / "checkpoints" / name, str(source.resolve()))
+        elif path.exists():
             checkpoint = torch.load(path, weights_only=True)
-            replace_text(checkpoint, str(source.resolve()), "/stored/run")
+            replace_text(checkpoint, str(source.resolve()), MADE_UP_PATH)
             torch.save(checkpoint, target / "checkpoints" / name)
 
 
 def read_weights(run: Path) -> dict[str, Any]:
     """Returns the last checkpoint's parameters and buffers, each as a flat list."""
-    checkpoint = torch.load(run / "checkpoints" / "last.ckpt", weights_only=True)
+    load = runpy.run_path(str(TESTS / "checkpoint_files.py"))["load"]
+    checkpoint = load(run / "checkpoints" / "last.ckpt")
     return {name: tensor.flatten().tolist() for name, tensor in checkpoint["state_dict"].items()}
 
 

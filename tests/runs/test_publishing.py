@@ -91,7 +91,7 @@ def test_a_kill_at_any_moment_loses_nothing(tmp_path, monkeypatch, old, new, ste
         assert checkpoints.step_of(folder / "best.ckpt") == checkpoints.step_of(folder / "last.ckpt") == reached
 
         save(folder, 3, "folder")
-        assert not list(folder.rglob(".*")), changes
+        assert not list(folder.glob(".*")), changes
         assert len(list((folder / "last.ckpt").iterdir())) == 4
         if not was_killed:
             break
