@@ -88,14 +88,19 @@ def is_left_out(node: dict[str, Any]) -> bool:
 
 
 def hand_back(local_rank: int) -> None:
-    """Writes the trained weights where the caller reads them, if this rank is the one to."""
+    """Writes the trained weights where the caller reads them, if this rank is the one to.
+
+    Every rank calls it, since each may have a shard of them.
+    """
     if _folder is None or _current is None or "model" not in _current.objects:
-        return
-    if local_rank != 0 and not _current.is_only_rank:
         return
     import torch
 
     model = _current.objects["model"]
+    is_writer = local_rank == 0 or _current.is_only_rank
+    _gather_shards(model, keep=is_writer)
+    if not is_writer:
+        return
     new_layers = {}  # which a hook such as `setup` has built, and the caller's model lacks
     for name, layer in model.named_modules():
         if name not in _current.layer_names and name.rpartition(".")[0] in _current.layer_names:
@@ -104,3 +109,25 @@ def hand_back(local_rank: int) -> None:
     partial = _folder / f"{os.getpid()}.partial"  # each rehearsed node writes the same weights
     torch.save((model.state_dict(), new_layers), partial)
     partial.replace(_folder / WEIGHTS_FILE)
+
+
+def _gather_shards(model: Any, keep: bool) -> None:
+    """Gathers the sharded weights one by one. With `keep`, each takes its shard's place."""
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    places: dict[Any, list[tuple[Any, str]]] = {}  # A tied weight has several.
+    for layer in model.modules():
+        parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
+        for name, tensor in [*parameters, *layer.named_buffers(recurse=False)]:
+            if isinstance(tensor, DTensor):
+                places.setdefault(tensor, []).append((layer, name))
+    for shard, its_places in places.items():
+        whole = shard.detach().to(shard.device_mesh.device_type).full_tensor()
+        if not keep:
+            continue
+        whole = whole.to("cpu", copy=True)
+        if isinstance(shard, torch.nn.Parameter):
+            whole = torch.nn.Parameter(whole, shard.requires_grad)
+        for layer, name in its_places:
+            setattr(layer, name, whole)

@@ -1,8 +1,10 @@
 """Loads a run's weights into the model that the caller has given."""
 
+import copy
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from trainer_app.api.result import Result
 from trainer_app.errors import Failed, Refused
+from trainer_app.runs import manifest
+from trainer_app.training.checkpoint.sharded.read import read_folder
 from trainer_app.training.checkpoint.state import KEY
 
 
@@ -21,7 +25,7 @@ def load_checkpoint(model: Any, result: Result, trust: bool) -> None:
             "Train again in a new run_dir."
         )
     try:
-        checkpoint = torch.load(result.checkpoint, "cpu", weights_only=not trust)
+        checkpoint = _read(result.checkpoint, trust)
     except (pickle.UnpicklingError, RuntimeError, OSError) as error:
         fix = "Restore it, or train again in a new run_dir."
         if "GLOBAL" in str(error):
@@ -37,6 +41,15 @@ def load_checkpoint(model: Any, result: Result, trust: bool) -> None:
     model.on_load_checkpoint(checkpoint)
     state_dict = overwritten.get("weights", {}) | checkpoint["state_dict"]
     load(model, state_dict, str(result.checkpoint))
+
+
+def _read(path: Path, trust: bool) -> Any:
+    """Returns a checkpoint of either format, with ordinary tensors."""
+    if not manifest.is_sharded(path):
+        return torch.load(path, "cpu", weights_only=not trust)
+    checkpoint = read_folder(path, trust)
+    checkpoint.pop("optimizer_states", None)
+    return copy.deepcopy(checkpoint)
 
 
 def load(model: Any, state_dict: Mapping[str, Any], source: str) -> None:
