@@ -214,3 +214,36 @@ class Language(Base):
     def training_step(self, batch, batch_idx):
         tokens = (batch[3][:, None] + torch.arange(4)) % 8
         return self.parts["text"](tokens, labels=tokens).loss
+
+
+class Frugal(Language):
+    """Does not save the weight that it freezes."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.parts["text"].transformer.wpe.requires_grad_(False)
+        self.strict_loading = False
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["parts.text.transformer.wpe.weight"]
+
+
+class Large(Base):
+    """Has a weight of 160 MB in one row. An export calls `save_pretrained` last, which records the MB that it added."""
+
+    def __init__(self):
+        super().__init__()
+        self.before = peak_megabytes()
+        self.table = nn.Parameter(torch.empty(1, 40 * 2**20))
+        nn.init.uniform_(self.table)
+
+    def on_save_checkpoint(self, checkpoint):
+        pass
+
+    def save_pretrained(self, folder):
+        toy.record("added", peak_megabytes() - self.before)
+
+
+def peak_megabytes():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024

@@ -72,7 +72,8 @@ class Plain(pl.LightningModule):
 
     def teardown(self, stage):
         if stage == "fit":
-            values = torch.cat([value.flatten().double() for value in self.state_dict().values()]).tolist()
+            whole = [getattr(each, "full_tensor", each.detach)() for each in self.state_dict().values()]
+            values = torch.cat([value.flatten().double() for value in whole]).tolist()
             scores = [float(value) for name, value in sorted(self.trainer.callback_metrics.items()) if "val/" in name]
             state = {"step": self.global_step, "values": values, "scores": scores}
             Path(f"{os.environ['HABIT_OUT']}.{self.global_rank}.json").write_text(json.dumps(state))
