@@ -33,7 +33,7 @@ def test_counting_a_modules_hooks():
     module = torch.nn.Linear(1, 1)
     for register in module.register_forward_hook, module.register_forward_pre_hook, module.register_full_backward_hook:
         register(print)
-    assert torch_compat.hook_count(module) == 3
+    assert len(torch_compat.hooks_of(module)) == 3
 
 
 def test_what_ddp_was_told_to_ignore():

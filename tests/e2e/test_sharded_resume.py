@@ -18,7 +18,7 @@ from trainer_app.data.order import Shuffled
 SIZE, BATCH, VAL, EPOCHS, STEPS, CLIP = 29, 13, 7, 3, 9, 0.1
 LAYOUTS = {
     "ddp 1": ["trainer.devices=1", "trainer.strategy=ddp"],
-    "ddp 2": ["trainer.devices=2", "trainer.strategy=ddp"],
+    "ddp 2": ["trainer.devices=2", "trainer.strategy=ddp", "trainer.find_unused_parameters=true"],
     "fsdp 1": ["trainer.devices=1", "trainer.strategy=fsdp"],
     "fsdp 2": ["trainer.devices=2", "trainer.strategy=fsdp"],
     "fsdp 3": ["trainer.devices=3", "trainer.strategy=fsdp"],
@@ -97,9 +97,9 @@ def test_a_sharded_run_and_its_averages_continue_bit_for_bit(app, alone, plain):
 )
 def test_a_run_moves_between_strategies_and_layouts(app, plain, model, layouts):
     for step, layout in zip([2, 4, 7], layouts[:-1], strict=False):
-        assert app.train(*arguments(model), *LAYOUTS[layout], **stop_in(step)).result["global_step"] == step
+        run = app.train(*arguments(model), *LAYOUTS[layout], **stop_in(step))
+        assert run.result["global_step"] == step and "(hooks)" not in run.said
     run = app.train(*arguments(model), *LAYOUTS[layouts[-1]])
-    assert "(hooks)" not in run.said
     plain.assert_is(run)
 
 

@@ -131,10 +131,10 @@ def has_non_persistent_buffers(module: torch.nn.Module) -> bool:
     return any(layer._non_persistent_buffers_set for layer in module.modules())
 
 
-def hook_count(module: torch.nn.Module) -> int:
-    """Counts the forward and backward hooks that are registered on the module itself."""
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Returns the forward and backward hooks that are registered on the module itself."""
     hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]
-    return sum(map(len, hooks))
+    return [hook for of_one_kind in hooks for hook in of_one_kind.values()]
 
 
 def import_compiler() -> None:

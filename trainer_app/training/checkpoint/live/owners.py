@@ -25,7 +25,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torchmetrics import Metric, MetricCollection, SumMetric
 
 from trainer_app.compat.lightning_patches import HYPERPARAMETER_ATTRIBUTES
-from trainer_app.compat.torch import RNN_WEIGHT_ATTRIBUTES, hook_count
+from trainer_app.compat.torch import RNN_WEIGHT_ATTRIBUTES, hooks_of
+from trainer_app.training.parallel.fsdp.access import is_addition
 
 # How the paths of the roots that are data begin.
 DATA_ROOTS = ("data.", "train_", "val_")
@@ -174,10 +175,11 @@ def _with_module_members(attributes: dict[str, Any], module: nn.Module) -> dict[
     # Pruning, weight_norm and spectral_norm compute `weight` from `weight_orig` or `weight_g` at
     # each forward pass, so it is no state.
     computed = {name.rpartition("_")[0] for name in tensors if name.endswith(("_orig", "_g"))}
-    attributes = _without(attributes, computed)
+    added_by_sharding = {name for name, value in attributes.items() if is_addition(value)}
+    attributes = _without(attributes, computed | added_by_sharding)
     attributes.update(tensors)
     attributes.update(module.named_children())
-    hooks = hook_count(module)
+    hooks = sum(not is_addition(hook) for hook in hooks_of(module))
     if hooks:
         attributes["(hooks)"] = _placeholder_of_length(hooks)
     return attributes
