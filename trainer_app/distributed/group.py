@@ -68,13 +68,14 @@ class Group:
     torchmetrics and others would hand it tensors that it cannot take.
     """
 
+    _serve: Callable[[], None] | None = None  # see `serving`
+
     def __init__(self, place: Place) -> None:
         self._place = place
         self.rank = place.rank
         self.world_size = place.world_size
         self.devices_per_node = place.devices
         self.device = device_for(place)
-        self._serve: Callable[[], None] | None = None
 
         self.device.make_current()
         if self.device.backend:
