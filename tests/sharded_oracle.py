@@ -23,6 +23,7 @@ class Plain:
         torch.manual_seed(0)
         self.net = net = getattr(sharded, network)().double()
         made = sharded.optimizer_for(net.parameters(), optimizer)
+        net.start()
         self.losses, self.val_losses, self.norms = [], [], []
         for epoch in range(epochs):
             order = Shuffled(SIZE, 0, epoch)[:]

@@ -43,7 +43,7 @@ def test_ranks_may_use_different_experts(app, layout, units):
     "network",
     [
         *("SkippedBlocks", "Reused", "Penalty", "ReachesIn", "Checkpointed", "CheckpointedInside", "Forces"),
-        *("ChangedInForward", "InPlaceAndAside", "Boxed", "Teacher", "TorchLayers"),
+        *("ChangedInForward", "InPlaceAndAside", "Boxed", "Teacher", "Anchored", "TorchLayers"),
     ],
 )
 def test_a_habit_of_a_network_needs_no_change(app, network):

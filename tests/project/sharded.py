@@ -49,7 +49,7 @@ class Stack(nn.Module):
     def penalty(self):
         return 0
 
-    def before_update(self):
+    def start(self):
         pass
 
     def after_update(self):
@@ -211,6 +211,22 @@ class Teacher(Stack):
             slow.data = slow.data * 0.5 + fast.data * 0.5
 
 
+class Anchored(Stack):
+    """Its penalty needs copies of the weights, which a hook makes."""
+
+    def start(self):
+        self.anchors = {name: parameter.detach() * 0.5 for name, parameter in self.named_parameters()}
+        self.head.register_buffer("anchor", self.head.weight.detach().clone(), persistent=False)
+        self.twins = [copy.deepcopy(self.blocks[0]).requires_grad_(False)]
+
+    def middle(self, x, index):
+        return only(index % 5 == 0, self.twins[0], super().middle(x, index))
+
+    def penalty(self):
+        distances = [(parameter - self.anchors[name]).square().sum() for name, parameter in self.named_parameters()]
+        return 0.01 * sum(distances) + (self.head.weight * self.head.anchor).sum()
+
+
 class TorchLayers(Stack):
     def __init__(self):
         super().__init__()
@@ -252,6 +268,9 @@ class Net(pl.LightningModule):
         loss, count = loss_of(self.net, batch) * toy.fault(self), batch[2].sum()
         self.log("train/loss", loss, batch_size=count)
         return {"loss": loss, "weight": count} if self.hparams.tokens else loss
+
+    def on_train_start(self):
+        self.net.start()
 
     def on_train_batch_end(self, *args):
         self.net.after_update()

@@ -288,9 +288,11 @@ class RankStrategy(DDPStrategy):
 
     # Evaluation and prediction
 
-    def on_validation_start(self) -> None:
-        """Gives every rank the same model to validate."""
-        self.parallelism.prepare_validation()
+    def _after_start_hooks(self) -> None:
+        """Gives every rank the same model to evaluate."""
+        self.parallelism.prepare_evaluation()
+
+    on_validation_start = on_test_start = on_predict_start = _after_start_hooks
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module directly. DDP's forward pass would wait for ranks that have run out."""

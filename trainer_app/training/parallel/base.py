@@ -134,8 +134,8 @@ class Parallelism:
     def check_for_unused_parameters(self) -> None:
         """Fails, after the first step, if parameters without a gradient would hang the next."""
 
-    def prepare_validation(self) -> None:
-        """Gives every rank the same model to validate."""
+    def prepare_evaluation(self) -> None:
+        """Gives every rank the same model to evaluate."""
 
     def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
         """Describes how weights that should be the same on all ranks differ, or returns None."""

@@ -4,6 +4,7 @@ import pytorch_lightning as pl
 import torch
 
 from trainer_app.compat.torch import broadcast_all, ignored_by_ddp
+from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
 from trainer_app.training.parallel.base import Parallelism
@@ -43,12 +44,12 @@ class SeveralRanks(Parallelism):
     def broadcast_buffers(self, buffers: list[torch.Tensor]) -> None:
         broadcast_all(buffers)
 
-    def prepare_validation(self) -> None:
+    def prepare_evaluation(self) -> None:
         """Copies rank 0's buffers, such as BatchNorm's statistics, as DDP's forward pass would."""
         if not self._is_trained:  # so all ranks have the checkpoint's
             return
         self._group.settle()
         ignored = ignored_by_ddp(self.module)
         for name, buffer in self.module.named_buffers():
-            if name not in ignored:
+            if name not in ignored and not shards.is_spread(buffer):
                 self._group.broadcast_tensor(buffer)

@@ -16,6 +16,7 @@ from trainer_app.compat.torch import (
     is_persistent,
     own_buffers,
 )
+from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.base import Parallelism
 
@@ -134,7 +135,7 @@ def writable(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _is_writable(tensor: torch.Tensor) -> bool:
-    if is_lazy(tensor) or tensor.layout != torch.strided:
+    if is_lazy(tensor) or shards.is_spread(tensor) or tensor.layout != torch.strided:
         return False
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return False

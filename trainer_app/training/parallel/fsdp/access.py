@@ -86,19 +86,19 @@ class Access:
         self._shows_replicas = shows_replicas
         for unit in self._units:
             unit.follow_moved_shards()
-            unit.show_gathered(True)
+            unit.set_access(True)
         if shows_replicas:
             for parameter in self._replicated:
-                show(self._places[id(parameter)], self.lender.replica(parameter))
+                show(self._places[id(parameter)], self.lender.replicas.of(parameter))
         self.lender.open()
 
     def _close(self) -> None:
         self.lender.close()
         for unit in self._units:
-            unit.show_gathered(False)
+            unit.set_access(False)
         if self._shows_replicas:
             for parameter in self._replicated:
-                self.lender.keep_replica(parameter)
+                self.lender.replicas.keep_changes(parameter)
                 show(self._places[id(parameter)], parameter)
         self.is_open = False
 
@@ -114,9 +114,9 @@ def is_addition(value: Any) -> bool:
 
 def watch_calls(model: nn.Module, access: Access, undo: ExitStack) -> None:
     """Hooks each module that has parameters in it. Copies of the model inherit the hooks."""
-    for path, module in model.named_modules():
+    for module in model.modules():
         if next(module.parameters(), None) is not None:
-            before = _BeforeCall(access, path, id(module), list(own_parameters(module)))
+            before = _BeforeCall(access, id(module), list(own_parameters(module)))
             undo.enter_context(module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(module.register_forward_hook(_AfterCall(access), always_call=True))
 
@@ -132,9 +132,8 @@ def run_in_unit(module: nn.Module, unit: Unit, access: Access, undo: ExitStack) 
 
 
 class _BeforeCall(_Addition):
-    def __init__(self, access: Access, path: str, module_id: int, names: list[str]) -> None:
+    def __init__(self, access: Access, module_id: int, names: list[str]) -> None:
         self._access = access
-        self._path = path
         self._module_id = module_id
         self._names = names  # of the module's own parameters
 
@@ -148,8 +147,8 @@ class _BeforeCall(_Addition):
         if copied_module is None:
             return self
         if not self._access.is_open:
-            self._access.lender.add_copy(self._path, copied_module, self._names)
-        return _BeforeCall(self._access, self._path, id(copied_module), self._names)
+            self._access.lender.derived.add_parameters(copied_module, self._names)
+        return _BeforeCall(self._access, id(copied_module), self._names)
 
     def __reduce__(self) -> Any:
         return functools.partial, (_no_hook,)

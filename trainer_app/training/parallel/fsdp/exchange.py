@@ -51,15 +51,15 @@ class Exchange:
         self._ranks = ranks
         self._keep_gradient = keep_gradient
         self._bundles: list[FindBundle] = []
-        self._first_of_a_copy = _MOST_BUNDLES
+        self._first_derived = _MOST_BUNDLES
         self.is_alone = False  # a trial of the memory, in which nothing is sent
 
-    def add(self, find_bundle: FindBundle, is_copy: bool = False) -> int:
+    def add(self, find_bundle: FindBundle, is_derived: bool = False) -> int:
         """Returns the number for a bundle. Units come first, in the order in which they run."""
         number = len(self._bundles)
         self._bundles.append(find_bundle)
-        if is_copy:
-            self._first_of_a_copy = min(self._first_of_a_copy, number)
+        if is_derived:
+            self._first_derived = min(self._first_derived, number)
         return number
 
     def gather(
@@ -117,7 +117,7 @@ class Exchange:
             chosen_need, chosen = divmod(int(-answer[0]), _MOST_BUNDLES)
             if chosen_need != Need.GATHER_FOR_FORWARD:
                 chosen = _MOST_BUNDLES - 1 - chosen
-            if answer[1] != -answer[2] and chosen >= min(self._first_of_a_copy, -answer[2]):
+            if answer[1] != -answer[2] and chosen >= min(self._first_derived, -answer[2]):
                 raise _copy_on_some_ranks()
             if -answer[0] == request:
                 return
@@ -145,6 +145,6 @@ class Exchange:
 
 def _copy_on_some_ranks() -> Failed:
     return Failed(
-        "a copy of the sharded model was called, and some ranks have not made the same copies.\n"
-        "Each rank holds a shard of a copy, so call deepcopy on all ranks, and keep the result."
+        "a copy of sharded weights was used, and some ranks have not made the same copies.\n"
+        "Each rank holds a shard of a copy, so make every copy on all ranks, and keep it."
     )

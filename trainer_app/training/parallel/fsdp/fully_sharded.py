@@ -92,6 +92,7 @@ class FullySharded(SeveralRanks):
     def begin_step(self) -> None:
         self.check_training()
         self._sharded.forget_gradients()
+        self._sharded.find_derived_tensors()
         self._steps_begun += 1
         notes_weights = self._steps_begun == 1 and self._config.check_replicas
         for unit in self._sharded.units.values():
@@ -151,6 +152,10 @@ class FullySharded(SeveralRanks):
             raise
 
     # Evaluation
+
+    def prepare_evaluation(self) -> None:
+        super().prepare_evaluation()
+        self._sharded.find_derived_tensors()
 
     def without_backward(self, function: Callable[[], T]) -> T:
         output = self._sharded.forward(function)

@@ -5,7 +5,6 @@ model runs, each sharded parameter has the class `_OnDemand`, which hands torch'
 whole tensor in its place. What they write into that is copied back to the shard.
 """
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +19,10 @@ from trainer_app.compat.torch import edit_count
 from trainer_app.distributed import shards
 from trainer_app.errors import Failed
 from trainer_app.training.parallel.fsdp.bundle import Bundle
+from trainer_app.training.parallel.fsdp.derived import DerivedTensors
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
+from trainer_app.training.parallel.fsdp.replicas import Replicas
 from trainer_app.training.parallel.fsdp.unit import Unit
 
 _PROPERTIES_WITH_VALUES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
@@ -32,15 +33,18 @@ _METHODS_WITHOUT_VALUES = frozenset(
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Known:
-    """A parameter that can be lent."""
+    """A tensor that can be lent."""
 
-    name: str
     number: int  # in the exchange
-    unit: tuple[Unit, int] | None  # with its index there; None for a replicated one or a copy
-    in_root: bool
-    is_copy: bool
+    name: str | None = None  # None for a derived tensor, which gets no gradient
+    unit: Unit | None = None  # None also for a replicated parameter
+    index: int = 0  # in the unit
+
+    @property
+    def in_root(self) -> bool:
+        return self.unit is not None and self.unit.is_root
 
 
 @dataclass
@@ -71,45 +75,29 @@ class Lender:
     def __init__(self, exchange: Exchange, gradients: Gradients) -> None:
         self._exchange = exchange
         self._gradients = gradients
+        self.derived = DerivedTensors(exchange)
+        self.replicas = Replicas()
         self._parameters: list[DTensor] = []
-        self._of_copies: list[tuple[Callable[[], DTensor | None], _Known]] = []
-        self._lendable: list[DTensor] = []  # both kinds, while it is open
+        self._lendable: list[DTensor] = []  # those and the derived tensors, while it is open
         self._known: dict[int, _Known] = {}
         self._loans: dict[int, _Loan] = {}
-        self._replicas: dict[int, nn.Parameter] = {}
 
-    def add(
-        self, name: str, parameter: DTensor, unit: tuple[Unit, int] | None, in_root: bool
-    ) -> None:
+    def add(self, name: str, parameter: DTensor, unit: Unit | None = None, index: int = 0) -> None:
         """Makes one of the model's parameters known."""
         number = self._exchange.add(lambda: Bundle([parameter], None))
-        self._known[id(parameter)] = _Known(name, number, unit, in_root, is_copy=False)
+        self._known[id(parameter)] = _Known(number, name, unit, index)
         self._parameters.append(parameter)
 
-    def add_copy(self, path: str, module: nn.Module, names: list[str]) -> None:
-        """Makes those parameters of a copied module known, for as long as the copy lives.
-
-        It is the module that is referred to weakly, since `module.to()` fails on such a parameter.
-        """
-        reference = weakref.ref(module)
-        for name in names:
-            find = partial(_sharded_parameter, reference, name)
-            number = self._exchange.add(partial(_bundle_of, find), is_copy=True)
-            known = _Known(f"{path}.{name}", number, None, in_root=False, is_copy=True)
-            self._of_copies.append((find, known))
-
     def open(self) -> None:
-        """Has the parameters act as whole tensors."""
+        """Has the parameters, and what was derived from them, act as whole tensors."""
         _OnDemand.lender = self
-        self._of_copies = [(find, known) for find, known in self._of_copies if find() is not None]
         self._lendable = list(self._parameters)
-        for find, known in self._of_copies:
-            parameter = find()
-            if parameter is not None and id(parameter) not in self._known:
-                self._known[id(parameter)] = known
-                self._lendable.append(parameter)
-        for parameter in self._lendable:
-            parameter.__class__ = _OnDemand
+        for number, tensor in self.derived.current():
+            if id(tensor) not in self._known:
+                self._known[id(tensor)] = _Known(number)
+                self._lendable.append(tensor)
+        for tensor in self._lendable:
+            tensor.__class__ = _OnDemand
 
     def close(self) -> None:
         """Has them be plain DTensors again."""
@@ -142,39 +130,6 @@ class Lender:
             if shards.is_spread(value):
                 return shards.local(value.redistribute(placements=tensor.placements))
             return value.detach()[shards.own_part(tensor)].clone()
-
-    # Replicated parameters
-
-    def replica(self, parameter: DTensor) -> nn.Parameter:
-        """Returns a replicated parameter as an ordinary one, with the same memory."""
-        with subclasses_ignored():
-            is_trained = parameter.requires_grad and not self._known[id(parameter)].is_copy
-        shard = shard_of(parameter).detach()
-        if self._known[id(parameter)].is_copy:
-            return nn.Parameter(shard, requires_grad=False)
-        if id(parameter) not in self._replicas:
-            self._replicas[id(parameter)] = nn.Parameter(shard, is_trained)
-        replica = self._replicas[id(parameter)]
-        if replica.data_ptr() != shard.data_ptr():
-            replica.data = shard
-        return replica.requires_grad_(is_trained)
-
-    def keep_replica(self, parameter: DTensor) -> None:
-        """Copies back a replica whose `.data` was set."""
-        replica = self._replicas[id(parameter)]
-        if replica.data_ptr() != shard_of(parameter).data_ptr():
-            shard_of(parameter).detach().copy_(replica.detach())
-
-    def take_replica_gradients(self) -> dict[int, torch.Tensor]:
-        """Returns this rank's gradients for the replicated parameters, by their ids."""
-        gradients = {}
-        for key, replica in self._replicas.items():
-            if replica.grad is not None:
-                gradients[key] = replica.grad
-                replica.grad = None
-        return gradients
-
-    # Torch's functions
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a function of torch, of which some argument is a parameter on demand."""
@@ -212,6 +167,7 @@ class Lender:
         self, function: Any, parameters: list[_OnDemand], tensors: list[torch.Tensor]
     ) -> None:
         trained = [self._known[id(each)] for each in parameters if each.requires_grad]
+        trained = [known for known in trained if known.name]
         in_units = [known.name for known in trained if known.unit and not known.in_root]
         if function is torch.autograd.grad and in_units:
             raise Failed(
@@ -221,9 +177,9 @@ class Lender:
             )
         if trained and torch.is_grad_enabled() and any(type(each) is DTensor for each in tensors):
             raise Failed(
-                f"the loss combines {trained[0].name} with a sharded tensor that is not a "
-                "parameter, such as a copy that a hook has made.\n"
-                "Make that copy in __init__, as a parameter with requires_grad=False."
+                f"the loss combines {trained[0].name} with a sharded tensor that is neither a "
+                "parameter, nor an attribute of the module.\n"
+                "Have a hook keep that tensor in an attribute, or in a list or dict that is one."
             )
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -231,11 +187,10 @@ class Lender:
             return tensor
         known = self._known[id(tensor)]
         if not shards.is_cut(tensor):
-            return self.replica(tensor)
-        if known.unit and known.unit[0].is_gathered:
-            unit, index = known.unit
-            return unit.gathered(index)
-        is_trained = tensor.requires_grad and not known.is_copy
+            return self.replicas.of(tensor) if known.name else shard_of(tensor).detach()
+        if known.unit and known.unit.is_gathered:
+            return known.unit.gathered(known.index)
+        is_trained = tensor.requires_grad and known.name is not None
         loan = self._loans.get(id(tensor))
         if loan is None or loan.whole.requires_grad != is_trained:
             whole = self._gather(tensor, known.number).requires_grad_(is_trained)
@@ -272,16 +227,6 @@ class Lender:
             means = self._exchange.reduce_some(self._known[id(parameter)].number, columns)
             self._gradients.keep(bundle, 0, means[0])
             self._gradients.note_use(parameter)
-
-
-def _sharded_parameter(reference: weakref.ref[nn.Module], name: str) -> DTensor | None:
-    parameter = getattr(reference(), name, None)
-    return parameter if shards.is_spread(parameter) else None
-
-
-def _bundle_of(find: Callable[[], DTensor | None]) -> Bundle | None:
-    parameter = find()
-    return None if parameter is None else Bundle([parameter], None)
 
 
 def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:

@@ -36,6 +36,7 @@ class ShardedModel:
         group: Group,
     ) -> None:
         self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self._model = model
         self.gradients = Gradients(self.parameters, group)
         self.exchange = Exchange(group, mesh.get_group(), self.gradients.keep)
         self._lender = Lender(self.exchange, self.gradients)
@@ -71,17 +72,17 @@ class ShardedModel:
         root.release()
 
     def _allow_lending(self, model: nn.Module, copies: list[nn.Module]) -> None:
-        in_units = {}
         for unit in self.units.values():
-            in_units |= {name: (unit, index) for index, name in enumerate(unit.names)}
-        in_root = set(self.units[ROOT].names)
+            for index, name in enumerate(unit.names):
+                self._lender.add(name, self.parameters[name], unit, index)
         for name, parameter in self.parameters.items():
-            self._lender.add(name, parameter, in_units.get(name), name in in_root)
+            if not shards.is_cut(parameter):
+                self._lender.add(name, parameter)
         for each in model, *copies:
             watch_calls(each, self.access, self._undo)
         for each in copies:
-            for path, module in each.named_modules():
-                self._lender.add_copy(path, module, list(own_parameters(module)))
+            for module in each.modules():
+                self._lender.derived.add_parameters(module, list(own_parameters(module)))
         self._undo.enter_context(data_assignable(self._lender.shard_to_assign))
 
     def remove(self) -> None:
@@ -136,7 +137,7 @@ class ShardedModel:
             unit.reduce_leftovers()
         self.access.release_units()
         self.exchange.settle()
-        return self.gradients.finish(self._lender.take_replica_gradients(), self.exchange.is_alone)
+        return self.gradients.finish(self._lender.replicas.take_gradients(), self.exchange.is_alone)
 
     @contextmanager
     def between_forward_passes(self) -> Iterator[None]:
@@ -146,7 +147,11 @@ class ShardedModel:
         if self.access.is_open:
             self._begin_forward()
 
+    def find_derived_tensors(self) -> None:
+        """Looks for what hooks have made of the shards. Every rank calls it at the same point."""
+        self._lender.derived.find_attributes(self._model)
+
     def forget_gradients(self) -> None:
         """Drops what a hook's or an evaluation's own backward pass has left half done."""
         self.gradients.forget()
-        self._lender.take_replica_gradients()
+        self._lender.replicas.take_gradients()

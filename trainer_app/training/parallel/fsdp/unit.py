@@ -78,8 +78,9 @@ class Unit:
         self._gathered_dtype = gathered_dtype
         self._exchange = exchange
         self._gradients = gradients
-        self._is_shown = False
-        self._is_root = False
+        self._access_is_open = False
+        self._calls_under_way = 0
+        self.is_root = False
         self._gathered: dict[int, torch.Tensor] = {}  # FSDP2 makes each once, and refills it
         self._memory: dict[int, torch.Tensor] = {}  # what it refills
         self._watched: set[int] = set()
@@ -91,7 +92,7 @@ class Unit:
 
     def apply_fsdp(self, mesh: Any, inner: Sequence["Unit"] | None = None) -> None:
         """Hands the parameters to FSDP2. The root comes last, and gets the `inner` units."""
-        self._is_root = inner is not None
+        self.is_root = inner is not None
         holder = self.holder
         holder.inner = nn.ModuleList([unit.holder for unit in inner or []])
         for index, parameter in enumerate(self.parameters):
@@ -103,7 +104,7 @@ class Unit:
                 self._gathered_dtype, self._bundle.dtype, cast_forward_inputs=False
             )
         fsdp.fully_shard(
-            holder, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._is_root
+            holder, mesh=mesh, mp_policy=policy, reshard_after_forward=not self.is_root
         )
         if not self.parameters:
             return
@@ -121,9 +122,24 @@ class Unit:
     @torch.compiler.disable(recursive=False)
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs the function with the weights gathered."""
+        self._begin_call()
+        try:
+            return self.holder(partial(self._run, function), *args, **kwargs)
+        finally:
+            self._end_call()
+
+    @torch.compiler.disable
+    def _begin_call(self) -> None:
+        self._calls_under_way += 1
         if self.is_gathered and not self.in_backward:
             self._stay_gathered()  # A graph of gradients, from autograd.grad, holds the weights.
-        return self.holder(partial(self._run, function), *args, **kwargs)
+            self._show()
+
+    @torch.compiler.disable
+    def _end_call(self) -> None:
+        self._calls_under_way -= 1
+        if self.is_gathered and not self.in_backward:
+            self._show()
 
     @torch.compiler.disable(recursive=False)
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +150,7 @@ class Unit:
     def _after_forward(self, output: Any) -> Any:
         if not self.in_backward:
             self._keep_changes()
-        if self._is_root or not torch.is_grad_enabled():
+        if self.is_root or not torch.is_grad_enabled():
             return output
         if outputs.may_hide_tensors(output):  # FSDP2 would not learn that it is to gather again.
             self._stay_gathered()
@@ -157,17 +173,24 @@ class Unit:
         self.in_backward = False
         self.holder.set_reshard_after_backward(True, recurse=False)
         if self.is_gathered:
-            self.holder.set_reshard_after_forward(not self._is_root, recurse=False)
+            self.holder.set_reshard_after_forward(not self.is_root, recurse=False)
             self.holder.reshard()
 
     # The gathered weights
 
-    def show_gathered(self, is_shown: bool) -> None:
-        """Says whether the user's modules have the gathered weights while there are any."""
-        self._is_shown = is_shown
+    def set_access(self, is_open: bool) -> None:
+        """Says whether the user's code may see whole weights."""
+        self._access_is_open = is_open
         if self.is_gathered:
-            for index, parameter in enumerate(self.parameters):
-                show(self._places[index], self._gathered[index] if is_shown else parameter)
+            self._show()
+
+    def _show(self) -> None:
+        for index, parameter in enumerate(self.parameters):
+            show(self._places[index], self._gathered[index] if self._is_running() else parameter)
+
+    def _is_running(self) -> bool:
+        """Otherwise the module has its shards, where `zero_grad` finds the gradients."""
+        return self._access_is_open and (self._calls_under_way > 0 or self.in_backward)
 
     def gathered(self, index: int) -> torch.Tensor:
         """Returns one of the whole parameters. The unit must be gathered."""
@@ -175,7 +198,7 @@ class Unit:
 
     def _on_swap(self, index: int, tensor: torch.Tensor) -> None:
         self.is_gathered = tensor is not self.parameters[index]
-        if self._is_shown:
+        if self._is_running() or not self.is_gathered:
             show(self._places[index], tensor)
         if not self.is_gathered:
             return
