@@ -15,6 +15,8 @@ Storage = torch.UntypedStorage
 MakeContext = Callable[[], AbstractContextManager[Any]]
 
 CONVERT = torch.ops.aten._to_copy.default  # what `tensor.to` and `tensor.double` come down to
+# Where `save_hyperparameters` keeps a deep copy of its arguments, which may be whole networks.
+INITIAL_HYPERPARAMETERS = "_hparams_initial"
 
 
 def unwatched() -> AbstractContextManager[Any]:
@@ -46,6 +48,16 @@ def has_storage_to_itself(tensor: torch.Tensor) -> bool:
 def _users(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Returns whether `register_hook` or its like has been called on the tensor."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns the tensor of which autograd takes this one for a view, if any."""
+    return tensor._base
 
 
 def loaded_storages_passed_to(function: Callable[[Any], Any]) -> AbstractContextManager[None]:

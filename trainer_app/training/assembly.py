@@ -188,6 +188,7 @@ class Training:
             self._config.trainer,
             self._group,
             on_gradients_ready=partial(self._monitor.enter, Phase.UPDATING),
+            builder=session.builder,
         )
         self.store = store_for(session, self.folder, may_save)
         strategy = RankStrategy(

@@ -110,7 +110,9 @@ class _Inference:
         layout = summary.layout(rank, group.device)
         self.progress = _Progress(rank, self.loaders, layout, f"{path} · step {self.step:,}")
 
-        parallelism = parallelism_for(project.module, rank.config.trainer, group, lambda: None)
+        parallelism = parallelism_for(
+            project.module, rank.config.trainer, group, lambda: None, session.builder
+        )
         loading = _Loading(checkpoint, file, project.module, rank.config.trainer.shards)
         store = None
         if rank.config.trainer.shards:  # for a hook that calls trainer.save_checkpoint

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 from trainer_app.errors import Refused
@@ -97,17 +98,33 @@ class CausalLM(pl.LightningModule):
 
     def on_train_end(self) -> None:
         """Writes the model and its tokenizer to `model/` in the run's folder."""
+        weights = self._gather_weights()
         if not self.trainer.is_global_zero:
             return
         folder = Path(self.trainer.default_root_dir) / "model"
         # They go to another folder first, so that model/ is never half written.
         partial_folder = folder.with_name("model.partial")
         shutil.rmtree(partial_folder, ignore_errors=True)
-        self.net.save_pretrained(partial_folder)
+        self.net.save_pretrained(partial_folder, state_dict=weights)
         self.tokenizer.save_pretrained(partial_folder)
         shutil.rmtree(folder, ignore_errors=True)
         partial_folder.rename(folder)
         self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
+
+    def _gather_weights(self) -> dict[str, Tensor] | None:
+        """Returns a sharded net's state dict, in rank 0's host memory. Every rank calls it."""
+        tensors = self.net.state_dict(keep_vars=True)
+        if not any(isinstance(tensor, DTensor) for tensor in tensors.values()):
+            return None
+        self.trainer.strategy.barrier()
+        gathered = {}  # by identity, so that tied weights stay one tensor
+        for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
+            whole = tensor.detach()
+            if isinstance(whole, DTensor):
+                whole = whole.full_tensor()
+            if self.trainer.is_global_zero:
+                gathered[key] = whole.cpu()
+        return {name: gathered[id(each)] for name, each in tensors.items() if id(each) in gathered}
 
     def _mask_if_needed(self, batch: Batch) -> Tensor | None:
         """Leaves out a mask that cannot change the loss, since the host would wait to read it."""

@@ -13,15 +13,18 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainer_app.compat import building as compat
+from trainer_app.phrases import listed
 from trainer_app.training.building.origins import Origins, is_plain
-from trainer_app.training.building.pager import Pager
+from trainer_app.training.building.pager import LEAST_BYTES, Pager
 from trainer_app.training.building.skipping import SkippingWatcher
 from trainer_app.training.building.spill_file import SpillFile
 from trainer_app.training.building.watcher import Watcher
 from trainer_app.training.building.working_set import WorkingSet
+from trainer_app.training.checkpoint.pieces import is_of_a_file
 
 # Without it, Transformers converts all of a model's weights at once, in other threads.
 _LOAD_ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
+_WORTH_A_WARNING = 64 * 2**20  # bytes
 
 
 class Builder:
@@ -86,13 +89,37 @@ class Builder:
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         """Returns whether the tensor lacks its values, because weights are not computed."""
-        return isinstance(self._watcher, SkippingWatcher) and self._watcher.is_blank(tensor)
+        return self._watcher.is_blank(tensor)
+
+    def finish(self, model: nn.Module, may_warn: bool) -> None:
+        """Pages out what is still in memory, and warns if much of the model cannot be."""
+        self.note_parameters(model)
+        self._working_set.clear()
+        if not may_warn or not self._pager.has_room:
+            return
+        in_memory = {name: each for name, each in model.named_parameters() if self._stays(each)}
+        size = sum(parameter.nbytes for parameter in in_memory.values())
+        if size > _WORTH_A_WARNING:
+            warnings.warn(
+                f"each rank has held {size / 2**20:,.0f} MB of the model while it started: "
+                f"{listed(list(in_memory), 2)}.\nTo avoid that, build layers on the CPU, and give "
+                "each parameter memory that no NumPy array or other tensor shares.",
+                stacklevel=1,
+            )
+
+    def _stays(self, parameter: torch.Tensor) -> bool:
+        if parameter.nbytes < LEAST_BYTES:
+            return False
+        return not is_plain(parameter) or not is_of_a_file(parameter.data_ptr())
+
+    def free_unused(self) -> None:
+        """Frees the space in the file of the tensors that are gone."""
+        self._pager.free_unused_extents()
 
     def close(self) -> None:
-        """Stops for good. Every tensor keeps its values, and nothing here refers to one."""
+        """Stops for good. Every tensor keeps its values."""
         if not self._is_closed:
             self._is_closed = True
-            self._origins.forget()
             self._pager.close()
 
     @property

@@ -55,11 +55,6 @@ class Origins:
         sources = self._sources.get(tensor.untyped_storage(), {})
         return [each for each in sources.values() if each.shape == tensor.shape]
 
-    def forget(self) -> None:
-        """Drops the weak references, since `torch.utils.swap_tensors` refuses their tensors."""
-        self._parameters.clear()
-        self._sources.clear()
-
     def _sources_in(self, storage: Storage) -> "weakref.WeakValueDictionary[int, torch.Tensor]":
         if storage not in self._sources:
             self._sources[storage] = weakref.WeakValueDictionary()

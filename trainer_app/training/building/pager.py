@@ -92,6 +92,7 @@ class Pager:
         """Ends the paging. Storages that are still in use keep their values."""
         self.free_unused_extents()
         self._file.close()
+        trim_heap()
 
     def _map_content(self, source: torch.UntypedStorage, address: int) -> bool:
         if not self._is_on or not self.is_in_own_process:

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainer_app.compat import building as compat
 from trainer_app.compat.patching import replaced
 from trainer_app.training.building.origins import Origins, is_plain
 from trainer_app.training.building.pager import Pager
@@ -30,7 +29,6 @@ class SkippingWatcher(Watcher):
         self._blank = WeakIdKeyDictionary()  # a set of storages
 
     def is_blank(self, value: Any) -> bool:
-        """Returns whether the value is a tensor that lacks its values."""
         return is_plain(value) and value.untyped_storage() in self._blank
 
     def on_parameter(self, parameter: torch.Tensor) -> None:
@@ -56,12 +54,6 @@ class SkippingWatcher(Watcher):
             return initializer(tensor, *args, **kwargs)
 
         return initialize
-
-    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        written = compat.written_arguments(func, args, kwargs)
-        if len(written) == 1 and self.is_blank(written[0]):
-            return written[0]
-        return func(*args, **kwargs)
 
     def _fill(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if self.is_blank(source):

@@ -41,11 +41,13 @@ class Watcher(compat.TorchDispatchMode):
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         written = _plain_tensors(compat.written_arguments(func, args, kwargs))
+        if len(written) == 1 and self.is_blank(written[0]):
+            return written[0]
         self._working_set.use(tensors, written)
         if func in _LOOKALIKES and self._is_weight(args[0]):
             result = self._lookalike(func, args[0], kwargs)
         else:
-            result = self._run(func, args, kwargs)
+            result = func(*args, **kwargs)
         if func in _LOOKALIKES or func is aten.copy_.default or torch.Tag.pointwise in func.tags:
             self._note_copies(tensors, result)
         return result
@@ -74,8 +76,9 @@ class Watcher(compat.TorchDispatchMode):
             return None
         return self._pager.allocate(storage.nbytes()).copy_(storage)
 
-    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
+    def is_blank(self, value: Any) -> bool:
+        """Returns whether the value is a tensor that lacks its values, and is not written to."""
+        return False
 
     def _is_weight(self, value: Any) -> bool:
         return is_plain(value) and self._origins.is_known(value.untyped_storage())

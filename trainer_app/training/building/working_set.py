@@ -8,10 +8,9 @@ import torch
 from trainer_app.compat.building import has_storage_to_itself
 from trainer_app.training.building.origins import Origins, Storage, is_plain
 from trainer_app.training.building.pager import LEAST_BYTES, Pager, trim_heap
-from trainer_app.training.checkpoint.pieces import release_pages_read
+from trainer_app.training.checkpoint.pieces import MAPPED_AROUND, release_pages_read
 
 _BUDGET = 8 * 2**20  # bytes that are worked on between two clearings
-_MAPPED_AROUND = 2 * 2**20  # Linux also maps pages up to this far from the one that is read
 
 
 def tensor_on(storage: Storage, like: torch.Tensor, offset: int = 0) -> torch.Tensor:
@@ -64,8 +63,8 @@ class WorkingSet:
                 continue
             del self._read[span]
             if storage is not None:
-                start = max(span[0] - _MAPPED_AROUND, storage.data_ptr())
-                end = min(span[1] + _MAPPED_AROUND, storage.data_ptr() + storage.nbytes())
+                start = max(span[0] - MAPPED_AROUND, storage.data_ptr())
+                end = min(span[1] + MAPPED_AROUND, storage.data_ptr() + storage.nbytes())
                 release_pages_read(start, end)
         for parameter in self._origins.parameters():
             if self.can_move(parameter) and parameter.untyped_storage().data_ptr() not in kept:

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
+from trainer_app.training.building.builder import Builder
 from trainer_app.training.checkpoint.checksum import checksum
 from trainer_app.training.parallel import drift
 from trainer_app.training.parallel.fsdp import description, explanations, placing, refusals
@@ -29,9 +30,12 @@ class FullySharded(SeveralRanks):
 
     is_sharded = True
 
-    def __init__(self, module: pl.LightningModule, config: TrainerConfig, group: Group) -> None:
+    def __init__(
+        self, module: pl.LightningModule, config: TrainerConfig, group: Group, builder: Builder
+    ) -> None:
         super().__init__(module, group)
         self._config = config
+        self._builder = builder
         within_node = config.shard_within == "node"
         shard_ranks, self._copy_ranks = group.split_for_sharding(within_node)
         self._mesh = DeviceMesh.from_group(shard_ranks, group.device.type)
@@ -53,7 +57,9 @@ class FullySharded(SeveralRanks):
             return
         refusals.check_model(self.module)
         self._plan = make_plan(self.module, self._config, str(self.module.trainer.precision))
-        self._model_copies = placing.place(self.module, self._plan, self._mesh, self._group)
+        self._model_copies = placing.place(
+            self.module, self._plan, self._mesh, self._group, self._builder
+        )
 
     def wrap(self) -> None:
         super().wrap()
