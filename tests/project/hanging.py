@@ -95,3 +95,20 @@ class WaitingForASlowValidation(Reducing):
 
     def on_validation_epoch_end(self):
         self.reduce()
+
+
+class StuckOnRankOne(toy.Net):
+    def stick(self, *args):
+        if self.global_rank == 1 and self.global_step >= 2:
+            time.sleep(1000)
+
+
+class StuckBeforeForward(StuckOnRankOne):
+    def training_step(self, batch, batch_idx):
+        self.stick()
+        return super().training_step(batch, batch_idx)
+
+
+class StuckInBackward(StuckOnRankOne):
+    def on_train_start(self):
+        self.net[2].register_full_backward_hook(self.stick)

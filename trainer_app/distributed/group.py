@@ -20,6 +20,7 @@ from trainer_app.compat.torch import make_gloo_threads_yield
 from trainer_app.distributed.device import Device, device_for
 from trainer_app.distributed.scalar_all_reduce import ScalarAllReduce
 from trainer_app.errors import Refused
+from trainer_app.protocol.heartbeat import Heartbeat
 from trainer_app.protocol.rank import Place
 
 T = TypeVar("T")
@@ -70,8 +71,9 @@ class Group:
 
     _serve: Callable[[], None] | None = None  # see `serving`
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, heartbeat: Heartbeat | None = None) -> None:
         self._place = place
+        self._heartbeat = heartbeat or Heartbeat()
         self.rank = place.rank
         self.world_size = place.world_size
         self.devices_per_node = place.devices
@@ -192,8 +194,14 @@ class Group:
         return self._scalars.reduce(numbers, max, tag)
 
     def max_at_once(self, numbers: Sequence[float], tag: str) -> Sequence[float]:
-        """Does the same without `settle`, whose own messages these are."""
-        return self._scalars.reduce(numbers, max, tag)
+        """Does the same without `settle`, whose own messages these are.
+
+        The heartbeat shows the wait, so that a hang is blamed on a rank that has not come here.
+        """
+        self._heartbeat.waiting = True
+        largest = self._scalars.reduce(numbers, max, tag)
+        self._heartbeat.waiting = False
+        return largest
 
     def any_each(self, flags: list[bool]) -> list[bool]:
         """Returns for each of many flags whether it is true on any rank. Call `settle` first."""

@@ -39,6 +39,7 @@ class Heartbeat(ctypes.Structure):
         ("samples", ctypes.c_int64),
         ("signal", ctypes.c_int64),  # a request to stop, from either side
         ("writing", ctypes.c_bool),  # a checkpoint is on its way to the disk
+        ("waiting", ctypes.c_bool),  # for the other ranks, to agree on an exchange of shards
     ]
 
     @classmethod

@@ -87,7 +87,7 @@ def open_session(rank: Rank, builder: Builder | None = None) -> Iterator[Session
         patches.enter_context(_lightning_quietened())
         patches.enter_context(accepted_by_omegaconf(AttributeDict))
         patches.enter_context(gathered_gradients_in_order())
-        group = Group(rank.place)
+        group = Group(rank.place, rank.heartbeat)
         rank.mark(Phase.STARTING, slow=True)
 
         def allow_more_time() -> None:

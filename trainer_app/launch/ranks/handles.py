@@ -112,12 +112,16 @@ class RankHandle:
             self._record(Outcome("failed", self._describe_crash(status), "crash"))
 
     def position(self) -> Position:
-        """Returns how far the rank has come. A suspended process is behind any other."""
+        """Returns how far the rank has come. A suspended process is behind any other.
+
+        A rank that waits for the others within a sharded pass is ahead of all that do not.
+        """
         if self.outcome:
             return ENDED
         if self._process.is_suspended():
             return SUSPENDED
-        return [self.heartbeat.microbatches, self.heartbeat.phase]
+        heartbeat = self.heartbeat
+        return [int(heartbeat.waiting), heartbeat.microbatches, heartbeat.phase]
 
     def inspect(self, folder_name: str) -> None:
         """Asks the rank for its `trace`, and to write its records to that folder among the logs."""

@@ -10,7 +10,8 @@ from trainer_app.protocol.outcome import Outcome
 
 STATUS_INTERVAL = 1.0  # seconds between two `RankStatus` messages of an agent
 
-# A position orders ranks by how far they have come. It is [microbatches, phase], or one of these.
+# A position orders ranks by how far they have come. It is [waits for the others, microbatches,
+# phase], or one of these.
 Position = list[int]
 SUSPENDED: Position = [-1]
 ENDED: Position = [2**62]
