@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from trainer_app.commands import trained_model
+from trainer_app.commands import memory_advice, trained_model
 from trainer_app.commands.claim import Claim, claimed
 from trainer_app.commands.job import Job
 from trainer_app.commands.results import Rows, metric_rows
@@ -64,7 +64,7 @@ def score(agent: Agent, job: Job, claim: Claim, checkpoint: str, trusted: bool =
             where = claim.main_folder.location()
             text = f"cannot write the scores to {where}: {error.strerror}."
             return replace(outcome, status="failed", cause="error", error=text)
-    return outcome
+    return memory_advice.for_inference(outcome, config.trainer, agent.ranks.layout)
 
 
 def score_rows(title: str, split: str, claim: Claim, outcome: Outcome) -> Rows:
@@ -102,7 +102,7 @@ def predict(agent: Agent, job: Job) -> Outcome:
             if outcome.result.already_done:
                 text += f" · {outcome.result.already_done:,} were there already"
             return replace(outcome, text=table([("result", text)]))
-        return outcome
+        return memory_advice.for_inference(outcome, job.config.trainer, agent.ranks.layout)
 
 
 def _stopped_row(outcome: Outcome) -> tuple[str, str]:

@@ -1,7 +1,11 @@
 """Says what makes a model fit in memory, for the strategy and the layout that a job has."""
 
+from dataclasses import replace
+
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.launch.ranks.layout import Layout
+from trainer_app.protocol.messages import OutOfMemory
+from trainer_app.protocol.outcome import Outcome
 
 _HALF_PRECISIONS = ("bf16-mixed", "16-mixed", "bf16-true", "16-true")
 
@@ -26,6 +30,16 @@ def to_fit_the_model(trainer: TrainerConfig, layout: Layout) -> str:
         f"{first_way}, which makes each shard smaller. A device also holds whole the units that "
         "it is computing, so name smaller ones in trainer.shard_units."
     )
+
+
+def for_inference(outcome: Outcome, trainer: TrainerConfig, layout: Layout) -> Outcome:
+    """Returns the outcome of an evaluation or a prediction, with advice if memory has run out."""
+    if not isinstance(outcome.result, OutOfMemory):
+        return outcome
+    advice = f"The model itself does not fit. {to_fit_the_model(trainer, layout)}"
+    if outcome.result.evaluating:
+        advice = f"Lower data.eval_batch_size. Or: {to_fit_the_model(trainer, layout)}"
+    return replace(outcome, error=f"out of memory: {outcome.error}\n{advice}", trace=None)
 
 
 def to_fit_a_sample(trainer: TrainerConfig, layout: Layout) -> str:

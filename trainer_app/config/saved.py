@@ -124,6 +124,10 @@ def _with_saved_values(
         raw["callbacks"] = saved.get("callbacks", {}) | raw["callbacks"]
     if typed_keys.isdisjoint({"trainer", "trainer.precision"}):
         raw["trainer"]["precision"] = saved["trainer"]["precision"]
+    if saved["trainer"].get("strategy") == "fsdp":  # Its model may not fit otherwise.
+        for name in ("strategy", "shard_within", "shard_units"):
+            if f"trainer.{name}" not in typed_keys and name in saved["trainer"]:
+                raw["trainer"][name] = copy.deepcopy(saved["trainer"][name])
     return raw
 
 
