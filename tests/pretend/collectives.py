@@ -84,6 +84,7 @@ def install():
     """Returns the library, whose kernels last as long as it does."""
     dist.Backend.register_backend(BACKEND, _create_backend, devices=[NAME])
     dist.Backend.backend_capability["gloo"].append(NAME)  # as it has CUDA
+    dist.ProcessGroupGloo.perform_nocolor_split = lambda backend, device: None  # by a rank outside a new group
     for name in "allreduce", "broadcast", "allgather", "reduce", "gather", "scatter":
         setattr(dist.ProcessGroup, name, _refusing_cpu_tensors(getattr(dist.ProcessGroup, name)))
     library = torch.library.Library("c10d", "IMPL")

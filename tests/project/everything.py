@@ -1,6 +1,7 @@
 """One module with every kind of state that a resume has to put back. scripts/chaos trains it too."""
 
 import collections
+import os
 
 import numpy as np
 import pytorch_lightning as pl
@@ -111,3 +112,11 @@ class Net(pl.LightningModule):
     def on_train_epoch_end(self):
         self.log("train/worst", torch.stack(self.losses).max(), reduce_fx="max", sync_dist=True)
         self.trainer.datamodule.extra = (self.trainer.datamodule.extra + 1) % 4
+
+
+class Ballast(pl.Callback):
+    """With BALLAST=1, makes each checkpoint large enough to be written in the background."""
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        if os.environ.get("BALLAST") == "1":
+            checkpoint["ballast"] = torch.zeros(2**23)

@@ -6,12 +6,15 @@ import torch
 import torch.distributed as dist
 
 _BUCKET_BYTES = 32 * 2**20
+# Torch 2.13 has renamed these two, and warns of their old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def gather(rows: torch.Tensor, own_row: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills the flat tensor `rows` with every rank's row."""
     if not rows.is_cpu:
-        dist.all_gather_into_tensor(rows, own_row, group)
+        _all_gather(rows, own_row, group)
         return
     # Gloo's all-gather would go through a second tensor of that size.
     by_rank = rows.view(group.size(), -1)
@@ -30,7 +33,7 @@ def scatter_mean(own_row: torch.Tensor, rows: torch.Tensor, group: dist.ProcessG
     """Fills `own_row` with the mean of all ranks' rows for this rank. It overwrites `rows`."""
     rows = rows.view(-1).div_(group.size())  # first, since a sum may overflow float16
     if not rows.is_cpu:
-        dist.reduce_scatter_tensor(own_row, rows, group=group)
+        _reduce_scatter(own_row, rows, group=group)
         return
     # Gloo's reduce-scatter would all-reduce every row, which is twice the traffic.
     received = torch.empty_like(rows)

@@ -76,6 +76,7 @@ class Unit:
         self._places = [places[id(parameter)] for parameter in self.parameters]
         self._own_parts = [shards.own_part(parameter) for parameter in self.parameters]
         self._gathered_dtype = gathered_dtype
+        self._device_type = next((each.device.type for each in self.parameters), "cpu")
         self._exchange = exchange
         self._gradients = gradients
         self._access_is_open = False
@@ -122,6 +123,8 @@ class Unit:
     @torch.compiler.disable(recursive=False)
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs the function with the weights gathered."""
+        if self._gathered_dtype and not torch.is_autocast_enabled(self._device_type):
+            return function(*args, **kwargs)  # It needs them unrounded, and gets them on demand.
         self._begin_call()
         try:
             return self.holder(partial(self._run, function), *args, **kwargs)
