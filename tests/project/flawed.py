@@ -104,6 +104,33 @@ class Forgetful(Sound):
         self.ramp[0] += 0.5
 
 
+class ForgetsOneRow(Forgetful):
+    """What it forgets changes only the last row of one gradient, which the last rank holds when it is sharded."""
+
+    def loss(self, batch):
+        return Sound.loss(self, batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        gradient = self.net[1].weight.grad
+        if self.global_rank == self.trainer.world_size - 1:
+            getattr(gradient, "to_local", gradient.detach)()[-1] *= self.ramp[0]
+
+
+class TooLarge(Sound):
+    """Fits only on several ranks."""
+
+    def __init__(self, summed):
+        super().__init__()
+        self.summed = summed
+
+    def setup(self, stage):
+        if self.trainer.world_size == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def loss(self, batch):
+        return Summed.loss(self, batch) if self.summed else super().loss(batch)
+
+
 class Mindful(Ramping):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["ramp"] = self.ramp

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class StepRunner:
     def __init__(self, training: Training, collate: Callable[[list[Any]], Any]) -> None:
         self._trainer = training.trainer
         self._forward_pass = training.executor.forward_pass
+        self._parallelism = training.parallelism
         self._collate = collate
         self._has_fixed_microbatches = training.loaders.steps().batch.fixed is not None
         self._module = training.session.project.module
@@ -76,7 +78,8 @@ class StepRunner:
         batch = batch_to_device(self._trainer, self.collate(samples, seed=0))
         self._seeder.seed_with(seed)
         with self._precision_context(), self._as_fixed_microbatch(seed):
-            output: Any = self._module.training_step(*self._forward_pass.arguments(batch, 0))
+            step = partial(self._module.training_step, *self._forward_pass.arguments(batch, 0))
+            output: Any = self._parallelism.without_backward(step)
         if not isinstance(output, Mapping):
             output = {"loss": output}
 
