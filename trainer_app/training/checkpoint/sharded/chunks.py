@@ -36,8 +36,8 @@ def own_chunk(tensor: torch.Tensor, rank: int) -> Chunk | None:
     if isinstance(tensor, DTensor) and shards.is_cut(tensor):
         if not _begins_the_job(tensor.device_mesh):
             return None
-        rows = shards.own_rows(len(tensor), tensor.device_mesh)
-        return Chunk(values, tensor.shape, rows.start)
+        rows_per_rank = -(-tensor.shape[0] // tensor.device_mesh.size())
+        return Chunk(values, tensor.shape, rank * rows_per_rank)
     if rank > 0:
         return None
     return Chunk(values, tensor.shape)

@@ -2,8 +2,11 @@
 
 import glob
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -32,6 +35,8 @@ from trainer_app.training.checkpoint.sharded.read import read_folder
 from trainer_app.training.checkpoint.store import CheckpointStore, SaveRequest, is_large
 from trainer_app.training.project import Project
 
+_NICENESS = 10  # about a tenth of a busy core, and all of an idle one
+
 
 class ShardedStore(CheckpointStore):
     """Writes checkpoints in format 2. Every rank makes one, and calls `save_checkpoint`.
@@ -48,6 +53,7 @@ class ShardedStore(CheckpointStore):
             shared_folder.check_is_shared(rank, group, folder)
             folder = self._held_open(folder)
         super().__init__(rank, group.device, folder, project)
+        self._thread = ThreadPoolExecutor(max_workers=1, initializer=_give_way_to_training)
         self._group = group
         self._signal = WritingSignal(rank.heartbeat)
         self._writers: dist.ProcessGroup | None = group.new_host_group()
@@ -173,6 +179,15 @@ class ShardedStore(CheckpointStore):
             )
         if error:
             raise error
+
+
+def _give_way_to_training() -> None:
+    """Lowers this thread's priority, since all ranks write at once and may use all cores."""
+    if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
+        with suppress(OSError):
+            thread = threading.get_native_id()
+            niceness = os.getpriority(os.PRIO_PROCESS, thread) + _NICENESS
+            os.setpriority(os.PRIO_PROCESS, thread, niceness)
 
 
 def _prepare_for_user(target: Path) -> None:
