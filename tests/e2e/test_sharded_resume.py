@@ -9,7 +9,8 @@ import pytorch_lightning as pl
 import safetensors.torch
 import torch
 
-from tests import exact, oracle
+from tests import exact, oracle, pretend
+from tests.e2e.test_scores import predicted
 from tests.harness import ROOT
 from tests.project import derived, sharded, toy
 from tests.stock import find, ours, stock
@@ -24,6 +25,7 @@ LAYOUTS = {
     "fsdp 3": ["trainer.devices=3", "trainer.strategy=fsdp"],
     "hybrid": [*oracle.layout("2x2"), "trainer.strategy=fsdp", "trainer.shard_within=node"],
 }
+HABIT = [*LAYOUTS["fsdp 2"], "data.global_batch_size=8"]
 
 
 def arguments(model="WithHooks"):
@@ -61,6 +63,7 @@ class Plain:
 
     def assert_is(self, run):
         end = end_of(run)
+        del end["share"]
         assert (end.pop("steps"), set(end.pop("counts").tolist())) == (STEPS, {STEPS})
         torch.testing.assert_close(end.pop("weights"), derived.flat(self.net.parameters()), rtol=0, atol=1e-9)
         assert len(end) >= 4
@@ -118,10 +121,10 @@ def test_a_run_moves_between_strategies_and_layouts(app, plain, model, layouts):
     ],
 )
 def test_a_habit_survives_stops(app, name, stops):
-    alone = ours(app, name, *LAYOUTS["fsdp 2"], into="alone")
+    alone = ours(app, name, *HABIT, into="alone")
     for step in stops:
-        assert ours(app, name, *LAYOUTS["fsdp 2"], stop=step).result["global_step"] == step
-    run = ours(app, name, *LAYOUTS["fsdp 2"])
+        assert ours(app, name, *HABIT, stop=step).result["global_step"] == step
+    run = ours(app, name, *HABIT)
     assert run.ends == alone.ends
     assert "not restored" not in run.said
 
@@ -129,7 +132,7 @@ def test_a_habit_survives_stops(app, name, stops):
 @pytest.mark.slow
 def test_an_averaged_run_of_the_first_release_continues_sharded(app):
     shutil.copytree(ROOT / "tests" / "stored" / "format-1-averaged", app.cwd / "run")
-    run = ours(app, "Averaged", *LAYOUTS["fsdp 2"])
+    run = ours(app, "Averaged", *HABIT)
     assert "continuing from step 4" in run.said
     assert run.ends[0]["values"] == pytest.approx(stock(app.cwd, "Averaged")["values"], abs=1e-12)
 
@@ -140,7 +143,7 @@ def test_a_stock_checkpoint_continues_sharded(app):
     trainer = pl.Trainer(accelerator="cpu", precision="64-true", max_epochs=1, logger=False, default_root_dir=app.cwd)
     with mock.patch.dict(os.environ, HABIT_OUT=str(app.cwd / "first")):
         trainer.fit(find("Averaged")())
-    run = ours(app, "Averaged", *LAYOUTS["fsdp 2"], f"ckpt_path='{trainer.checkpoint_callback.best_model_path}'")
+    run = ours(app, "Averaged", *HABIT, f"ckpt_path='{trainer.checkpoint_callback.best_model_path}'")
     assert run.ends[0]["values"] == pytest.approx(stock(app.cwd, "Averaged")["values"], abs=1e-12)
 
 
@@ -171,7 +174,6 @@ def test_either_format_is_evaluated_under_either_strategy(app, alone):
         parameter.data = average
     app.run("command=export", f"ckpt_path={alone.path}/checkpoints/last.ckpt", "run_dir=one")
     sources = {"ddp 1": alone.path / "checkpoints/last.ckpt", "fsdp 2": "one/export/model.ckpt"}
-    sources["fsdp 3"] = sources["ddp 1"]
     for number, (layout, path) in enumerate(sources.items()):
         command = [*arguments(), *LAYOUTS[layout], "command=evaluate", f"ckpt_path={path}"]
         scores = app.train(*command, into=f"val-{number}").json("evaluate-val")["metrics"]
@@ -179,3 +181,22 @@ def test_either_format_is_evaluated_under_either_strategy(app, alone):
         assert set(toy.recorded(app.cwd, "sharded")[-1:]) == {layout != "ddp 1"}
         scores = app.train(*command, "split=test", into=f"test-{number}").json("evaluate-test")["metrics"]
         assert scores["test/loss"] == pytest.approx(plain.loss(), abs=1e-9)
+
+
+@pytest.mark.slow
+def test_a_sharded_run_is_tested_and_predicts(app):
+    plain = Plain()
+    run = app.train(*arguments("Net"), *LAYOUTS["fsdp 3"], "test=true")
+    assert run.json("evaluate-test")["metrics"]["test/loss"] == pytest.approx(plain.loss(), abs=1e-9)
+    app.train("command=predict", f"+data.predict_dataset={{_target_:toy.Points,size:{VAL}}}", *LAYOUTS["fsdp 2"])
+    x, _, _, index = oracle.whole(toy.Points(VAL), range(VAL))
+    torch.testing.assert_close(predicted(run.path)[1], plain.net(x, index).detach(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.slow
+@pretend.needed
+def test_a_run_on_a_device_moves_between_the_strategies(app, plain):
+    gpus = pretend.machine(app)
+    gpus.train(*arguments(), *LAYOUTS["ddp 1"], **stop_in(2))
+    gpus.train(*arguments(), *LAYOUTS["fsdp 2"], **stop_in(4))
+    plain.assert_is(gpus.train(*arguments(), *LAYOUTS["fsdp 2"]))

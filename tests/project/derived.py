@@ -96,6 +96,16 @@ class InTheLastRow(pl.Callback):
             self.table.to_local()[-1] += 1
 
 
+class Squares(pl.Callback):
+    """Its total is a sum of which each rank has a share."""
+
+    total = None
+
+    def on_train_batch_end(self, trainer, module, *args):
+        square = module.net.first.weight.detach().square().sum()
+        self.total = square if self.total is None else self.total + square
+
+
 class Net(pl.LightningModule):
     """It ends by writing its weights and all the averages to end.pt."""
 
@@ -104,7 +114,7 @@ class Net(pl.LightningModule):
         self.net = sharded.Everything()
 
     def configure_callbacks(self):
-        return [InADict(), InACopy(), MadeLate(), Declared(), InTheLastRow()]
+        return [InADict(), InACopy(), MadeLate(), Declared(), InTheLastRow(), Squares()]
 
     def configure_optimizers(self):
         optimizer = sharded.optimizer_for(self.parameters())
@@ -130,8 +140,11 @@ class Net(pl.LightningModule):
         callbacks = {type(each).__name__: each for each in self.trainer.callbacks}
         end = {name: flat(each.tensors()) for name, each in callbacks.items() if isinstance(each, Average)}
         end |= {"weights": flat(self.parameters()), "steps": whole(callbacks["InTheLastRow"].table)[-1, 0]}
+        total = callbacks["Squares"].total
+        end["share"] = total.to_local() if isinstance(total, DTensor) else total
         end |= {"counts": callbacks["Declared"].counts, **self.own_average()}
         if self.global_rank == 0:
+            end = {name: tensor.cpu() for name, tensor in end.items()}
             torch.save(end, os.path.join(self.trainer.default_root_dir, "end.pt"))
 
     def own_average(self):

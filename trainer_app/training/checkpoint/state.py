@@ -32,6 +32,7 @@ class RankEntry(TypedDict, total=False):
     unchanged: list[str]  # attributes that have changed on rank 0, but not here
     inner_optimizers: dict[str, Any]  # only where it differs from rank 0's
     gradients: dict[str, Any]  # likewise
+    summands: dict[str, Any]  # this rank's shares of the attributes that are sums over shards
 
 
 class LiveEntry(TypedDict, total=False):

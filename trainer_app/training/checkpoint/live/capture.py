@@ -12,7 +12,7 @@ from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.checkpoint import modes, snapshot
 from trainer_app.training.checkpoint.checksum import checksum
-from trainer_app.training.checkpoint.live import across_ranks, metrics, values, weights
+from trainer_app.training.checkpoint.live import across_ranks, metrics, summands, values, weights
 from trainer_app.training.checkpoint.live.attributes import Entries, Frozen
 from trainer_app.training.checkpoint.live.state import LiveState
 from trainer_app.training.checkpoint.state import LiveEntry, Overwritten, RankEntry
@@ -166,6 +166,8 @@ class Capturer:
             place = {key: entries[path][key] for key in ("owner", "key")}
             entries[path] = place | {"object": _ON_SOME_RANKS, "remade": False}
         own = capture.own | self._attributes_unlike_rank_0(entries)
+        if shares := summands.save(entries):
+            own["summands"] = shares
         own |= self._states_unlike_rank_0(capture.shared)
         return capture.shared | {
             "folder": self.live_state.folder_names(),

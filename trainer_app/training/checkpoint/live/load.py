@@ -10,7 +10,7 @@ from trainer_app.config.schema import Config
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.checkpoint import pieces
-from trainer_app.training.checkpoint.live import across_ranks, metrics, optimizers, values
+from trainer_app.training.checkpoint.live import across_ranks, metrics, optimizers, summands, values
 from trainer_app.training.checkpoint.live.attributes import Entries
 from trainer_app.training.checkpoint.live.owners import DATA_ROOTS
 from trainer_app.training.checkpoint.live.state import LiveState
@@ -125,6 +125,8 @@ class LiveLoader:
         entries = self._own_attributes(saved)
         if spreader := saved.for_hooks.spreader(self._trainer.lightning_module):
             entries = spreader.attributes(entries, self._live_state.attributes.scan())
+            if has_same_ranks:
+                entries = summands.load(entries, self._own_entry(saved.live).get("summands", {}))
         same_setting = has_same_ranks and saved.has_same_length
         notes = self._live_state.attributes.restore(entries, same_setting)
         if not has_same_ranks:
