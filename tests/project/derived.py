@@ -131,7 +131,7 @@ class Net(pl.LightningModule):
         self.log("val/loss", sharded.loss_of(self.net, batch))
 
     def predict_step(self, batch, batch_idx):
-        return self.net(batch[0], batch[3])
+        return {"index": batch[3], "y": self.net(batch[0], batch[3])}
 
     def on_validation_start(self):
         toy.record("sharded", isinstance(self.net.first.weight, DTensor))
