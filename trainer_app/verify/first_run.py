@@ -113,9 +113,10 @@ class FirstRunTensors:
         try:
             torch.save(content | {"shard_count": self._holder.shard_count}, path)
         except (OSError, RuntimeError) as error:
-            raise Failed(
-                f"cannot write {path}: {error}\nSet TMPDIR to a folder with room for the weights."
-            ) from None
+            fix = "Set TMPDIR to a folder with room for the weights."
+            if self._holder.shard_count > 1:
+                fix += " On several nodes, give a run_dir in such a folder, which all must share."
+            raise Failed(f"cannot write {path}: {error}\n{fix}") from None
 
     def _load(self, name: str) -> dict[str, Any] | None:
         """Returns this rank's part of what the first run has stored, if that came so far."""

@@ -66,7 +66,7 @@ def _scratch_parent(agent: Agent) -> Path | None:
     Each node writes its own shards, so they go beside the run folder, which the nodes must share.
     """
     config = agent.config
-    if not config.trainer.shards or agent.ranks.layout.nodes == 1:
+    if not config.trainer.shards or agent.membership.assignment.nodes == 1:
         return None
     run_dir = Path(config.run_dir or OUTPUTS / config.name).expanduser().absolute()
     return next(parent for parent in run_dir.parents if parent.is_dir())
