@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import checkpoint_files
+from tests.harness import until
 from tests.launch.helpers import free_port
 from tests.oracle import Plain, arguments, layout
 from tests.project.shard_saving import wholes
@@ -158,6 +159,41 @@ def test_a_save_that_fails_on_one_rank_says_so_once_and_loses_nothing(app, fault
 def test_a_shard_that_only_rank_0_adds_fails_by_name(app):
     run = app.train(*FSDP, *layout("2"), callback("AddsTensors", ",on_rank_0:true"), expect=1)
     assert "added/uneven is a sharded tensor on rank 0, but rank 1 has no part" in run.result["error"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_on_its_way_reaches_the_disk_when_a_rank_fails(app):
+    run = app.train(*FSDP, *layout("2"), callback("Ballast"), env={"TOY_FAULT": "raise:2:1"}, expect=1)
+    assert "planted fault" in run.result["error"]
+    assert run.checkpoint()["ballast"].unique().tolist() == [2]
+
+
+@pytest.mark.slow
+def test_a_job_whose_folder_is_renamed_saves_all_its_shards_there(app):
+    waits = "+callbacks.meddle={_target_:meddling.WaitForLeave,step:4}"
+    job = app.start(*FSDP, *layout("2"), "run_dir=run", waits)
+    until((app.cwd / "ready").exists)
+    (app.cwd / "run").rename(app.cwd / "renamed")
+    (app.cwd / "leave").touch()
+    assert "run was moved to renamed" in job.wait(1).err
+    assert not (app.cwd / "run").exists()
+    assert app["renamed"].checkpoint()["global_step"] == app["renamed"].result["global_step"] >= 4
+
+
+@pytest.mark.slow
+def test_a_node_that_sees_the_folder_late_is_waited_for(app):
+    job = [*FSDP, "run_dir=run", "trainer.num_nodes=2", "launcher.master_addr=127.0.0.1"]
+    job.append(f"launcher.master_port={free_port()}")
+    other = app.cwd / "other"
+    other.mkdir()
+    first = app.start(*job, "launcher.node_rank=0")
+    second = app.start(*job, "launcher.node_rank=1", cwd=other)
+    first.wait_for("to see node 0's files")
+    (other / "run").rename(other / "stale")
+    (other / "run").symlink_to(app.cwd / "run")
+    first.wait()
+    second.wait()
+    assert Plain().gap(app["run"]) < 1e-9
 
 
 def on_two_disks(app, *job, expect):

@@ -11,6 +11,7 @@ All have dropout, BatchNorm, accumulation and augmented samples, in float64:
     everything             2 ranks, with every kind of state in the module, the callbacks and the data module
     first-release          2 ranks, a `batch_sampler` and a schedule, written by the release at commit 94fd152
     sharded                format 2: 3 ranks with trainer.strategy=fsdp, uneven and empty shards, AdamW and clipping
+    sharded-everything     format 2: `everything` with trainer.strategy=fsdp
 """
 
 import json
@@ -53,7 +54,7 @@ def weight_gap(run, expected):
 
 def test_no_stored_run_is_missing():
     assert {"everything", "first-release", "later-epoch-scheduler", "one-rank", "three-ranks-uneven"} <= set(NAMES)
-    assert "sharded" in NAMES
+    assert {"sharded", "sharded-everything"} <= set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
