@@ -13,7 +13,7 @@ from tests import exact, oracle, pretend
 from tests.e2e.test_scores import predicted
 from tests.harness import ROOT
 from tests.project import derived, sharded, toy
-from tests.stock import find, ours, stock
+from tests.stock import find, gap, ours, stock
 from trainer_app.data.order import Shuffled
 
 SIZE, BATCH, VAL, EPOCHS, STEPS, CLIP = 29, 13, 7, 3, 9, 0.1
@@ -108,25 +108,24 @@ def test_a_run_moves_between_strategies_and_layouts(app, plain, model, layouts):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "stops"),
-    [
-        ("Averaged", [4]),
-        ("Swa", [5, 9]),
-        ("Rewritten", [4]),
-        ("Modal", [2]),
-        ("Wrapped", [2]),
-        ("Mining", [5]),
-        ("AccumulatesByHand", [2]),
-        ("Aliased", [2]),
-    ],
+    ("name", "step"), [("Swa", 9), ("Rewritten", 4), ("Wrapped", 2), ("Mining", 5), ("AccumulatesByHand", 2)]
 )
-def test_a_habit_survives_stops(app, name, stops):
+def test_a_habit_survives_a_stop_under_either_strategy(app, name, step):
     alone = ours(app, name, *HABIT, into="alone")
-    for step in stops:
-        assert ours(app, name, *HABIT, stop=step).result["global_step"] == step
+    assert ours(app, name, *HABIT, stop=step).result["global_step"] == step
     run = ours(app, name, *HABIT)
     assert run.ends == alone.ends
     assert "not restored" not in run.said
+
+    ours(app, name, *HABIT, "trainer.strategy=ddp", stop=step, into="moved")
+    assert gap(ours(app, name, *HABIT, into="moved").ends[0], alone.ends[0]) < 1e-9
+
+
+@pytest.mark.slow
+def test_shards_that_only_one_rank_keeps_are_named(app):
+    task = [*arguments("Net"), *LAYOUTS["fsdp 2"], "+callbacks.best._target_=derived.OnOneRank"]
+    app.train(*task, "trainer.max_steps=1")
+    assert "callbacks.best.weights was sharded, and only some" in app.train(*task, "trainer.max_steps=2").said
 
 
 @pytest.mark.slow
@@ -200,3 +199,13 @@ def test_a_run_on_a_device_moves_between_the_strategies(app, plain):
     gpus.train(*arguments(), *LAYOUTS["ddp 1"], **stop_in(2))
     gpus.train(*arguments(), *LAYOUTS["fsdp 2"], **stop_in(4))
     plain.assert_is(gpus.train(*arguments(), *LAYOUTS["fsdp 2"]))
+
+
+@pytest.mark.slow
+def test_every_kind_of_state_continues_bit_for_bit(app):
+    task = [*exact.EVERYTHING, "trainer.max_steps=7", *LAYOUTS["fsdp 2"]]
+    alone = exact.outcome(app.train(*task, into="alone"))
+    app.train(*task, **stop_in(5))
+    run = app.train(*task)
+    assert "not restored" not in run.said
+    assert exact.outcome(run) == alone

@@ -106,6 +106,12 @@ class Squares(pl.Callback):
         self.total = square if self.total is None else self.total + square
 
 
+class OnOneRank(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *args):
+        if trainer.is_global_zero:
+            self.weights = copies(module.net)
+
+
 class Net(pl.LightningModule):
     """It ends by writing its weights and all the averages to end.pt."""
 
