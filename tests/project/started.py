@@ -37,6 +37,10 @@ def stack(width, depth):
     return nn.Sequential(nn.Linear(4, width), *blocks, nn.Linear(width, 1))
 
 
+def classifier():
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
 class Base(pl.LightningModule):
     folder = "."
 
@@ -160,6 +164,20 @@ class Large(Base):
         return torch.optim.AdamW(self.parameters())
 
 
+class InBuffers(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.register_buffer("updates", torch.zeros((), dtype=torch.float64))
+        for number, parameter in enumerate(net.parameters()):
+            self.register_buffer(f"average{number}", parameter.clone().detach().data)
+
+    @torch.no_grad()
+    def forward(self, net):
+        self.updates += 1
+        for average, parameter in zip(list(self.buffers())[1:], net.parameters(), strict=True):
+            average.sub_((average - parameter) / (1 + self.updates))
+
+
 class Small(Base):
     def __init__(self, anchored=False):
         super().__init__()
@@ -169,6 +187,7 @@ class Small(Base):
         self.register_buffer("shift", torch.rand(1, dtype=torch.float64))
         self.anchors = [parameter.detach().clone() for parameter in self.parameters()] if anchored else []
         self.shadow = {name: each.data.clone() for name, each in self.named_parameters()} if anchored else {}
+        self.in_buffers = InBuffers(self.net)
         # References that are taken before the parameters are sharded:
         self.undecayed = {id(self.scale), id(self.net[0].bias)}
         self.trained = tuple(self.parameters())
@@ -188,6 +207,7 @@ class Small(Base):
         return loss_of(self, batch) + distance + self.penalty()
 
     def on_train_batch_end(self, *args):
+        self.in_buffers(self.net)
         for name, shadow in self.shadow.items():
             shadow.lerp_(self.get_parameter(name).detach(), 0.2)
 
@@ -220,15 +240,16 @@ class Shadows(pl.Callback):
 
     def setup(self, trainer, module, stage):
         self.state = copy.deepcopy(module.state_dict())
-        self.sums = [torch.zeros_like(parameter) for parameter in module.parameters()]
+        self.sums = [parameter.detach().to(module.device) * 0 for parameter in module.parameters()]
+        self.zeros = [torch.zeros_like(parameter, device=module.device) for parameter in module.parameters()]
         self.own = nn.Linear(6, 6)  # which is no copy
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer, module, *args):
         for name, value in module.state_dict().items():
             self.state[name].mul_(0.7).add_(value.to(self.state[name].device), alpha=0.3)
-        for total, parameter in zip(self.sums, module.parameters(), strict=True):
-            total += parameter.to(total.device)
+        for total, zeros, parameter in zip(self.sums, self.zeros, module.parameters(), strict=True):
+            total += parameter + zeros
 
     def results(self):
         assert type(self.own.weight) is nn.Parameter

@@ -90,9 +90,10 @@ class Watcher(compat.TorchDispatchMode):
     def _lookalike(self, func: Any, source: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
         """Runs `clone` or its like on a weight, with the result in memory that can be paged."""
         device = torch.device(kwargs.get("device") or "cpu")
-        if device.type not in ("cpu", "meta") and self._is_copied_parameter(source):
+        moves_the_model = func is compat.CONVERT and not self._is_copy(source)
+        if device.type not in ("cpu", "meta") and not moves_the_model:
             # As AveragedModel moves its copy. The device gets only this rank's part, later.
-            kwargs = kwargs | {"device": source.device, "non_blocking": False}
+            kwargs = kwargs | {"device": source.device}
         elif device.type != "cpu":
             return func(source, **kwargs)
         is_usual = kwargs.get("layout") in (None, torch.strided) and not kwargs.get("pin_memory")
@@ -110,9 +111,8 @@ class Watcher(compat.TorchDispatchMode):
         target.copy_(source)
         self._working_set.note_written(target.untyped_storage())
 
-    def _is_copied_parameter(self, tensor: torch.Tensor) -> bool:
-        originals = self._origins.originals_of(tensor)
-        return isinstance(tensor, nn.Parameter) and any(each is not tensor for each in originals)
+    def _is_copy(self, tensor: torch.Tensor) -> bool:
+        return any(each is not tensor for each in self._origins.originals_of(tensor))
 
     def _note_copies(self, sources: list[torch.Tensor], result: Any) -> None:
         if is_plain(result):
@@ -122,7 +122,7 @@ class Watcher(compat.TorchDispatchMode):
 
 
 def _plain_tensors(arguments: Iterable[Any]) -> list[torch.Tensor]:
-    tensors = []
+    tensors: list[torch.Tensor] = []
     for argument in arguments:
         if isinstance(argument, list | tuple):
             tensors += filter(is_plain, argument)

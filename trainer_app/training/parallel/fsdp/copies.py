@@ -11,7 +11,7 @@ from torch import nn
 
 from trainer_app.compat.fsdp import own_parameters
 from trainer_app.training.building.builder import Builder
-from trainer_app.training.building.origins import is_plain
+from trainer_app.training.checkpoint.pieces import is_ordinary
 from trainer_app.training.parallel.fsdp.held import Held
 from trainer_app.training.parallel.fsdp.starting_values import Fingerprint, fingerprint
 
@@ -32,7 +32,7 @@ def find_copies(model: nn.Module, held: list[Held], builder: Builder) -> list[Co
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     by_holder: dict[int, list[Held]] = {}
     for each in held:
-        if is_plain(each.tensor):
+        if is_ordinary(each.tensor) and not each.tensor.is_meta:
             by_holder.setdefault(id(each.holder), []).append(each)
 
     by_values = _ByValues(model)
@@ -78,7 +78,7 @@ def _may_be_constant(tensor: torch.Tensor) -> bool:
 
 
 def callable_copies(
-    copies: list[Copy], spread: Mapping[int, torch.Tensor], device: torch.device
+    model: nn.Module, copies: list[Copy], spread: Mapping[int, torch.Tensor], device: torch.device
 ) -> list[nn.Module]:
     """Returns the modules whose parameters are to be gathered when the model's code uses them.
 
@@ -88,11 +88,12 @@ def callable_copies(
     """
     modules = {}
     loose = nn.Module()
+    buffers = set(map(id, model.buffers()))  # which a conversion replaces
     for number, copy in enumerate(copies):
         held = copy.held
         if isinstance(held.holder, nn.Module):
             modules[id(held.holder)] = held.holder
-        elif held.is_in_model:
+        elif held.is_in_model and id(spread[id(held.tensor)]) not in buffers:
             own_parameters(loose)[str(number)] = spread[id(held.tensor)]
     for module in modules.values():
         for layer in module.modules():

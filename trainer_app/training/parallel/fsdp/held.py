@@ -26,7 +26,7 @@ _NOT_SEARCHED = (*_LEAVES, pl.Trainer, pl.LightningDataModule, Dataset, DataLoad
 
 @dataclass
 class Held:
-    """A tensor that is neither a parameter of the model nor a buffer."""
+    """A tensor that is neither a parameter of the model nor a buffer of a layer with parameters."""
 
     path: str  # such as "EMA.shadow['net.weight']"
     tensor: torch.Tensor
@@ -46,6 +46,15 @@ def replace_held(
     _Walk(model, callbacks, replacements)
 
 
+def _whole_buffers(module: nn.Module) -> list[torch.Tensor]:
+    """Returns the buffers that are never sharded, since a forward pass may update them by rank.
+
+    The others are in layers without parameters, where they may be an average of the weights.
+    """
+    layers = [layer for layer in module.modules() if next(layer.parameters(), None) is not None]
+    return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+
+
 class _Walk:
     def __init__(
         self,
@@ -55,7 +64,7 @@ class _Walk:
     ) -> None:
         self.found: list[Held] = []
         self._replacements = replacements
-        self._seen = set(map(id, [*model.modules(), *model.parameters(), *model.buffers()]))
+        self._seen = set(map(id, [*model.modules(), *model.parameters(), *_whole_buffers(model)]))
         self._is_in_model = True
         for path, layer in model.named_modules(prefix="model"):
             self._visit_attributes(layer, path, depth=0)
@@ -99,7 +108,7 @@ class _Walk:
             self._visit_attributes(owner, path, depth)
 
     def _visit_module(self, module: nn.Module, path: str, depth: int) -> None:
-        self._seen.update(map(id, [*module.modules(), *module.buffers()]))
+        self._seen.update(map(id, [*module.modules(), *_whole_buffers(module)]))
         for name, parameter in module.named_parameters(prefix=path):
             self._visit(parameter, name, module, depth)
         for name, layer in module.named_modules(prefix=path):

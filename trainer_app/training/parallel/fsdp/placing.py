@@ -19,6 +19,7 @@ from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
 from trainer_app.training.building.builder import Builder
 from trainer_app.training.building.origins import is_plain
+from trainer_app.training.checkpoint.pieces import copy_into, is_ordinary
 from trainer_app.training.parallel.fsdp import starting_values
 from trainer_app.training.parallel.fsdp.copies import Copy, callable_copies, find_copies
 from trainer_app.training.parallel.fsdp.held import Held, find_held, replace_held
@@ -54,7 +55,7 @@ def place(
     builder.finish(model, may_warn=group.rank == 0)
     copies = find_copies(model, held, builder)
     targets = _targets(model, copies, plan, device)
-    buffers = _shared_buffers(model)
+    buffers = _shared_buffers(model, copies)
     named = [(target.name, target.tensor) for target in targets]
     differing = starting_values.find_differing([*named, *buffers], group)
 
@@ -72,7 +73,6 @@ def place(
             parts[target.memory] = _own_part(whole, target.placement, mesh, device)
         replacements[id(target.tensor)] = _spread(target, parts[target.memory], mesh)
         del whole
-        starting_values.release(target.tensor)
         target.tensor.data = target.tensor.new_empty(0)
         builder.free_unused()
     builder.close()
@@ -82,7 +82,7 @@ def place(
     replace_held(model, callbacks, replacements)
     for target in targets:
         mark_stale(target.tensor, target.name)
-    return callable_copies(copies, replacements, device)
+    return callable_copies(model, copies, replacements, device)
 
 
 def _check_parameters(model: nn.Module, held: list[Held]) -> None:
@@ -139,10 +139,12 @@ def _address(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def _shared_buffers(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+def _shared_buffers(model: nn.Module, copies: list[Copy]) -> list[tuple[str, torch.Tensor]]:
+    """Returns the buffers of which every rank is to have all of rank 0's values."""
     ignored = ignored_by_ddp(model)
-    buffers = model.named_buffers()
-    return [(name, each) for name, each in buffers if name not in ignored and not each.is_sparse]
+    spread = {id(copy.held.tensor) for copy in copies}
+    buffers = [(name, each) for name, each in model.named_buffers() if id(each) not in spread]
+    return [(name, each) for name, each in buffers if name not in ignored and is_ordinary(each)]
 
 
 def _own_part(
@@ -150,7 +152,7 @@ def _own_part(
 ) -> torch.Tensor:
     if placement.is_cut:
         whole = whole[shards.own_rows(len(whole), mesh)]
-    return whole.to(device, placement.dtype, copy=True, memory_format=torch.contiguous_format)
+    return copy_into(torch.empty(whole.shape, dtype=placement.dtype, device=device), whole)
 
 
 def _spread(target: _Target, part: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:

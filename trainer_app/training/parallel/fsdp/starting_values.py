@@ -7,9 +7,8 @@ import torch
 
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Refused
-from trainer_app.training.building.origins import is_plain
 from trainer_app.training.checkpoint.checksum import checksum
-from trainer_app.training.checkpoint.pieces import release_pages_read
+from trainer_app.training.checkpoint.pieces import flat_pieces
 
 Fingerprint = tuple[tuple[int, ...], str, int]
 """A tensor's shape, its dtype and a checksum."""
@@ -17,16 +16,8 @@ Fingerprint = tuple[tuple[int, ...], str, int]
 
 def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     """Reads a tensor, without keeping it in memory if it is paged."""
-    number = checksum(tensor) if tensor.numel() else 0
-    release(tensor)
-    return tuple(tensor.shape), str(tensor.dtype), number
-
-
-def release(tensor: torch.Tensor) -> None:
-    """Frees the memory that reading a paged or mapped tensor has taken."""
-    if is_plain(tensor) and not tensor.untyped_storage().resizable():
-        storage = tensor.untyped_storage()
-        release_pages_read(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    checksums = tuple(map(checksum, flat_pieces(tensor)))
+    return tuple(tensor.shape), str(tensor.dtype), hash(checksums)
 
 
 def find_differing(tensors: list[tuple[str, torch.Tensor]], group: Group) -> set[int]:
