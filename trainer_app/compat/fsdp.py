@@ -45,3 +45,12 @@ def data_assignable(
 
     torchs_property: Any = torch.Tensor.data
     return replaced(DTensor, "data", property(torchs_property.__get__, assign))
+
+
+def pickled_as(ordinary: Callable[[DTensor], torch.Tensor]) -> AbstractContextManager[None]:
+    """Has `torch.save` write that tensor for a DTensor, and not just this rank's part of it."""
+
+    def reduce(self: DTensor, protocol: Any) -> Any:
+        return ordinary(self).__reduce_ex__(protocol)
+
+    return replaced(DTensor, "__reduce_ex__", reduce)

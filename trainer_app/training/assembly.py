@@ -128,7 +128,7 @@ class Training:
             self.restorer.prepare()
             self.trainer.num_sanity_val_steps = 0
         datamodule = session.project.datamodule
-        with self.parallelism.explaining_errors():
+        with self.parallelism.running():
             self.trainer.fit(self._module, datamodule=datamodule, ckpt_path=self.task.checkpoint)
 
     def total_steps(self) -> int | None:

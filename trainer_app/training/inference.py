@@ -113,6 +113,7 @@ class _Inference:
         parallelism = parallelism_for(
             project.module, rank.config.trainer, group, lambda: None, session.builder
         )
+        session.patches.enter_context(parallelism.running())
         loading = _Loading(checkpoint, file, project.module, rank.config.trainer.shards)
         store = None
         if rank.config.trainer.shards:  # for a hook that calls trainer.save_checkpoint

@@ -141,7 +141,11 @@ class RankStrategy(DDPStrategy):
         """Does nothing. Lightning only ever assigns the module, or what it has just read here."""
 
     def teardown(self) -> None:
-        """Lets go of the wrapper, and moves the module back to the CPU."""
+        """Lets go of the wrapper, and moves the module back to the CPU. A sharded one stays."""
+        if self.parallelism.is_sharded:
+            self.precision_plugin.teardown()
+            self.checkpoint_io.teardown()
+            return
         self.parallelism.unwrap()
         super().teardown()
 

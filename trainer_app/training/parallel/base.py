@@ -54,8 +54,8 @@ class Parallelism:
         """Returns rows for the plan."""
         return []
 
-    def explaining_errors(self) -> AbstractContextManager[None]:
-        """Returns a context that turns the errors which this kind causes into messages."""
+    def running(self) -> AbstractContextManager[None]:
+        """Returns the context for the Trainer's whole call, up to its last hook."""
         return nullcontext()
 
     @property

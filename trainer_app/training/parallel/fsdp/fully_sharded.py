@@ -85,8 +85,15 @@ class FullySharded(SeveralRanks):
         refusals.check_same_parameters(self.module, self._sharded.parameters)
         refusals.check_optimizers(trainer.optimizers, self._sharded.parameters)
 
-    def explaining_errors(self) -> AbstractContextManager[None]:
-        return explanations.explaining_errors()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Keeps the model callable for the `teardown` hooks, and explains torch's errors."""
+        try:
+            with explanations.explaining_errors():
+                yield
+            self._group.settle()
+        finally:
+            self.unwrap()
 
     def describe(self) -> list[tuple[str, str]]:
         optimizers = self.module.trainer.optimizers

@@ -8,11 +8,12 @@ whole tensor in its place. What they write into that is copied back to the shard
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from trainer_app.compat.fsdp import is_view, shard_of, subclasses_ignored
 from trainer_app.compat.torch import edit_count
@@ -130,6 +131,31 @@ class Lender:
             if shards.is_spread(value):
                 return shards.local(value.redistribute(placements=tensor.placements))
             return value.detach()[shards.own_part(tensor)].clone()
+
+    def whole_to_save(self, tensor: DTensor) -> torch.Tensor:
+        """Returns a whole copy on the host of a parameter, or of a state dict's alias of one.
+
+        One rank may call it alone, as a hook does that saves the weights on rank 0.
+        """
+        with subclasses_ignored():
+            whole = self._gather_alias(tensor).to("cpu", copy=True)
+            if isinstance(tensor, nn.Parameter):
+                return nn.Parameter(whole, tensor.requires_grad)
+            return whole
+
+    def _gather_alias(self, tensor: DTensor) -> torch.Tensor:
+        if tensor.placements == (Replicate(),):
+            return shard_of(tensor).detach()
+        numbered = [(self._known[id(each)].number, each) for each in self._parameters]
+        for number, known in chain(numbered, self.derived.current()):
+            is_same_memory = shard_of(known).is_set_to(shard_of(tensor))
+            if is_same_memory and (known.shape, known.dtype) == (tensor.shape, tensor.dtype):
+                return self._gather(known, number)
+        raise Failed(
+            "a sharded tensor that is not one of the model's was to be pickled, and the file would "
+            "hold only this rank's part of it.\nSave the model's state_dict() as it is, or call "
+            ".full_tensor() on every rank first. For the optimizer's state, use command=export."
+        )
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a function of torch, of which some argument is a parameter on demand."""

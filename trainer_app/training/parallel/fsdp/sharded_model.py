@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer_app.compat.fsdp import data_assignable, own_parameters
+from trainer_app.compat.fsdp import data_assignable, own_parameters, pickled_as
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.fsdp import units
@@ -84,6 +84,7 @@ class ShardedModel:
             for module in each.modules():
                 self._lender.derived.add_parameters(module, list(own_parameters(module)))
         self._undo.enter_context(data_assignable(self._lender.shard_to_assign))
+        self._undo.enter_context(pickled_as(self._lender.whole_to_save))
 
     def remove(self) -> None:
         """Takes FSDP2 and our hooks away. The parameters stay sharded."""
