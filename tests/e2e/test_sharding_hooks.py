@@ -24,6 +24,7 @@ def test_hooks_may_measure_call_copy_and_save_the_model(app):
     run = app.train(*hooked("Curious"))
     assert plain.gap(run) < 1e-9
     assert list(run.curve("norm").values()) == pytest.approx(plain.norms, rel=1e-6)
+    assert list(run.curve("by_hand").values()) == pytest.approx(plain.norms, rel=1e-6)
     assert run.curve("weight")[1] == pytest.approx(untrained.net.first.weight.norm().item())
     [(now, at_first, class_name)] = toy.recorded(app.cwd, "probe")
     assert [now, at_first] == pytest.approx([plain.net(*PROBE).item(), untrained.net(*PROBE).item()], abs=1e-9)
@@ -111,7 +112,6 @@ def test_a_unit_that_matches_nothing_is_refused(app, layout):
         ({"flaw": "ignored"}, "net.head.bias is one of the parameters that DDP is to ignore"),
         ({"flaw": "pruning"}, "ModelPruning replaces parameters"),
         ({"flaw": "outsider"}, "a tensor of shape (3,)"),
-        ({"flaw": "new_head"}, "net.head.weight was added, removed or replaced"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused_by_name(app, options, words):
@@ -123,6 +123,7 @@ def test_what_cannot_be_sharded_is_refused_by_name(app, options, words):
     ("flaw", "words"),
     [
         ("mask", "self.net.first.weight.grad.mul_"),
+        ("new_head", "net.head.weight was added, removed or replaced"),
         ("pickle", "only this rank's part"),
         ("meta", "autograd.grad asks for the gradient of net.blocks.0"),
         ("in_place", "changes its input in place"),

@@ -20,6 +20,7 @@ class Curious(sharded.Net):
 
     def on_before_optimizer_step(self, optimizer):
         self.log("norm", grad_norm(self, 2)["grad_2.0_norm_total"])
+        self.log("by_hand", sum(p.grad.norm().item() ** 2 for p in self.parameters() if p.grad is not None) ** 0.5)
         self.log("weight", self.net.first.weight.norm())
 
     def on_train_batch_end(self, *args):

@@ -1,10 +1,12 @@
-"""The private parts of torch that sharding needs."""
+"""The private parts of torch and of Lightning that sharding needs."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from pytorch_lightning.utilities import grads
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -54,3 +56,12 @@ def pickled_as(ordinary: Callable[[DTensor], torch.Tensor]) -> AbstractContextMa
         return ordinary(self).__reduce_ex__(protocol)
 
     return replaced(DTensor, "__reduce_ex__", reduce)
+
+
+def grad_norm_on_shards() -> AbstractContextManager[None]:
+    """Mends Lightning's `grad_norm`, which gives `torch.tensor` a list of DTensors."""
+
+    def tensor(norms: list[torch.Tensor]) -> torch.Tensor:
+        return torch.tensor([norm.item() for norm in norms])
+
+    return replaced(grads, "torch", SimpleNamespace(tensor=tensor))

@@ -107,6 +107,7 @@ class Group:
 
         The second is None where the whole job shares one model.
         """
+        self.barrier("the sharding")  # which connects the ranks while all are at one point
         size = self.devices_per_node if within_node else self.world_size
         ranks = range(self.world_size)
         sharing = [list(ranks[start : start + size]) for start in ranks[::size]]
@@ -120,7 +121,6 @@ class Group:
     @contextmanager
     def serving(self, serve: Callable[[], None]) -> Iterator[None]:
         """Has `settle` call that function, which returns once all ranks are in it."""
-        self.barrier("the sharding")  # which connects the ranks while all are at one point
         self._serve = serve
         try:
             yield

@@ -11,6 +11,7 @@ from trainer_app.data.steps import StepSource
 from trainer_app.errors import Refused
 from trainer_app.phrases import count
 from trainer_app.training import instantiate, layers
+from trainer_app.training.parallel.fsdp import units
 from trainer_app.training.project import Project, has_global_loss
 from trainer_app.training.seeding import Seeder
 
@@ -70,6 +71,8 @@ def check_steps(steps: StepSource, module: pl.LightningModule, config: TrainerCo
             f"trainer.val_check_interval={interval}, but an iterable's epoch has no length.\n"
             "Give steps."
         )
+    if config.shards and config.shard_units != "auto":  # also on one rank, which shards nothing
+        units.find_named(module, config.shard_units)
     batch = steps.batch
     if batch.fixed and batch.fixed != batch.world and config.sync_batchnorm:
         raise Refused(

@@ -21,7 +21,7 @@ _EXPLANATIONS = {
         "torch cannot apply this operation to a sharded tensor",
         "Apply it to the tensor's .full_tensor() on every rank, ",
     ),
-    r"RegisterPostBackwardFunctionBackward is a view": (
+    r"RegisterPostBackwardFunction\w* is a view": (
         "a unit changes its input in place, which FSDP2 does not allow",
         "Write x = x + y for x += y and set inplace=False, or name a module around this one in "
         "trainer.shard_units, ",

@@ -147,21 +147,17 @@ class FullySharded(SeveralRanks):
         return self._sharded.gradients.own_shards()
 
     def try_alone(self, forward: Callable[[], torch.Tensor | None]) -> None:
-        with self._rebuilt_on_error(), self._sharded.alone():
+        """From here on nothing is sent, so the passes' results are meaningless."""
+        if self._model is None:
+            self.wrap_for_evaluation()
+        self._sharded.exchange.is_alone = True
+        try:
             with self.module.trainer.precision_plugin.train_step_context():
                 loss = self._sharded.forward(forward)
             if loss is not None:
                 self._sharded.backward(loss.backward, shows_replicas=True)
-
-    @contextmanager
-    def _rebuilt_on_error(self) -> Iterator[None]:
-        """FSDP2 cannot go on after an error in a pass, so it is applied anew."""
-        if self._model is None:
-            self.wrap_for_evaluation()
-        try:
-            yield
         except Exception:
-            self.unwrap()
+            self.unwrap()  # FSDP2 cannot go on after an error in a pass, so it is applied anew.
             raise
 
     # Evaluation

@@ -53,7 +53,7 @@ def make_plan(model: nn.Module, config: TrainerConfig, precision: str) -> Shardi
         cut = _of_commonest_dtype(parameters, dtypes)
         if precision in _AUTOCAST_DTYPES and path != ROOT:
             matrices = {name: each for name, each in cut.items() if _is_autocast(model, name, each)}
-            if _size(matrices) > 0.9 * _size(cut):
+            if _size(matrices) > _size(cut) / 2:
                 cut = matrices
                 gathered_dtypes[path] = _AUTOCAST_DTYPES[precision]
         for name in parameters:

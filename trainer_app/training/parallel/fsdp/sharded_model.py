@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer_app.compat.fsdp import data_assignable, own_parameters, pickled_as
+from trainer_app.compat.fsdp import data_assignable, grad_norm_on_shards, own_parameters, pickled_as
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.fsdp import units
@@ -67,8 +67,10 @@ class ShardedModel:
             run_in_unit(model.get_submodule(path), unit, self.access, self._undo)
         root = self.units[ROOT]
         root.apply_fsdp(mesh, list(inner.values()))
-        with torch.no_grad(), self.alone():  # FSDP2 takes the first unit that runs for the root.
+        self.exchange.is_alone = True
+        with torch.no_grad():  # FSDP2 takes the first unit that runs for the root.
             root.holder(lambda: None)
+        self.exchange.is_alone = False
         root.release()
 
     def _allow_lending(self, model: nn.Module, copies: list[nn.Module]) -> None:
@@ -84,22 +86,13 @@ class ShardedModel:
             for module in each.modules():
                 self._lender.derived.add_parameters(module, list(own_parameters(module)))
         self._undo.enter_context(data_assignable(self._lender.shard_to_assign))
+        self._undo.enter_context(grad_norm_on_shards())
         self._undo.enter_context(pickled_as(self._lender.whole_to_save))
 
     def remove(self) -> None:
         """Takes FSDP2 and our hooks away. The parameters stay sharded."""
         self.access.release_units()
         self._undo.close()
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Has passes take their memory and send nothing, which makes their results meaningless."""
-        was_alone = self.exchange.is_alone
-        self.exchange.is_alone = True
-        try:
-            yield
-        finally:
-            self.exchange.is_alone = was_alone
 
     def forward(self, function: Callable[[], T]) -> T:
         """Runs a function that calls the model, with the root gathered throughout."""
