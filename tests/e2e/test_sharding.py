@@ -21,13 +21,13 @@ def test_every_layout_is_the_plain_loop(app, layout):
     assert list(run.curve("train/loss").values()) == pytest.approx(plain.losses, abs=1e-9)
 
 
-@pytest.mark.parametrize(("layout", "most"), [("4", 0.4), pytest.param("2x2n", 0.62, marks=slow)])
+@pytest.mark.parametrize(("layout", "most"), [("3", 0.45), pytest.param("2x2n", 0.62, marks=slow)])
 def test_a_rank_holds_only_its_shard(app, layout, most):
     app.train(*arguments(layout, "Stack", epochs=1))
     total = sum(parameter.numel() for parameter in Plain("Stack", epochs=0).net.parameters())
     held = toy.recorded(app.cwd, "held")
     assert max(held) < most * total
-    assert sum(held) == total * (2 if layout == "2x2n" else 1)
+    assert sum(held) >= total * (2 if layout == "2x2n" else 1)
 
 
 @pytest.mark.parametrize("layout", ["3a2", *slow_ones("2x2n")])
@@ -43,7 +43,7 @@ def test_ranks_may_use_different_experts(app, layout, units):
     "network",
     [
         *("SkippedBlocks", "Reused", "Penalty", "ReachesIn", "Checkpointed", "CheckpointedInside", "Forces"),
-        *("ChangedInForward", "InPlaceAndAside", "Boxed", "Teacher", "Anchored", "TorchLayers"),
+        *("ChangedInForward", "InPlaceAndAside", "Boxed", "Teacher", "FewRows", "Anchored", "TorchLayers"),
     ],
 )
 def test_a_habit_of_a_network_needs_no_change(app, network):

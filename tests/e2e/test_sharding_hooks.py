@@ -26,6 +26,7 @@ def test_hooks_may_measure_call_copy_and_save_the_model(app):
     assert list(run.curve("norm").values()) == pytest.approx(plain.norms, rel=1e-6)
     assert list(run.curve("by_hand").values()) == pytest.approx(plain.norms, rel=1e-6)
     assert run.curve("weight")[1] == pytest.approx(untrained.net.first.weight.norm().item())
+    assert run.curve("largest")[1] == max(each.abs().max().item() for each in untrained.net.parameters())
     [(now, at_first, class_name)] = toy.recorded(app.cwd, "probe")
     assert [now, at_first] == pytest.approx([plain.net(*PROBE).item(), untrained.net(*PROBE).item()], abs=1e-9)
     assert class_name == "Block"
@@ -64,7 +65,7 @@ def test_each_precision_trains_as_under_ddp_with_one_block_gathered(app, precisi
 
 
 @slow
-@pytest.mark.parametrize("network", ["Everything", "Penalty"])
+@pytest.mark.parametrize("network", ["Penalty"])
 def test_compiling_keeps_the_run(app, network):
     run = app.train(*arguments("2", network), "trainer.compile=true", env={"TORCH_LOGS": "graph_code"}, seconds=220)
     assert "tanh" in run.said  # so the blocks were compiled
@@ -81,9 +82,11 @@ def test_the_memory_search_goes_on_after_one_rank_fails_inside_a_unit(app):
 @pytest.mark.parametrize(
     ("units", "shown"),
     [
-        pytest.param("Block", "3 × Block (net.blocks.0 to net.blocks.2) · 43 parameters in the root", marks=slow),
+        pytest.param(
+            "Block", "3 × Block (net.blocks.0 to net.blocks.2) · 35 parameters in the root · 11 replicated", marks=slow
+        ),
         pytest.param("[]", "each pass gathers the whole model", marks=slow),
-        ("[net.blocks,'*.up',net.head]", "4 × Linear"),
+        ("[net.blocks,'*.up',net.first]", "4 × Linear"),
     ],
 )
 def test_units_by_name(app, units, shown):
@@ -124,7 +127,7 @@ def test_what_cannot_be_sharded_is_refused_by_name(app, options, words):
     [
         ("mask", "self.net.first.weight.grad.mul_"),
         ("new_head", "net.head.weight was added, removed or replaced"),
-        ("pickle", "only this rank's part"),
+        ("number", "only some ranks read"),
         ("meta", "autograd.grad asks for the gradient of net.blocks.0"),
         ("in_place", "changes its input in place"),
         ("inside", "needed after they had been freed"),

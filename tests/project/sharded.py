@@ -227,6 +227,17 @@ class Anchored(Stack):
         return 0.01 * sum(distances) + (self.head.weight * self.head.anchor).sum()
 
 
+class FewRows(Stack):
+    """Has a large parameter of which some ranks get no row."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].table = nn.Parameter(torch.randn(2, 2**19))
+
+    def penalty(self):
+        return self.blocks[1].table.square().mean()
+
+
 class TorchLayers(Stack):
     def __init__(self):
         super().__init__()

@@ -21,12 +21,14 @@ class Curious(sharded.Net):
     def on_before_optimizer_step(self, optimizer):
         self.log("norm", grad_norm(self, 2)["grad_2.0_norm_total"])
         self.log("by_hand", sum(p.grad.norm().item() ** 2 for p in self.parameters() if p.grad is not None) ** 0.5)
+        self.log("largest", max(float(parameter.abs().max()) for parameter in self.parameters()))
         self.log("weight", self.net.first.weight.norm())
 
     def on_train_batch_end(self, *args):
         super().on_train_batch_end(*args)
         if self.trainer.is_global_zero:
             self.net(*PROBE)
+            self.net.first.weight.detach().cpu().numpy()
         self.trainer.strategy.barrier()
 
     def teardown(self, stage):
@@ -129,7 +131,7 @@ class Flawed(sharded.Net):
     def on_after_backward(self):
         if self.flaw == "mask":
             self.net.first.weight.grad.mul_(torch.ones(sharded.WIDTH, 4))
-        if self.flaw == "pickle":
-            torch.save(self.net.first.weight.grad, "gradient.pt")
+        if self.flaw == "number" and self.trainer.is_global_zero:
+            print(f"{self.net.first.weight.grad.norm():.2f}")
         if self.flaw == "own_rate":
             self.optimizers().param_groups[0]["lr"] = 0.01 * (1 + self.global_rank)

@@ -1,7 +1,7 @@
 """The private parts of torch and of Lightning that sharding needs."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from trainer_app.compat.patching import replaced
+
+_TO_NUMBERS = (
+    *("item", "tolist", "numpy", "__array__"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
+)
 
 
 def shard_of(tensor: Any) -> torch.Tensor:
@@ -56,6 +61,28 @@ def pickled_as(ordinary: Callable[[DTensor], torch.Tensor]) -> AbstractContextMa
         return ordinary(self).__reduce_ex__(protocol)
 
     return replaced(DTensor, "__reduce_ex__", reduce)
+
+
+@contextmanager
+def numbers_taken_from(ordinary: Callable[[DTensor], torch.Tensor]) -> Iterator[None]:
+    """Has `item`, `float()` and their like read that tensor, and not just this rank's part."""
+
+    def on_ordinary(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: getattr(ordinary(self), name)(*args, **kwargs)
+
+    def formatted(self: DTensor, how: str) -> str:
+        return format(ordinary(self), how) if how or self.dim() == 0 else repr(self)
+
+    with ExitStack() as patches:
+        patches.enter_context(replaced(DTensor, "__format__", formatted))
+        for name in _TO_NUMBERS:
+            patches.enter_context(replaced(DTensor, name, on_ordinary(name)))
+        yield
+
+
+def never_traced(cls: type) -> None:
+    """Has `torch.compile` end its graph at a tensor of that class."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
 
 def grad_norm_on_shards() -> AbstractContextManager[None]:

@@ -70,8 +70,8 @@ class LogRouter:
         rank_zero_only: bool = False,
     ) -> None:
         """Records a value. Inside a batch it is always reduced over the ranks."""
-        if shards.is_spread(value):  # such as the norm of a sharded gradient
-            value = value.detach().full_tensor()
+        if shards.is_spread(value) and value.numel() == 1:  # such as the norm of a sharded gradient
+            value = value.item()
         reduction = _reduction(name, reduce_fx)
         options: Options = {"bar": prog_bar, "logger": logger is not False, "also": []}
         if name == "step":

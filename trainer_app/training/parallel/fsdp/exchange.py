@@ -37,7 +37,8 @@ class Need(IntEnum):
     GATHER_FOR_FORWARD = 0
     GATHER_FOR_BACKWARD = 1
     REDUCE = 2
-    NOTHING = 3
+    ALL_RANKS = 3  # for a collective of torch's own
+    NOTHING = 4
 
 
 class Exchange:
@@ -93,6 +94,11 @@ class Exchange:
             self._keep_gradient(bundle, index, means.pop(index))
         return means
 
+    def meet(self) -> None:
+        """Waits until all ranks have called it, and fails if one has gone past."""
+        if not self.is_alone:
+            self._wait_for(Need.ALL_RANKS, 0)
+
     def settle(self) -> None:
         """Serves the other ranks until none of them needs anything."""
         if not self.is_alone:
@@ -113,13 +119,19 @@ class Exchange:
         request = need * _MOST_BUNDLES + urgency
         while True:
             known = len(self._bundles)
-            answer = self._group.max_at_once([-request, known, -known], _TAG)
-            chosen_need, chosen = divmod(int(-answer[0]), _MOST_BUNDLES)
+            numbers = [-request, known, -known, need == Need.NOTHING]
+            negated, most_known, negated_fewest, any_is_done = self._group.max_at_once(
+                numbers, _TAG
+            )
+            chosen_need, chosen = divmod(int(-negated), _MOST_BUNDLES)
             if chosen_need != Need.GATHER_FOR_FORWARD:
                 chosen = _MOST_BUNDLES - 1 - chosen
-            if answer[1] != -answer[2] and chosen >= min(self._first_derived, -answer[2]):
+            fewest_known = -negated_fewest
+            if most_known != fewest_known and chosen >= min(self._first_derived, fewest_known):
                 raise _copy_on_some_ranks()
-            if -answer[0] == request:
+            if chosen_need == Need.ALL_RANKS and any_is_done:
+                raise _number_on_some_ranks()
+            if -negated == request:
                 return
             with self.apart_from_streams():
                 self._serve(Need(chosen_need), self._bundle(chosen))
@@ -147,4 +159,12 @@ def _copy_on_some_ranks() -> Failed:
     return Failed(
         "a copy of sharded weights was used, and some ranks have not made the same copies.\n"
         "Each rank holds a shard of a copy, so make every copy on all ranks, and keep it."
+    )
+
+
+def _number_on_some_ranks() -> Failed:
+    return Failed(
+        "only some ranks read, logged or pickled a value that is computed from sharded tensors, "
+        "such as a gradient's norm.\nEach rank has a part of it. Call .item() or .full_tensor() on "
+        "every rank, and use the result on rank 0."
     )

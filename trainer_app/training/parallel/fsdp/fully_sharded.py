@@ -56,7 +56,8 @@ class FullySharded(SeveralRanks):
         if self._plan is not None:
             return
         refusals.check_model(self.module)
-        self._plan = make_plan(self.module, self._config, str(self.module.trainer.precision))
+        precision = str(self.module.trainer.precision)
+        self._plan = make_plan(self.module, self._config, precision, self._mesh.size())
         self._model_copies = placing.place(
             self.module, self._plan, self._mesh, self._group, self._builder
         )
@@ -64,6 +65,8 @@ class FullySharded(SeveralRanks):
     def wrap(self) -> None:
         super().wrap()
         self.wrap_for_evaluation()
+        # A hook before it may still need this rank, and would wait in vain for one that clips.
+        self._sharded.settle_before(self.module.trainer.precision_plugin, "clip_gradients")
 
     def wrap_for_evaluation(self) -> None:
         assert self._plan is not None

@@ -5,17 +5,16 @@ model runs, each sharded parameter has the class `_OnDemand`, which hands torch'
 whole tensor in its place. What they write into that is copied back to the shard.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
-from trainer_app.compat.fsdp import is_view, shard_of, subclasses_ignored
+from trainer_app.compat.fsdp import is_view, never_traced, shard_of, subclasses_ignored
 from trainer_app.compat.torch import edit_count
 from trainer_app.distributed import shards
 from trainer_app.errors import Failed
@@ -76,6 +75,7 @@ class Lender:
     def __init__(self, exchange: Exchange, gradients: Gradients) -> None:
         self._exchange = exchange
         self._gradients = gradients
+        never_traced(_OnDemand)
         self.derived = DerivedTensors(exchange)
         self.replicas = Replicas()
         self._parameters: list[DTensor] = []
@@ -132,30 +132,11 @@ class Lender:
                 return shards.local(value.redistribute(placements=tensor.placements))
             return value.detach()[shards.own_part(tensor)].clone()
 
-    def whole_to_save(self, tensor: DTensor) -> torch.Tensor:
-        """Returns a whole copy on the host of a parameter, or of a state dict's alias of one.
-
-        One rank may call it alone, as a hook does that saves the weights on rank 0.
-        """
-        with subclasses_ignored():
-            whole = self._gather_alias(tensor).to("cpu", copy=True)
-            if isinstance(tensor, nn.Parameter):
-                return nn.Parameter(whole, tensor.requires_grad)
-            return whole
-
-    def _gather_alias(self, tensor: DTensor) -> torch.Tensor:
-        if tensor.placements == (Replicate(),):
-            return shard_of(tensor).detach()
-        numbered = [(self._known[id(each)].number, each) for each in self._parameters]
-        for number, known in chain(numbered, self.derived.current()):
-            is_same_memory = shard_of(known).is_set_to(shard_of(tensor))
-            if is_same_memory and (known.shape, known.dtype) == (tensor.shape, tensor.dtype):
-                return self._gather(known, number)
-        raise Failed(
-            "a sharded tensor that is not one of the model's was to be pickled, and the file would "
-            "hold only this rank's part of it.\nSave the model's state_dict() as it is, or call "
-            ".full_tensor() on every rank first. For the optimizer's state, use command=export."
-        )
+    def numbered(self) -> Iterator[tuple[int, DTensor]]:
+        """Yields each tensor that one rank can gather by itself, with its number."""
+        for parameter in self._parameters:
+            yield self._known[id(parameter)].number, parameter
+        yield from self.derived.current()
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a function of torch, of which some argument is a parameter on demand."""
@@ -219,7 +200,7 @@ class Lender:
         is_trained = tensor.requires_grad and known.name is not None
         loan = self._loans.get(id(tensor))
         if loan is None or loan.whole.requires_grad != is_trained:
-            whole = self._gather(tensor, known.number).requires_grad_(is_trained)
+            whole = self.gather(tensor, known.number).requires_grad_(is_trained)
             if is_trained:
                 whole.register_post_accumulate_grad_hook(partial(self._reduce, tensor))
             loan = self._loans[id(tensor)] = _Loan(tensor, whole, edit_count(whole))
@@ -235,7 +216,8 @@ class Lender:
             if not leads_back and not self._known[key].in_root:
                 del self._loans[key]
 
-    def _gather(self, parameter: DTensor, number: int) -> torch.Tensor:
+    def gather(self, parameter: DTensor, number: int) -> torch.Tensor:
+        """Returns a whole copy of the tensor that has that number."""
         with torch.inference_mode(False), self._exchange.apart_from_streams():
             bundle = Bundle([parameter], None)
             own_row = bundle.own_row()

@@ -36,8 +36,8 @@ class ShardingPlan:
     gathered_dtypes: dict[str, torch.dtype]  # of the units that are gathered in 16 bits
 
 
-def make_plan(model: nn.Module, config: TrainerConfig, precision: str) -> ShardingPlan:
-    """Returns the plan for a model that is not yet sharded."""
+def make_plan(model: nn.Module, config: TrainerConfig, precision: str, ranks: int) -> ShardingPlan:
+    """Returns the plan for a model that is yet to be cut into so many shards."""
     if config.shard_units == "auto":
         paths = units.find_repeated(model)
     else:
@@ -50,7 +50,8 @@ def make_plan(model: nn.Module, config: TrainerConfig, precision: str) -> Shardi
     gathered_dtypes = {}
     for path, parameters in members.items():
         dtypes = {name: _final_dtype(each, precision) for name, each in parameters.items()}
-        cut = _of_commonest_dtype(parameters, dtypes)
+        candidates = {name: each for name, each in parameters.items() if _can_be_cut(each, ranks)}
+        cut = _of_commonest_dtype(candidates, dtypes)
         if precision in _AUTOCAST_DTYPES and path != ROOT:
             matrices = {name: each for name, each in cut.items() if _is_autocast(model, name, each)}
             if _size(matrices) > _size(cut) / 2:
@@ -69,15 +70,19 @@ def _final_dtype(parameter: nn.Parameter, precision: str) -> torch.dtype:
     return parameter.dtype
 
 
+def _can_be_cut(parameter: nn.Parameter, ranks: int) -> bool:
+    """Avoids empty shards where that costs little, since a hook's `max()` would fail on one."""
+    if parameter.dim() == 0 or parameter.numel() == 0 or parameter.is_complex():
+        return False
+    rows = len(parameter)
+    leaves_a_rank_empty = -(-rows // ranks) * (ranks - 1) >= rows
+    return not leaves_a_rank_empty or (rows > 1 and parameter.numel() >= _LARGE)
+
+
 def _of_commonest_dtype(
-    parameters: dict[str, nn.Parameter], dtypes: dict[str, torch.dtype]
+    candidates: dict[str, nn.Parameter], dtypes: dict[str, torch.dtype]
 ) -> dict[str, nn.Parameter]:
     """Returns the parameters of one unit that FSDP2 can shard together."""
-    candidates = {
-        name: each
-        for name, each in parameters.items()
-        if each.dim() > 0 and each.numel() > 0 and not each.is_complex()
-    }
     sizes: Counter[torch.dtype] = Counter()
     for name, parameter in candidates.items():
         sizes[dtypes[name]] += parameter.numel()

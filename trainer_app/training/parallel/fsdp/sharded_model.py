@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer_app.compat.fsdp import data_assignable, grad_norm_on_shards, own_parameters, pickled_as
+from trainer_app.compat import fsdp as compat
+from trainer_app.compat.patching import replaced
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
 from trainer_app.training.parallel.fsdp import units
@@ -20,6 +21,7 @@ from trainer_app.training.parallel.fsdp.places import places_by_id
 from trainer_app.training.parallel.fsdp.plan import ShardingPlan
 from trainer_app.training.parallel.fsdp.unit import Unit
 from trainer_app.training.parallel.fsdp.units import ROOT
+from trainer_app.training.parallel.fsdp.whole_values import WholeValues
 
 T = TypeVar("T")
 
@@ -58,6 +60,7 @@ class ShardedModel:
 
         self._apply_fsdp(model, mesh)
         self._allow_lending(model, copies)
+        self._mend_dtensors()
         self._undo.enter_context(group.serving(self.exchange.settle))
 
     def _apply_fsdp(self, model: nn.Module, mesh: DeviceMesh) -> None:
@@ -84,10 +87,25 @@ class ShardedModel:
             watch_calls(each, self.access, self._undo)
         for each in copies:
             for module in each.modules():
-                self._lender.derived.add_parameters(module, list(own_parameters(module)))
-        self._undo.enter_context(data_assignable(self._lender.shard_to_assign))
-        self._undo.enter_context(grad_norm_on_shards())
-        self._undo.enter_context(pickled_as(self._lender.whole_to_save))
+                self._lender.derived.add_parameters(module, list(compat.own_parameters(module)))
+
+    def _mend_dtensors(self) -> None:
+        """Patches what the user's hooks do with DTensors, and torch gets wrong without an error."""
+        whole = WholeValues(self._lender, self.exchange)
+        self._undo.enter_context(compat.data_assignable(self._lender.shard_to_assign))
+        self._undo.enter_context(compat.numbers_taken_from(whole.of))
+        self._undo.enter_context(compat.pickled_as(whole.to_pickle))
+        self._undo.enter_context(compat.grad_norm_on_shards())
+
+    def settle_before(self, owner: object, name: str) -> None:
+        """Has that method, which runs torch's collectives, first wait for all ranks."""
+        method = getattr(owner, name)
+
+        def settle_and_call(*args: Any, **kwargs: Any) -> Any:
+            self.exchange.settle()
+            return method(*args, **kwargs)
+
+        self._undo.enter_context(replaced(owner, name, settle_and_call))
 
     def remove(self) -> None:
         """Takes FSDP2 and our hooks away. The parameters stay sharded."""
