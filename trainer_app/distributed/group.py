@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
+from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -70,6 +71,7 @@ class Group:
     """
 
     _serve: Callable[[], None] | None = None  # see `serving`
+    seconds_waited = 0.0  # in `max_at_once`, since the process began
 
     def __init__(self, place: Place, heartbeat: Heartbeat | None = None) -> None:
         self._place = place
@@ -199,7 +201,9 @@ class Group:
         The heartbeat shows the wait, so that a hang is blamed on a rank that has not come here.
         """
         self._heartbeat.waiting = True
+        began = perf_counter()
         largest = self._scalars.reduce(numbers, max, tag)
+        self.seconds_waited += perf_counter() - began
         self._heartbeat.waiting = False
         return largest
 

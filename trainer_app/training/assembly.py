@@ -179,7 +179,7 @@ class Training:
 
     def _build_trainer(self, may_save: bool) -> None:
         session = self.session
-        self._throughput = Throughput(self._group.device)
+        self._throughput = Throughput(self._group)
         self._monitor = StepMonitor(self._rank, self._throughput)
         self._nonfinite = NonFiniteLosses(self.position)
         self._manual = ManualOptimization(self._group, session.metrics, self._nonfinite)

@@ -89,7 +89,7 @@ def main(
         _prepare_nccl(place, description.log_folder)
     requests = Channel(socket.socket(fileno=descriptors.inspector), inspector.TraceRequest)
     inspector.start(requests, place, describe_rank(place))
-    _keep_freed_memory()
+    _tune_heap(is_sharded=description.config.trainer.shards and place.world_size > 1)
     _set_torch_threads()
     rank = Rank(place, description.config, heartbeat, channel)
 
@@ -180,15 +180,16 @@ def _set_torch_threads() -> None:
         sys.modules["torch"].set_num_threads(max(1, threads))
 
 
-def _keep_freed_memory() -> None:
-    """Keeps glibc from handing a step's tensors back to the kernel.
+def _tune_heap(is_sharded: bool) -> None:
+    """Keeps glibc from handing a step's tensors back to the kernel, unless the model is sharded.
 
-    The next step would have to fault their pages in again. The user's own MALLOC_ settings win.
+    The next step would have to fault their pages in again. But gathered weights come and go so
+    often that the holes in the heap would outweigh the shards. The user's own MALLOC_ settings win.
     """
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20 if is_sharded else 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from time import perf_counter
 
-from trainer_app.distributed.device import Device
+from trainer_app.distributed.group import Group
 
 _FORMATS = {
     "perf/samples_per_second": "{:,.0f} samples/s",
@@ -30,8 +30,9 @@ class Reading:
 class Throughput:
     """A stopwatch for the parts of a step."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._waited_before_step = 0.0
         self._reading = Reading()
         self._step_began = perf_counter()
         self._loading_began = perf_counter()
@@ -39,6 +40,7 @@ class Throughput:
     def begin_step(self) -> None:
         """Starts the step's clock."""
         self._step_began = perf_counter()
+        self._waited_before_step = self._group.seconds_waited
 
     def begin_loading(self) -> None:
         """Starts the clock for a microbatch that is waited for."""
@@ -50,7 +52,8 @@ class Throughput:
 
     def own_work_is_done(self) -> None:
         """Notes that this rank has done all that it can without the others."""
-        self._reading.seconds_working += perf_counter() - self._step_began
+        waited_for_shards = self._group.seconds_waited - self._waited_before_step
+        self._reading.seconds_working += perf_counter() - self._step_began - waited_for_shards
 
     def add_tokens(self, count: float) -> None:
         """Counts this rank's tokens."""
@@ -59,7 +62,7 @@ class Throughput:
     def end_step(self, samples: int, wait_for_device: bool) -> None:
         """Stops the step's clock. Wait for the device before a reading, so that it is complete."""
         if wait_for_device:
-            self._device.synchronize()
+            self._group.device.synchronize()
         self._reading.seconds += perf_counter() - self._step_began
         self._reading.samples += samples
 

@@ -22,6 +22,7 @@ class Bundle:
         self.gathered_dtype = gathered_dtype or self.dtype
         self.device = shard_of(parameters[0]).device
         self.widths = [self._padded_shard_size(parameter.shape) for parameter in parameters]
+        self.nbytes = self.ranks * sum(self.widths) * self.dtype.itemsize
 
     def _padded_shard_size(self, shape: torch.Size) -> int:
         return -(-shape[0] // self.ranks) * shape[1:].numel()

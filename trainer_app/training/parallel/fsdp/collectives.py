@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+from trainer_app.training.parallel.fsdp.scratch import Scratch
+
 _BUCKET_BYTES = 32 * 2**20
 # Torch 2.13 has renamed these two, and warns of their old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -29,14 +31,16 @@ def gather(rows: torch.Tensor, own_row: torch.Tensor, group: dist.ProcessGroup) 
         transfer.wait()
 
 
-def scatter_mean(own_row: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup) -> None:
+def scatter_mean(
+    own_row: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup, scratch: Scratch
+) -> None:
     """Fills `own_row` with the mean of all ranks' rows for this rank. It overwrites `rows`."""
     rows = rows.view(-1).div_(group.size())  # first, since a sum may overflow float16
     if not rows.is_cpu:
         _reduce_scatter(own_row, rows, group=group)
         return
     # Gloo's reduce-scatter would all-reduce every row, which is twice the traffic.
-    received = torch.empty_like(rows)
+    received = scratch.empty(len(rows), rows.dtype, rows.device)
     dist.all_to_all_single(received, rows, group=group)
     torch.sum(received.view(group.size(), -1), dim=0, out=own_row)
 

@@ -20,6 +20,7 @@ from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
 from trainer_app.training.parallel.fsdp import collectives
 from trainer_app.training.parallel.fsdp.bundle import Bundle
+from trainer_app.training.parallel.fsdp.scratch import Scratch
 
 _MOST_BUNDLES = 2**32
 _TAG = "the exchange of shards"
@@ -53,6 +54,7 @@ class Exchange:
         self._keep_gradient = keep_gradient
         self._bundles: list[FindBundle] = []
         self._first_derived = _MOST_BUNDLES
+        self.scratch = Scratch()
         self.is_alone = False  # a trial of the memory, in which nothing is sent
 
     def add(self, find_bundle: FindBundle, is_derived: bool = False) -> int:
@@ -79,7 +81,7 @@ class Exchange:
             own_row.copy_(rows.view(self._ranks.size(), -1)[0])
             return
         self._wait_for(Need.REDUCE, number)
-        collectives.scatter_mean(own_row, rows, self._ranks)
+        collectives.scatter_mean(own_row, rows, self._ranks, self.scratch)
 
     def reduce_some(
         self, number: int, columns: Mapping[int, torch.Tensor]
@@ -144,7 +146,7 @@ class Exchange:
             return
         rows = bundle.rows_of({})
         own_row = rows.new_empty(rows.shape[1])
-        collectives.scatter_mean(own_row, rows, self._ranks)
+        collectives.scatter_mean(own_row, rows, self._ranks, self.scratch)
         for index, mean in enumerate(own_row.split(bundle.widths)):
             self._keep_gradient(bundle, index, mean)
 

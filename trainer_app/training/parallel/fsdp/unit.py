@@ -46,11 +46,14 @@ class Holder(nn.Module):
 class _Collective:
     """Takes the place of one of FSDP2's collectives, which it calls with these arguments."""
 
-    def __init__(self, run: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    def __init__(
+        self, run: Callable[[torch.Tensor, torch.Tensor], None], empty: Callable[..., torch.Tensor]
+    ) -> None:
         self._run = run
+        self._empty = empty
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        return self._empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         self._run(output_tensor, input_tensor)
@@ -111,9 +114,12 @@ class Unit:
             return
         for index, parameter in enumerate(self.parameters):
             setattr(holder, str(index), parameter)
+        if not self.is_root:
+            scratch = self._exchange.scratch
+            scratch.block_bytes = max(scratch.block_bytes, self._bundle.nbytes)
         holder.on_swap = self._on_swap
-        holder.set_custom_all_gather(_Collective(self._gather))
-        holder.set_custom_reduce_scatter(_Collective(self._reduce))
+        holder.set_custom_all_gather(_Collective(self._gather, self._exchange.scratch.empty))
+        holder.set_custom_reduce_scatter(_Collective(self._reduce, self._empty_for_reduce))
         holder.set_gradient_divide_factor(1)  # since the exchange takes the mean
         holder.set_force_sum_reduction_for_comms(True)
         self.follow_moved_shards()
@@ -245,6 +251,11 @@ class Unit:
 
     def _gather(self, rows: torch.Tensor, own_row: torch.Tensor) -> None:
         self._exchange.gather(self._number, rows, own_row, self.in_backward)
+
+    def _empty_for_reduce(self, size: int, dtype: torch.dtype, device: torch.device) -> Any:
+        if size <= sum(self._bundle.widths):  # the result, which lives on as the gradients
+            return torch.empty(size, dtype=dtype, device=device)
+        return self._exchange.scratch.empty(size, dtype, device)
 
     def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
         if weight.grad is not None:
