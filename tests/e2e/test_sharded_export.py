@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import checkpoint_files
+from tests.harness import PROJECT
 from tests.oracle import arguments
 from tests.project import toy
 
@@ -81,3 +82,15 @@ def test_a_hugging_face_model_with_a_frozen_part_that_the_checkpoint_lacks(app):
     saved = app["run"].checkpoint()["state_dict"]
     assert "parts.text.transformer.wpe.weight" not in saved
     torch.testing.assert_close(loaded, {name: saved[f"parts.text.{name}"] for name in loaded}, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_network_that_is_a_hyperparameter(app, monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT)
+    task = [*arguments(model="exported.GivenANetwork", epochs=1), "+model.net._target_=sharded.Stack"]
+    folder = export(app, *task, *SHARDED, into="run")
+    checkpoint = torch.load(folder / "model.ckpt", weights_only=False)
+    net = checkpoint["hyper_parameters"]["net"]
+    assert "forward" not in vars(net.blocks[0])
+    saved = app["run"].checkpoint()["state_dict"]
+    torch.testing.assert_close(net.state_dict(), {name: saved[f"net.{name}"] for name in net.state_dict()})

@@ -247,3 +247,13 @@ class Large(Base):
 def peak_megabytes():
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024
+
+
+class GivenANetwork(Base):
+    def __init__(self, net):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = net
+
+    def forward(self, x):
+        return self.net(x.to(self.first.weight.dtype), None)
