@@ -88,9 +88,10 @@ def test_a_hugging_face_model_with_a_frozen_part_that_the_checkpoint_lacks(app):
 def test_a_network_that_is_a_hyperparameter(app, monkeypatch):
     monkeypatch.syspath_prepend(PROJECT)
     task = [*arguments(model="exported.GivenANetwork", epochs=1), "+model.net._target_=sharded.Stack"]
-    folder = export(app, *task, *SHARDED, into="run")
-    checkpoint = torch.load(folder / "model.ckpt", weights_only=False)
+    app.train(*task, *SHARDED)
+    run = app.train("command=export", "trust_checkpoint=true")
+    checkpoint = torch.load(run.path / "export/model.ckpt", weights_only=False)
     net = checkpoint["hyper_parameters"]["net"]
-    assert "forward" not in vars(net.blocks[0])
+    assert net.note == "changed" and "forward" not in vars(net.blocks[0])
     saved = app["run"].checkpoint()["state_dict"]
     torch.testing.assert_close(net.state_dict(), {name: saved[f"net.{name}"] for name in net.state_dict()})

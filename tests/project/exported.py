@@ -255,5 +255,8 @@ class GivenANetwork(Base):
         self.save_hyperparameters()
         self.net = net
 
+    def on_train_start(self):
+        self.net.note = "changed"
+
     def forward(self, x):
         return self.net(x.to(self.first.weight.dtype), None)

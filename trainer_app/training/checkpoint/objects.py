@@ -11,7 +11,9 @@ from torch import nn
 from torchmetrics import Metric
 
 from trainer_app.config import secrets
+from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.pretrained import without_compile_prefix
+from trainer_app.training.parallel.fsdp.access import is_addition
 
 _MAX_BYTES = 16 * 2**20  # of an object that every save pickles; a larger one is likely a data set
 _PROTOCOL = 2  # torch.save's
@@ -73,7 +75,7 @@ def _public_attributes(module: nn.Module) -> dict[str, dict[str, Any]]:
             attributes[path] = {
                 name: value
                 for name, value in vars(inner).items()
-                if not name.startswith("_") and name != "training"
+                if not name.startswith("_") and name != "training" and not is_addition(value)
             }
     return attributes
 
@@ -123,6 +125,8 @@ class _Pickler(pickle.Pickler):
             return "submodule", self._submodule_names[id(value)], _public_attributes(value)
         if not isinstance(value, torch.Tensor):
             return None
+        if shards.is_spread(value):
+            raise pickle.PicklingError("this rank has only a shard of the tensor")
         if id(value) not in self._tensor_numbers:
             self.file.count(value.numel() * value.element_size())
             self._tensor_numbers[id(value)] = len(self.tensors)
