@@ -36,11 +36,10 @@ def flat_pieces(tensor: torch.Tensor, part: shards.Part = ...) -> Iterator[torch
         for first in range(start, stop, length):
             yield tensor.read_flat(first, min(first + length, stop))
         return
-    storage = tensor.untyped_storage()
     for block in _blocks(tensor.detach()[part], length):
         yield block.resolve_conj().resolve_neg().contiguous().view(-1)
         if block.is_cpu:
-            _release_around(block, storage)
+            _release_around(block)
 
 
 def bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
@@ -63,11 +62,13 @@ def _blocks(tensor: torch.Tensor, length: int) -> Iterator[torch.Tensor]:
         yield from tensor.split(length // tensor[0].numel())
 
 
-def _release_around(block: torch.Tensor, storage: torch.UntypedStorage) -> None:
+def _release_around(block: torch.Tensor) -> None:
+    """Also hands back the pages of the neighbouring tensors, which would add up over a file."""
+    if not is_of_a_file(block.data_ptr()):
+        return
     last = sum((size - 1) * step for size, step in zip(block.shape, block.stride(), strict=True))
     end = block.data_ptr() + (last + 1) * block.element_size()
-    start = max(block.data_ptr() - MAPPED_AROUND, storage.data_ptr())
-    release_pages_read(start, min(end + MAPPED_AROUND, storage.data_ptr() + storage.nbytes()))
+    release_pages_read(block.data_ptr() - MAPPED_AROUND, end + MAPPED_AROUND)
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
