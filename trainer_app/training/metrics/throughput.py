@@ -69,7 +69,7 @@ class Throughput:
     def take_reading(self) -> Reading:
         """Returns the sums since the last reading."""
         reading = self._reading
-        reading.peak_memory = self._device.peak_memory()
+        reading.peak_memory = self._group.device.peak_memory()
         self._reading = Reading()
         return reading
 
