@@ -99,7 +99,7 @@ def test_no_rank_holds_the_whole_model_or_its_average(app):
 def test_under_a_memory_cap_a_model_trains_with_fsdp_and_not_with_ddp(app):
     """With gradients and Adam's moments, the model has 4 × 200 MB."""
     more = ["trainer.precision=32-true", "trainer.max_steps=2"]
-    assert app.train(*command("Large", "4", *more, depth=50, cap=700)).result["step"] == 2
+    assert app.train(*command("Large", "4", *more, depth=50, cap=700)).result["status"] == "finished"
     failed = app.run(*command("Large", "4", *more, strategy="ddp", depth=50, cap=700), "run_dir=ddp", expect=1)
     assert "trainer.strategy=fsdp" in failed.text
 
