@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import ProxyTypes
 
 import pytorch_lightning as pl
 import torch
@@ -21,7 +22,7 @@ from trainer_app.compat.building import INITIAL_HYPERPARAMETERS
 
 _DEEPEST = 8  # attributes and containers, below a callback or a layer
 _LEAVES = (str, bytes, int, float, type(None), type, ModuleType, logging.Logger)
-_NOT_SEARCHED = (*_LEAVES, pl.Trainer, pl.LightningDataModule, Dataset, DataLoader)
+_NOT_SEARCHED = (*_LEAVES, *ProxyTypes, pl.Trainer, pl.LightningDataModule, Dataset, DataLoader)
 
 
 @dataclass
@@ -76,7 +77,8 @@ class _Walk:
         """Returns what is to stand in the value's place."""
         if type(value) is int and value in self._replacements:
             return id(self._replacements[value])
-        if isinstance(value, _NOT_SEARCHED) or depth > _DEEPEST:
+        # By its type, since `isinstance` raises an error on a weak proxy whose object is gone.
+        if issubclass(type(value), _NOT_SEARCHED) or depth > _DEEPEST:
             return value
         if isinstance(value, tuple | frozenset):
             return self._visit_immutable(value, path, depth + 1)
