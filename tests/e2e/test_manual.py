@@ -21,6 +21,7 @@ IN_FULL = [
     "module.md",
     "batches.md",
     "same-run.md",
+    "sharding.md",
     "resuming.md",
     "restored-state.md",
     "other-weights.md",
@@ -60,6 +61,13 @@ def follow(app, name):
     outputs = [app.run(*command).out for _, text in blocks(ROOT / "docs" / name) for command in commands(text)]
     assert outputs
     return outputs
+
+
+@pytest.mark.slow
+def test_sharding(app):
+    (output,) = follow(app, "sharding.md")
+    (rows,) = [text for language, text in blocks(ROOT / "docs" / "sharding.md") if not language]
+    assert rows in output
 
 
 def test_getting_started(app):

@@ -65,11 +65,10 @@ def test_each_precision_trains_as_under_ddp_with_one_block_gathered(app, precisi
 
 
 @slow
-@pytest.mark.parametrize("network", ["Penalty"])
-def test_compiling_keeps_the_run(app, network):
-    run = app.train(*arguments("2", network), "trainer.compile=true", env={"TORCH_LOGS": "graph_code"}, seconds=220)
-    assert "tanh" in run.said  # so the blocks were compiled
-    assert Plain(network).gap(run) < 1e-9
+def test_compiling_keeps_the_run(app):
+    run = app.train(*arguments("2", "NotesCompiling", epochs=1), "trainer.compile=true", seconds=220)
+    assert toy.recorded(app.cwd, "compiled") == [[True] * 3] * 6
+    assert Plain("NotesCompiling", epochs=1).gap(run) < 1e-9
 
 
 @slow

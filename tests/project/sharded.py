@@ -238,6 +238,20 @@ class FewRows(Stack):
         return self.blocks[1].table.square().mean()
 
 
+class Noting(Block):
+    def forward(self, x, index=None):
+        self.was_compiled = getattr(self, "was_compiled", False) or torch.compiler.is_compiling()
+        return super().forward(x)
+
+
+class NotesCompiling(Penalty):
+    block = Noting
+
+    def after_update(self):
+        if "RANK" in os.environ:
+            toy.record("compiled", [block.was_compiled for block in self.blocks])
+
+
 class TorchLayers(Stack):
     def __init__(self):
         super().__init__()

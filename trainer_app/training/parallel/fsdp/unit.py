@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from trainer_app.compat.fsdp import own_parameters, shard_of
+from trainer_app.compat.fsdp import shard_of
 from trainer_app.compat.torch import copy_all
 from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.checksum import checksum
@@ -22,41 +22,8 @@ from trainer_app.training.parallel.fsdp import outputs
 from trainer_app.training.parallel.fsdp.bundle import Bundle
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
+from trainer_app.training.parallel.fsdp.holder import Collective, Holder
 from trainer_app.training.parallel.fsdp.places import Place, show
-
-
-class Holder(nn.Module):
-    """Has a unit's parameters under the names "0", "1" and so on, and runs any function."""
-
-    on_swap: Callable[[int, torch.Tensor], None] | None = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 calls this to put a gathered parameter in the place of its shard, and back."""
-        if not name.isdigit():
-            super().__setattr__(name, value)
-            return
-        own_parameters(self)[name] = value
-        if self.on_swap:
-            self.on_swap(int(name), value)
-
-    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-
-class _Collective:
-    """Takes the place of one of FSDP2's collectives, which it calls with these arguments."""
-
-    def __init__(
-        self, run: Callable[[torch.Tensor, torch.Tensor], None], empty: Callable[..., torch.Tensor]
-    ) -> None:
-        self._run = run
-        self._empty = empty
-
-    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return self._empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
-        self._run(output_tensor, input_tensor)
 
 
 class Unit:
@@ -118,8 +85,8 @@ class Unit:
             scratch = self._exchange.scratch
             scratch.block_bytes = max(scratch.block_bytes, self._bundle.nbytes)
         holder.on_swap = self._on_swap
-        holder.set_custom_all_gather(_Collective(self._gather, self._exchange.scratch.empty))
-        holder.set_custom_reduce_scatter(_Collective(self._reduce, self._empty_for_reduce))
+        holder.set_custom_all_gather(Collective(self._gather, self._exchange.scratch.empty))
+        holder.set_custom_reduce_scatter(Collective(self._reduce, self._empty_for_reduce))
         holder.set_gradient_divide_factor(1)  # since the exchange takes the mean
         holder.set_force_sum_reduction_for_comms(True)
         self.follow_moved_shards()
