@@ -85,6 +85,8 @@ def _search(training: Training, too_large: int) -> int:
 
 def _fits(training: Training, batch: Any) -> bool:
     """Returns whether this rank can train on the batch."""
+    state = training.trainer.optimizers[0].state
+    had_state = set(state)
     try:
         # The second pass meets the optimizer's state and earlier gradients, as accumulation does.
         for _ in range(2):
@@ -94,6 +96,8 @@ def _fits(training: Training, batch: Any) -> bool:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        for parameter in state.keys() - had_state:  # The optimizer may have made only half of it.
+            del state[parameter]
     finally:
         training.trainer.lightning_module.zero_grad()
         gc.collect()
