@@ -17,6 +17,8 @@ class Curious(sharded.Net):
 
     def on_fit_start(self):
         self.first = [copy.deepcopy(self.net)]
+        with torch.inference_mode():
+            self.net(*PROBE)
 
     def on_before_optimizer_step(self, optimizer):
         self.log("norm", grad_norm(self, 2)["grad_2.0_norm_total"])

@@ -24,7 +24,8 @@ class Replicas:
         replica = self._by_id[id(parameter)]
         if replica.data_ptr() != values.data_ptr():
             replica.data = values
-        return replica.requires_grad_(is_trained)
+        replica.requires_grad_(is_trained)
+        return replica
 
     def keep_changes(self, parameter: DTensor) -> None:
         """Copies back a replica whose `.data` was set."""

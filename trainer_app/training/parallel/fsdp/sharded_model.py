@@ -70,11 +70,14 @@ class ShardedModel:
             run_in_unit(model.get_submodule(path), unit, self.access, self._undo)
         root = self.units[ROOT]
         root.apply_fsdp(mesh, list(inner.values()))
+        # FSDP2 takes the first unit that runs for the root. And it makes the gathered parameters
+        # at their first use, which must not be in some hook's inference mode.
         self.exchange.is_alone = True
-        with torch.no_grad():  # FSDP2 takes the first unit that runs for the root.
-            root.holder(lambda: None)
+        with torch.no_grad():
+            for unit in root, *inner.values():
+                unit.holder(lambda: None)
+                unit.release()
         self.exchange.is_alone = False
-        root.release()
 
     def _allow_lending(self, model: nn.Module, copies: list[nn.Module]) -> None:
         for unit in self.units.values():

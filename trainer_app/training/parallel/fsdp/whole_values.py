@@ -31,7 +31,7 @@ class WholeValues:
                     if _is_alias(tensor, known):
                         return self._lender.gather(known, number)
             self._exchange.meet()
-            return tensor.detach().full_tensor().clone()
+            return tensor.full_tensor().detach().clone()
 
     def to_pickle(self, tensor: DTensor) -> torch.Tensor:
         """Does the same on the host, so that the device need not hold all that a file does."""
