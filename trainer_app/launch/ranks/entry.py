@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import io
 import os
-import platform
 import re
 import signal
 import socket
@@ -23,7 +22,7 @@ from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
 from trainer_app.launch import environment, nccl
 from trainer_app.launch.ranks import inspector, nccl_status
-from trainer_app.protocol import signals
+from trainer_app.protocol import heap, signals
 from trainer_app.protocol.channel import Channel
 from trainer_app.protocol.heartbeat import Heartbeat, Phase
 from trainer_app.protocol.messages import OutOfMemory, TrainResult
@@ -34,8 +33,6 @@ from trainer_app.protocol.rank import Place, Rank
 EntryFunction = Callable[[Rank, Any], Outcome]
 
 DUMP_STACK_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGWINCH)
-_M_TRIM_THRESHOLD = -1  # mallopt's parameters, from glibc's malloc.h
-_M_MMAP_THRESHOLD = -3
 _FRAMEWORKS = (
     "trainer_app",
     "pytorch_lightning",
@@ -89,7 +86,8 @@ def main(
         _prepare_nccl(place, description.log_folder)
     requests = Channel(socket.socket(fileno=descriptors.inspector), inspector.TraceRequest)
     inspector.start(requests, place, describe_rank(place))
-    _tune_heap(is_sharded=description.config.trainer.shards and place.world_size > 1)
+    is_sharded = description.config.trainer.shards and place.world_size > 1
+    heap.keep_freed_below(heap.LEAST_HANDED_BACK if is_sharded else heap.MOST_KEPT)
     _set_torch_threads()
     rank = Rank(place, description.config, heartbeat, channel)
 
@@ -178,19 +176,6 @@ def _set_torch_threads() -> None:
     with suppress(ValueError):
         threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
         sys.modules["torch"].set_num_threads(max(1, threads))
-
-
-def _tune_heap(is_sharded: bool) -> None:
-    """Keeps glibc from handing a step's tensors back to the kernel, unless the model is sharded.
-
-    The next step would have to fault their pages in again. But gathered weights come and go so
-    often that the holes in the heap would outweigh the shards. The user's own MALLOC_ settings win.
-    """
-    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20 if is_sharded else 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _flush_open_files() -> None:

@@ -62,9 +62,7 @@ class _OnDemand(DTensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with subclasses_ignored():
             return cls.lender.run(func, args, kwargs or {})
 

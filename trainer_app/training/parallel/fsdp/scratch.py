@@ -1,13 +1,32 @@
-"""Reuses the flat tensors of the collectives on the CPU, as a GPU's allocator does by itself.
+"""Manages the memory of whole weights on the CPU. A GPU's allocator needs no such help.
 
-A rank of a sharded job hands large tensors back to the kernel when they are freed, or else the
-holes in its heap would outweigh its shards. New ones then cost a page fault for every 4 kB.
+If freed whole weights stayed in the heap, its holes would outweigh the shards. So they go back to
+the kernel, and only the collectives' flat tensors are reused.
 """
 
+import bisect
+import itertools
 import mmap
 import weakref
+from collections.abc import Iterable
 
 import torch
+
+from trainer_app.protocol import heap
+
+
+def hand_back_whole_weights(parameters: Iterable[torch.Tensor]) -> None:
+    """Has the heap hand back the tensors of the sizes that make up nine tenths of the model."""
+    sizes = sorted(parameter.numel() * parameter.element_size() for parameter in parameters)
+    totals = list(itertools.accumulate(sizes))
+    if sizes:
+        heap.keep_freed_below(sizes[bisect.bisect(totals, totals[-1] / 10)])
+
+
+def make_room(gathered: torch.Tensor, size: int) -> None:
+    """Gives a freed weight so many bytes again, in large pages, just before FSDP2 would."""
+    storage = gathered.untyped_storage().resize_(size)
+    heap.ask_for_huge_pages(storage.data_ptr(), size)
 
 
 class Scratch:

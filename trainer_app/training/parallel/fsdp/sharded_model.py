@@ -12,7 +12,7 @@ from trainer_app.compat import fsdp as compat
 from trainer_app.compat.patching import replaced
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
-from trainer_app.training.parallel.fsdp import units
+from trainer_app.training.parallel.fsdp import scratch, units
 from trainer_app.training.parallel.fsdp.access import Access, run_in_unit, watch_calls
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
@@ -61,6 +61,8 @@ class ShardedModel:
         self._apply_fsdp(model, mesh)
         self._allow_lending(model, copies)
         self._mend_dtensors()
+        if not group.device.is_accelerator:
+            scratch.hand_back_whole_weights(self.parameters.values())
         self._undo.enter_context(group.serving(self.exchange.settle))
 
     def _apply_fsdp(self, model: nn.Module, mesh: DeviceMesh) -> None:

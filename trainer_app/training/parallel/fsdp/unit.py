@@ -18,7 +18,7 @@ from trainer_app.compat.fsdp import shard_of
 from trainer_app.compat.torch import copy_all
 from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.checksum import checksum
-from trainer_app.training.parallel.fsdp import outputs
+from trainer_app.training.parallel.fsdp import outputs, scratch
 from trainer_app.training.parallel.fsdp.bundle import Bundle
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
@@ -82,8 +82,8 @@ class Unit:
         for index, parameter in enumerate(self.parameters):
             setattr(holder, str(index), parameter)
         if not self.is_root:
-            scratch = self._exchange.scratch
-            scratch.block_bytes = max(scratch.block_bytes, self._bundle.nbytes)
+            blocks = self._exchange.scratch
+            blocks.block_bytes = max(blocks.block_bytes, self._bundle.nbytes)
         holder.on_swap = self._on_swap
         holder.set_custom_all_gather(Collective(self._gather, self._exchange.scratch.empty))
         holder.set_custom_reduce_scatter(Collective(self._reduce, self._empty_for_reduce))
@@ -218,6 +218,10 @@ class Unit:
 
     def _gather(self, rows: torch.Tensor, own_row: torch.Tensor) -> None:
         self._exchange.gather(self._number, rows, own_row, self.in_backward)
+        if rows.is_cpu:
+            for index, memory in self._memory.items():
+                size = self._bundle.ranks * self._bundle.widths[index] * memory.element_size()
+                scratch.make_room(memory, size)
 
     def _empty_for_reduce(self, size: int, dtype: torch.dtype, device: torch.device) -> Any:
         if size <= sum(self._bundle.widths):  # the result, which lives on as the gradients
