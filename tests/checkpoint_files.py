@@ -16,7 +16,7 @@ def load(path):
     if not path.is_dir():
         return torch.load(path, weights_only=True)
     files = {}
-    for role, file in json.loads((path / "manifest.json").read_text())["files"].items():
+    for role, file in json.loads((path / "manifest.json").read_bytes())["files"].items():
         files[role] = (path / file["name"]).read_bytes()
         assert (len(files[role]), zlib.crc32(files[role])) == (file["size"], file["crc32"]), f"{file} is damaged"
     shards = [safetensors.torch.load(files[role]) for role in sorted(files) if role.startswith("shard-")]

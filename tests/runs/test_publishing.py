@@ -118,3 +118,24 @@ def test_a_symbolic_link_is_replaced_and_what_it_led_to_is_left_alone(tmp_path):
     assert [checkpoints.step_of(path) for path in checkpoints.candidates(folder)] == [2, 2, 2]
     assert [checkpoints.step_of(path) for path in checkpoints.candidates(elsewhere)] == [1, 1, 1]
     assert all(map(checkpoints.is_whole, checkpoints.candidates(elsewhere)))
+
+
+@pytest.mark.parametrize("name", ["best.ckpt", "step-00000001.ckpt"])
+def test_a_resume_gives_back_a_shard_that_one_name_has_lost(tmp_path, name):
+    save(tmp_path, 1, "folder")
+    manifest.data_files(tmp_path / name)[0].unlink()
+    assert checkpoints.resume_from(tmp_path / "last.ckpt", 1, best_step=1) is None
+    assert checkpoints.is_whole(tmp_path / name)
+
+
+def test_other_line_ends_and_a_byte_order_mark_are_no_damage(tmp_path):
+    save(tmp_path, 1, "folder")
+    file = tmp_path / "last.ckpt" / manifest.NAME
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert checkpoints.is_whole(file.parent)
+
+
+@pytest.mark.parametrize("name", ["../outside", "/outside", "..", ""])
+def test_a_manifest_cannot_lead_out_of_its_folder(tmp_path, name):
+    Manifest(1, {manifest.TREE: FileRecord(name, 0, 0)}).write(tmp_path)
+    assert "is not a file of its folder" in manifest.find_damage(tmp_path)

@@ -151,14 +151,15 @@ def resume_from(start: Path, step: int, best_step: int | None) -> Path | None:
 
     It moves aside all that a later save would overwrite or prune. Those are the checkpoints after
     `step`, whether abandoned by a rewind or damaged, and a best.ckpt that is not the one of
-    `best_step`. If it is cut short, call it again.
+    `best_step`. A sharded checkpoint that has lost a file under one name gets it back from
+    another. If it is cut short, call it again.
 
     Returns:
         The folder that they went to, or None if there were none.
     """
     folder = start.parent
     numbered = folder / numbered_name(step)
-    if not numbered.exists():
+    if _needs_making(numbered):
         links.link_or_copy(start, numbered)
 
     set_aside_folder = _set_aside(folder, _abandoned_files(start, step, best_step))
@@ -167,12 +168,16 @@ def resume_from(start: Path, step: int, best_step: int | None) -> Path | None:
         start = numbered
     if not (folder / LAST).exists():
         links.link_or_copy(start, folder / LAST)
-    if best_step is not None and not (folder / BEST).exists():
+    if best_step is not None and _needs_making(folder / BEST):
         numbered_best = folder / numbered_name(best_step)
         if numbered_best.is_file() or is_whole(numbered_best):
             links.link_or_copy(numbered_best, folder / BEST)
     sync(folder)
     return set_aside_folder
+
+
+def _needs_making(path: Path) -> bool:
+    return not path.exists() or manifest.is_incomplete(path)
 
 
 def _abandoned_files(start: Path, step: int, best_step: int | None) -> list[Path]:

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer_app.runs.files import replacing
+from trainer_app.runs.files import write_text
 from trainer_app.runs.naming import digest
 
 NAME = "manifest.json"
@@ -56,6 +56,12 @@ def data_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _DATA_FILE.fullmatch(path.name))
 
 
+def is_part(path: Path) -> bool:
+    """Returns whether the path is one of the files in the folder of such a checkpoint."""
+    has_such_a_name = path.name == NAME or _DATA_FILE.fullmatch(path.name)
+    return bool(has_such_a_name) and is_sharded(path.parent)
+
+
 def is_sharded(path: Path) -> bool:
     """Returns whether the path is the folder of such a checkpoint, whole or not."""
     if not path.is_dir():
@@ -73,27 +79,27 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         """Writes the file, through to the disk."""
-        with replacing(folder / NAME) as file:
-            file.write(_with_checksum(asdict(self)))
+        content = asdict(self)
+        content["crc32"] = _checksum(content)
+        write_text(folder / NAME, json.dumps(content, indent=1) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Returns the folder's manifest, or raises `Damaged`."""
+        """Returns the folder's manifest, or raises `Damaged`.
+
+        The checksum covers the values, since Git or an editor may have changed the line ends.
+        """
         try:
             text = (folder / NAME).read_bytes()
         except OSError as error:
             raise _cannot_open(NAME, error) from None
         try:
             content = json.loads(text)
-            del content["crc32"]
-            if _with_checksum(content) != text:
+            if content.pop("crc32") != _checksum(content):
                 raise Damaged(f"{NAME} has the wrong checksum")
-            files = {
-                role: FileRecord(Path(file["name"]).name, file["size"], file["crc32"])
-                for role, file in content["files"].items()
-            }
+            files = {role: _record(entry) for role, entry in content["files"].items()}
             return cls(content["global_step"], files, content["format_version"])
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"{NAME} cannot be parsed") from None
 
     def fingerprint(self) -> str:
@@ -101,9 +107,15 @@ class Manifest:
         return digest(repr([(file.size, file.crc32) for file in self.files.values()]))
 
 
-def _with_checksum(content: dict[str, Any]) -> bytes:
-    checksum = zlib.crc32(json.dumps(content).encode())
-    return json.dumps(content | {"crc32": checksum}, indent=1).encode() + b"\n"
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def _record(entry: dict[str, Any]) -> FileRecord:
+    name = entry["name"]
+    if Path(name).name != name or name in ("", ".."):
+        raise Damaged(f"{NAME} lists {name}, which is not a file of its folder")
+    return FileRecord(name, entry["size"], entry["crc32"])
 
 
 def _cannot_open(name: str, error: OSError) -> Damaged:
@@ -165,6 +177,17 @@ def _allow_open_files(count: int) -> None:
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def is_incomplete(path: Path) -> bool:
+    """Returns whether the path is a folder in which a file is missing or has another size."""
+    if not path.is_dir():
+        return False
+    try:
+        open_files(path)
+    except Damaged:
+        return True
+    return False
 
 
 def find_damage(folder: Path) -> str | None:
