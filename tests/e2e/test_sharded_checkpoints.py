@@ -11,6 +11,7 @@ from tests.harness import until
 from tests.launch.helpers import free_port
 from tests.oracle import Plain, arguments, layout
 from tests.project.shard_saving import wholes
+from trainer_app.training.checkpoint.sharded.read import read_folder
 
 RUN = [*arguments(), "checkpoint.every_n_steps=2", "checkpoint.keep=2", "checkpoint.monitor=val/loss"]
 FSDP = [*RUN, "trainer.strategy=fsdp"]
@@ -216,3 +217,21 @@ def test_nodes_without_a_shared_folder_are_refused_unless_they_save_nothing(app,
     assert json.loads((app.cwd / "new/result.json").read_text())["global_step"] == 10
     said = on_two_disks(app, "command=evaluate", "run_dir=run", "trainer.devices=1", expect=2)
     assert "cannot see the checkpoint run/checkpoints/last.ckpt" in said
+
+
+@pytest.mark.slow
+def test_shards_in_an_object_are_not_mixed_up_with_those_of_a_hyperparameter(app):
+    task = [*arguments(model="exported.GivenANetwork", epochs=1), "+model.net._target_=sharded.Stack"]
+    run = app.train(*task, "trainer.strategy=fsdp", *layout("2"), callback("KeepsDoubledWeights"))
+    saved = read_folder(run.path / "checkpoints/last.ckpt", trust=True)
+    doubled = saved["kept"].doubled
+    assert doubled
+    for name, tensor in doubled.items():
+        assert tensor.equal(2 * saved["state_dict"][f"net.{name}"]), name
+    assert run.said.count("checkpoints leave out the hyperparameters") == 1
+
+
+@pytest.mark.slow
+def test_one_file_of_a_checkpoint_is_refused_with_its_folder(app, stopped):
+    shard = file_of(stopped, "last", "shard-00000").relative_to(app.cwd)
+    assert "Give its folder, run/checkpoints/last.ckpt." in app.refused(*RUN, f"init_from={shard}")

@@ -120,3 +120,11 @@ class SavesByItself(pl.Callback):
     def on_validation_end(self, trainer, module):
         if trainer.state.fn == "validate":
             trainer.save_checkpoint("mine/evaluated.ckpt", weights_only=True)
+
+
+class KeepsDoubledWeights(pl.Callback):
+    """Saves an object with tensors that are shaped and sharded as the network's parameters."""
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        doubled = {name: 2 * each.detach() for name, each in module.net.named_parameters()}
+        checkpoint["kept"] = SimpleNamespace(doubled=doubled)

@@ -107,6 +107,10 @@ def existing_file(key: str, path: str | None) -> str | None:
     if path is None:
         return None
     file = Path(path).expanduser()
+    if manifest.is_part(file):
+        raise Refused(
+            f"{key}={path} is only a part of a sharded checkpoint.\nGive its folder, {file.parent}."
+        )
     if file.is_file() or manifest.is_sharded(file):
         return str(file)
     fix = "Check the path."

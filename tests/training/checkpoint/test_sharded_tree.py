@@ -17,6 +17,7 @@ from tests.project.shard_saving import save_alone
 from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.errors import Refused
 from trainer_app.runs import checkpoints, manifest
+from trainer_app.training.checkpoint.read import read_file
 from trainer_app.training.checkpoint.sharded.read import read_folder
 from trainer_app.training.checkpoint.sharded.stored_tensor import StoredTensor
 
@@ -114,6 +115,18 @@ def test_python_objects_are_apart_and_need_trust(path):
         read_folder(path, trust=False)
     with torch.serialization.safe_globals([SimpleNamespace]):
         assert read_folder(path, trust=False)["step"] == 3
+
+
+class Note:
+    pass
+
+
+def test_an_object_whose_class_is_gone_is_refused(path, monkeypatch):
+    save_alone({"note": Note()}, path)
+    monkeypatch.delitem(globals(), "Note")
+    alone = SimpleNamespace(rank=0, world_size=1, broadcast=lambda value: value, all_gather=lambda value: [value])
+    with pytest.raises(Refused, match="Note"):
+        read_file(str(path), "the checkpoint", trust=True, group=alone)
 
 
 def test_a_stored_tensor_acts_as_a_tensor_and_outlives_its_files(path):

@@ -5,19 +5,18 @@ hyperparameters that are Python objects. An export builds those again from the c
 changed since it was built, such as a fitted normaliser, is kept as bytes that only an export reads.
 """
 
-import io
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-import torch
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.utilities.parsing import is_picklable
 
 from trainer_app.errors import Refused
 from trainer_app.training.checkpoint import load_guard, objects, plain, snapshot, state
 from trainer_app.training.checkpoint.load_guard import Owner
+from trainer_app.training.checkpoint.sharded import objects as sharded_objects
 from trainer_app.training.project import Project
 
 KEY = "trainer_app_hyperparameters"  # holds a `LeftOut` under Lightning's key for each owner
@@ -144,10 +143,9 @@ def _holds_other_objects(checkpoint: dict[str, Any]) -> bool:
         if key not in (KEY, state.KEY)
         and not str(key).endswith(("hyper_parameters", "hparams_type"))
     }
-    file = io.BytesIO()
-    torch.save(snapshot.map_tensors(others, lambda tensor: None), file)
-    file.seek(0)
-    return bool(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    # Unlike torch.save, this does not gather the sharded tensors that an object holds.
+    pickled, _ = sharded_objects.dump([snapshot.map_tensors(others, lambda tensor: None)])
+    return bool(sharded_objects.needing_trust(pickled))
 
 
 # Exporting

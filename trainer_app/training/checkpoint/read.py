@@ -89,7 +89,7 @@ def _identity(path: Path) -> Any:
 def _read_sharded(path: str, what: str, trust: bool, group: Group) -> dict[str, Any]:
     try:
         return read_folder(Path(path), trust, group, what)
-    except pickle.UnpicklingError as error:
+    except (pickle.UnpicklingError, ImportError, AttributeError) as error:  # of its objects
         raise _unreadable(f"{what} {path}", error) from None
 
 

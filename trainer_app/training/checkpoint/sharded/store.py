@@ -77,16 +77,16 @@ class ShardedStore(CheckpointStore):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         """Writes this rank's part of the checkpoint, or a copy of it while training goes on."""
-        left_out = []
-        if self._group.rank == 0:
-            left_out = self._hyperparameters.simplify(checkpoint)
+        # On every rank, or the DTensors inside objects would get other numbers than on rank 0.
+        left_out = self._hyperparameters.simplify(checkpoint)
         self.finish_writing()
         if not isinstance(storage_options, SaveRequest):
             self._save_for_user(checkpoint, path, storage_options)
             return
         request = storage_options
         request.add_our_entry(checkpoint)
-        self._warn_of_left_out(left_out)
+        if self._group.rank == 0:
+            self._warn_of_left_out(left_out)
 
         part = parts.own_part(checkpoint, request.weights_to_check(checkpoint), self._group)
         is_in_background = part.is_large and not request.wait
