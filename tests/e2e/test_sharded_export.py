@@ -95,3 +95,11 @@ def test_a_network_that_is_a_hyperparameter(app, monkeypatch):
     assert net.note == "changed" and "forward" not in vars(net.blocks[0])
     saved = app["run"].checkpoint()["state_dict"]
     torch.testing.assert_close(net.state_dict(), {name: saved[f"net.{name}"] for name in net.state_dict()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inverts", [False, True])
+def test_what_the_constructor_computes_is_as_in_the_run(app, inverts):
+    task = arguments(model="exported.DropsASmallLayer", epochs=1, inverts=inverts)
+    export(app, *task, "trainer.strategy=fsdp", into="run")
+    assert toy.recorded(app.cwd, "exported") == toy.recorded(app.cwd, "small")[-1:]

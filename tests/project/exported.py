@@ -260,3 +260,20 @@ class GivenANetwork(Base):
 
     def forward(self, x):
         return self.net(x.to(self.first.weight.dtype), None)
+
+
+class DropsASmallLayer(Base):
+    """Does not save a frozen layer, whose values are drawn after those of a large one."""
+
+    def __init__(self, inverts=False):
+        super().__init__()
+        self.large = nn.Linear(200, 200).requires_grad_(False)
+        self.small = nn.Linear(2, 2).requires_grad_(False)
+        if inverts:
+            self.register_buffer("inverse", torch.linalg.inv(self.large.weight))
+
+    def on_save_checkpoint(self, checkpoint):
+        toy.record("small", checkpoint["state_dict"].pop("small.weight").tolist())
+
+    def save_pretrained(self, folder):
+        toy.record("exported", self.small.weight.tolist())

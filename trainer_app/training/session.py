@@ -75,8 +75,10 @@ class Session:
 
 
 @contextmanager
-def open_session(rank: Rank, builder: Builder | None = None) -> Iterator[Session]:
-    """Joins the other ranks, and instantiates the user's objects.
+def open_session(
+    rank: Rank, builder: Builder | None = None, group: Group | None = None
+) -> Iterator[Session]:
+    """Joins the other ranks unless it is given their `group`, and instantiates the user's objects.
 
     A model that will be sharded gets a builder by itself. The session closes it.
     """
@@ -87,7 +89,7 @@ def open_session(rank: Rank, builder: Builder | None = None) -> Iterator[Session
         patches.enter_context(_lightning_quietened())
         patches.enter_context(accepted_by_omegaconf(AttributeDict))
         patches.enter_context(gathered_gradients_in_order())
-        group = Group(rank.place, rank.heartbeat)
+        group = group or Group(rank.place, rank.heartbeat)
         rank.mark(Phase.STARTING, slow=True)
 
         def allow_more_time() -> None:

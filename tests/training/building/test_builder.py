@@ -154,6 +154,5 @@ def test_without_computing_weights_only_the_large_ones_are_blank():
         net = layers()
         nn.init.trunc_normal_(net[0].weight, mean=1, a=0.5, b=1.5)
         twin = copy.deepcopy(net).double()
-    assert [builder.is_blank(each) for each in twin[0].parameters()] == [True, False]
     assert [bool(each.any()) for each in twin[0].parameters()] == [False, True]
     assert space(file) == 0

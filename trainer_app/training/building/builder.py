@@ -87,10 +87,6 @@ class Builder:
             return []
         return self._origins.originals_of(tensor)
 
-    def is_blank(self, tensor: torch.Tensor) -> bool:
-        """Returns whether the tensor lacks its values, because weights are not computed."""
-        return self._watcher.is_blank(tensor)
-
     def finish(self, model: nn.Module, may_warn: bool) -> None:
         """Pages out what is still in memory, and warns if much of the model cannot be."""
         self.note_parameters(model)

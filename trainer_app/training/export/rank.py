@@ -1,15 +1,15 @@
 """Reads a checkpoint, makes it what stock Lightning would have saved, and has it written."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
 import safetensors
 
 from trainer_app.compat.torch_save import storages_by_record
 from trainer_app.config.compare import differences
+from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.messages import ExportResult, ExportTask
@@ -27,22 +27,18 @@ from trainer_app.training.session import Session, open_session
 
 
 def main(rank: Rank, task: ExportTask) -> Outcome:
-    """Builds the model without its data, and writes the files.
-
-    A sharded run's model may have a weight that is too large to compute, so its are left blank.
-    """
-    is_blank = manifest.is_sharded(Path(task.checkpoint))
-    builder = Builder(SpillFile.private(), computes_weights=not is_blank)
-    with open_session(rank, builder) as session:
+    """Builds the model without its data, and writes the files."""
+    with ExitStack() as stack:
+        session, is_blank = _open(rank, Path(task.checkpoint), stack)
         project = session.project
         folder = Path(task.folder)
-        _configure_model(rank, project.module, builder)
+        _configure_model(session)
         saved = _read(session, task.checkpoint)
         with _writing(rank):
             saved = _write_weights(rank, saved, folder)
 
         checkpoint, completion = _completed(rank, saved, project)
-        if is_blank and _needs_initial_weights(checkpoint, project, builder):
+        if is_blank and _needs_initial_weights(checkpoint, project):
             project = _build_with_weights(session)
             checkpoint, completion = _completed(rank, saved, project)
         _warn_of_hyperparameters(rank, completion)
@@ -51,6 +47,20 @@ def main(rank: Rank, task: ExportTask) -> Outcome:
             written[exports.WEIGHTS] = "the state dict"
             written |= _write_pretrained(rank, project, checkpoint, folder)
     return Outcome("finished", result=ExportResult(checkpoint.get("global_step", 0), written))
+
+
+def _open(rank: Rank, checkpoint: Path, stack: ExitStack) -> tuple[Session, bool]:
+    """Returns the session, and whether its model was built with its large weights left blank.
+
+    A sharded run's model may have a weight that is too large to compute.
+    """
+    if not manifest.is_sharded(checkpoint):
+        return stack.enter_context(open_session(rank)), False
+    group = Group(rank.place, rank.heartbeat)
+    with suppress(Exception):  # The constructor may need true values, as for an inverse.
+        skipping = Builder(SpillFile.private(), computes_weights=False)
+        return stack.enter_context(open_session(rank, skipping, group)), True
+    return stack.enter_context(open_session(rank, Builder(SpillFile.private()), group)), False
 
 
 @contextmanager
@@ -95,14 +105,16 @@ def _completed(
     return checkpoint, hyperparameters.complete(checkpoint, project, rank.config.trust_checkpoint)
 
 
-def _needs_initial_weights(checkpoint: dict[str, Any], project: Project, builder: Builder) -> bool:
+def _needs_initial_weights(checkpoint: dict[str, Any], project: Project) -> bool:
     """Returns whether anything is to be written that the checkpoint's weights have not replaced.
 
     That is a frozen part of a Hugging Face model which a save hook has dropped, or a tensor of a
-    hyperparameter that is an object. The constructor may have computed that from a weight.
+    hyperparameter that is an object. Even a small one may be wrong after a blank build, which
+    draws other random numbers.
     """
-    for model in hugging_face.find_models(project.module).values():
-        if any(map(builder.is_blank, model.state_dict().values())):
+    for name, model in hugging_face.find_models(project.module).items():
+        own = model.state_dict(prefix=f"{name}." if name else "")
+        if own.keys() - checkpoint["state_dict"].keys():
             return True
     objects = [
         value
@@ -127,13 +139,13 @@ def _build_with_weights(session: Session) -> Project:
     return project
 
 
-def _configure_model(rank: Rank, module: pl.LightningModule, builder: Builder) -> None:
+def _configure_model(session: Session) -> None:
     """Calls the hook as `load_from_checkpoint` does. The files are written even if it fails."""
     try:
-        with builder.watching():
-            module.configure_model()
+        with session.builder.watching() if session.builder else nullcontext():
+            session.project.module.configure_model()
     except Exception as error:
-        rank.warn(
+        session.rank.warn(
             f"configure_model() fails without a Trainer or without setup(): {error!r}.\n"
             "So it will in load_from_checkpoint. Build the model yourself, and load the state dict."
         )
