@@ -139,3 +139,16 @@ def test_other_line_ends_and_a_byte_order_mark_are_no_damage(tmp_path):
 def test_a_manifest_cannot_lead_out_of_its_folder(tmp_path, name):
     Manifest(1, {manifest.TREE: FileRecord(name, 0, 0)}).write(tmp_path)
     assert "is not a file of its folder" in manifest.find_damage(tmp_path)
+
+
+def test_keep_deletes_a_read_only_folder_as_it_does_a_read_only_file(tmp_path, monkeypatch):
+    def unlink_as_a_user(path, *, dir_fd=None, unlink=os.unlink):  # Root ignores the mode.
+        if dir_fd is not None and not os.fstat(dir_fd).st_mode & 0o200:
+            raise PermissionError
+        unlink(path, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "unlink", unlink_as_a_user)
+    save(tmp_path, 1, "folder", best=False)
+    (tmp_path / "step-00000001.ckpt").chmod(0o555)
+    save(tmp_path, 2, "folder", best=False)
+    assert sorted(os.listdir(tmp_path)) == ["last.ckpt", "step-00000002.ckpt"]

@@ -6,6 +6,8 @@ that replaces a folder, or the reverse: then the name is absent between two rena
 
 import os
 import shutil
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from trainer_app.runs import manifest
@@ -59,6 +61,8 @@ def delete(path: Path) -> None:
 def discard(path: Path) -> None:
     """Deletes a temporary file or folder, if it exists."""
     if _is_real_folder(path):
+        with suppress(OSError):  # A read-only folder would keep its files.
+            path.chmod(stat.S_IRWXU)
         # NFS keeps the folder while a reader has one of its files open. A later save tries again.
         shutil.rmtree(path, ignore_errors=True)
     else:
