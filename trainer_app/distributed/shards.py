@@ -26,6 +26,11 @@ def is_cut(value: Any) -> bool:
     return is_spread(value) and value.placements == (Shard(0),)
 
 
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Returns whether the module's parameters are spread, which on one rank they are not."""
+    return any(map(is_spread, module.parameters()))
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this rank's part as an ordinary tensor, which shares its memory and has no graph."""
     if not is_spread(tensor):

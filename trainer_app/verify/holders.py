@@ -85,8 +85,3 @@ class ShardHolders(OneHolder):
         return gaps.sketch(
             part, start * numbers_per_element, parameter.numel() * numbers_per_element
         )
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """Returns whether the module's parameters are spread over the ranks."""
-    return any(map(shards.is_spread, module.parameters()))

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 import torch
 
 from trainer_app.data.sample_steps import SampleStepSource
+from trainer_app.distributed import shards
 from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.outcome import Ended, Outcome
 from trainer_app.protocol.rank import Rank
@@ -111,7 +112,7 @@ class Recorder(pl.Callback):
         samples, losses = self._gather_samples_and_losses(outputs)
         if self._holder:
             self._record_step(self._holder, samples, losses)
-        holds_a_copy = self._group.world_size > 1 and not holders.is_sharded(pl_module)
+        holds_a_copy = self._group.world_size > 1 and not shards.is_sharded(pl_module)
         if holds_a_copy and not self._is_first_run:
             for parameter in trained_parameters(pl_module).values():
                 self._group.broadcast_tensor(parameter)
@@ -129,7 +130,7 @@ class Recorder(pl.Callback):
     @cached_property
     def _holder(self) -> holders.OneHolder | None:
         """This rank's part in measuring, if it has one. It is known once training has started."""
-        if holders.is_sharded(self._project.module):
+        if shards.is_sharded(self._project.module):
             return holders.ShardHolders(self._project.module, self._group)
         if self._group.rank == 0:
             return holders.OneHolder()
@@ -160,7 +161,7 @@ class Recorder(pl.Callback):
             runs_own_iter=isinstance(steps, SampleStepSource) and steps.source.runs_own_iter,
             is_manual=not self._project.module.automatic_optimization,
             has_global_loss=has_global_loss(self._project.module),
-            is_sharded=holders.is_sharded(self._project.module),
+            is_sharded=shards.is_sharded(self._project.module),
         )
 
     def _gather_samples_and_losses(

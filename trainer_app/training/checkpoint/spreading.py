@@ -43,7 +43,7 @@ class Spreader:
     @property
     def is_sharded(self) -> bool:
         """Whether the module is, which it is not on one rank."""
-        return any(map(shards.is_spread, self._module.parameters()))
+        return shards.is_sharded(self._module)
 
     def value(self, saved: Any, present: Any) -> Any:
         """Copies nested dicts and lists. `present` is what the run now has in their place."""

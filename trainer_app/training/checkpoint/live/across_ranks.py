@@ -29,7 +29,7 @@ class AcrossRanks:
 
     @property
     def _is_sharded(self) -> bool:
-        return any(map(shards.is_spread, self._module.parameters()))
+        return shards.is_sharded(self._module)
 
     def any(self, flag: bool) -> bool:
         """Returns whether the flag is true on any rank."""
