@@ -40,10 +40,6 @@ def test_views_and_hooks_are_seen():
     view = tensor[1:]
     assert not building.has_storage_to_itself(tensor)
     assert building.viewed_tensor(view) is tensor
-    assert not building.has_gradient_hooks(tensor)
-    for register in tensor.register_hook, tensor.register_post_accumulate_grad_hook:
-        with register(print):
-            assert building.has_gradient_hooks(tensor)
 
 
 @pytest.mark.parametrize("map_location", [None, "cpu", lambda storage, _: storage])

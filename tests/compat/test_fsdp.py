@@ -62,6 +62,43 @@ def test_numbers_and_pickles_come_from_the_ordinary_tensor(mesh):
     assert "item" not in vars(DTensor)
 
 
+def test_a_tensors_hooks_can_be_read_and_shared():
+    old, new = (torch.ones(1, requires_grad=True) for _ in range(2))
+    with old.register_hook(torch.neg), old.register_post_accumulate_grad_hook(print):
+        compat.share_gradient_hooks(old, new)
+        assert compat.gradient_hooks(new) == [torch.neg]
+        assert compat.has_post_accumulate_hooks(old)
+    assert not compat.gradient_hooks(new)
+    assert not compat.has_post_accumulate_hooks(old)
+
+
+def test_a_conversion_keeps_attributes_only_with_the_patch(mesh):
+    layer = nn.ParameterList([DTensor.from_local(torch.ones(2), mesh, [Shard(0)])])
+    layer[0].mark = True
+    with compat.attributes_kept_in_conversions():
+        assert layer.double()[0].mark
+    assert not hasattr(layer.float()[0], "mark")
+
+
+def test_a_conversion_keeps_a_shard_contiguous(mesh):
+    layer = nn.ParameterList([DTensor.from_local(torch.ones(2, 2, 2, 2), mesh, [Shard(0)])])
+    with compat.attributes_kept_in_conversions():
+        layer.to(memory_format=torch.channels_last)
+    assert compat.shard_of(layer[0]).is_contiguous()
+    assert isinstance(layer[0], nn.Parameter)
+    assert layer[0].requires_grad
+
+
+def test_an_operator_can_be_taken_from_dtensor(mesh):
+    tensor, seen = DTensor.from_local(torch.ones(2), mesh, [Shard(0)]), []
+    with compat.operators_run_by(
+        lambda operator, args, _: seen.append(operator) or args[0], [torch.ops.aten.neg.default]
+    ):
+        tensor.neg()
+    assert tensor.neg().to_local().tolist() == [-1, -1]
+    assert seen == [torch.ops.aten.neg.default]
+
+
 def test_lightnings_grad_norm_needs_nothing_of_torch_but_tensor():
     layer = nn.Linear(1, 1)
     layer(torch.ones(1)).backward()

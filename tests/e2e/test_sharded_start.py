@@ -64,7 +64,7 @@ def test_where_ranks_build_other_values_those_of_rank_0_count(app):
 @pytest.mark.parametrize(
     ("flaw", "words"),
     [
-        ("hook", "net.1.0.weight has a hook for its gradient"),
+        ("hook", "net.1.0.weight has a hook from register_post_accumulate_grad_hook"),
         ("view", "model.transposed is a view of net.1.0.weight"),
         ("alias", "net.2.0.weight and net.1.0.weight are two parameters in the same memory"),
         ("meta", "net.0.weight is on the meta device"),

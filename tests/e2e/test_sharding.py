@@ -51,6 +51,19 @@ def test_a_habit_of_a_network_needs_no_change(app, network):
 
 
 @slow
+@pytest.mark.parametrize(
+    "network", ["Momentum", "SharedArguments", "Marked", "EditedInHook", "BackwardInHook", "Adversarial"]
+)
+def test_a_habit_that_plain_fsdp2_gets_wrong_without_an_error(app, network):
+    assert Plain(network).gap(app.train(*arguments("3", network))) < 1e-9
+
+
+@slow
+def test_an_optimizer_may_be_stepped_past_lightning(app):
+    assert Plain("Stack").gap(app.train(*arguments("2", "Stack", model="RawUpdate", clip=None))) < 1e-9
+
+
+@slow
 def test_a_rank_may_leave_out_a_microbatch_that_the_others_run(app):
     run = app.train(*arguments("3", skips=True), "data.per_device_batch_size=1")
     assert Plain(skips=True).gap(run) < 1e-9

@@ -111,6 +111,7 @@ def test_a_unit_that_matches_nothing_is_refused(app, layout):
         ({"flaw": "lazy"}, "extra.weight belongs to a lazy layer"),
         ({"flaw": "sparse"}, "extra is an embedding with sparse=True"),
         ({"flaw": "max_norm"}, "extra is an embedding with max_norm"),
+        ({"flaw": "script"}, "extra is a TorchScript module"),
         ({"flaw": "ignored"}, "net.head.bias is one of the parameters that DDP is to ignore"),
         ({"flaw": "pruning"}, "ModelPruning replaces parameters"),
         ({"flaw": "outsider"}, "a tensor of shape (3,)"),

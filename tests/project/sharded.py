@@ -264,6 +264,108 @@ class TorchLayers(Stack):
         return self.back(self.encoder(self.rnn(super().middle(x, index))[0]))
 
 
+class Momentum(Stack):
+    """Updates its teacher by setting `.data` just before it calls it, as MoCo does."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = Stack().requires_grad_(False)
+        students = [self.first, self.head, self.blocks]
+        fast = [parameter for student in students for parameter in student.parameters()]
+        self.pairs = list(zip(self.teacher.parameters(), fast, strict=True))
+
+    def forward(self, x, index):
+        for slow, fast in self.pairs * self.training:
+            slow.data = slow.data * 0.5 + fast.data * 0.5
+        return super().forward(x, index) + self.teacher(x, index)
+
+
+class Appending(Block):
+    def forward(self, state, losses):
+        state["x"] = super().forward(state["x"])
+        losses.append(state["x"].square().mean(-1, keepdim=True))
+        return state
+
+
+class SharedArguments(Stack):
+    """Its blocks write into the dict and the list that they are given."""
+
+    block = Appending
+
+    def middle(self, x, index):
+        state, losses = {"x": x}, []
+        for block in self.blocks:
+            block(state, losses)
+        return state["x"] + sum(losses)
+
+
+class Marked(Penalty):
+    """Has attributes and gradient hooks on its parameters, and freezes some in its forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.updates = 0
+        for parameter in self.parameters():
+            parameter.factor = 0.5
+        self.first.weight.register_hook(torch.tril)
+        self.blocks[2].register_forward_hook(lambda block, x, y: y * getattr(block.gate, "factor", 1))
+        self.blocks[2].up.register_forward_hook(lambda layer, x, y: y * getattr(layer.weight, "factor", 1))
+
+    def start(self):
+        self.blocks[1].up.weight.register_hook(torch.triu)
+        self.blocks[1].gate.register_hook(torch.neg)
+
+    def middle(self, x, index):
+        if self.training and self.updates in (1, 3):
+            self.head.requires_grad_(self.updates == 3)
+        return super().middle(x, index)
+
+    def after_update(self):
+        self.updates += 1
+
+
+class EditedInHook(Stack):
+    @torch.no_grad()
+    def after_update(self):
+        up, down = self.blocks[0].up.weight, self.blocks[0].down.weight
+        up[0] = 0
+        up[[1, 4]] *= 0.9
+        up[up > 0.3] = 0.3
+        first, last = down[:2], down[-1]
+        first.data.mul_(0.9)
+        last[1:].zero_()
+        down.chunk(2)[1].add_(0.01)
+        self.first.weight.fill_diagonal_(0.1)
+        self.first.weight.view(-1)[-2:] = up.flatten()[-2:]
+        self.blocks[1].norm.load_state_dict({"weight": torch.arange(7.0) / 4, "bias": torch.ones(7)})
+        torch.manual_seed(0)
+        self.blocks[2].up.reset_parameters()
+        self.blocks[2].down.weight.add_(torch.randn_like(self.blocks[2].down.weight), alpha=0.01)
+
+
+class BackwardInHook(Stack):
+    """Reads the gradients of a backward pass of its own, as for Fisher information."""
+
+    def after_update(self):
+        self.zero_grad()
+        self(torch.ones(1, 1, 4, dtype=torch.float64), None).sum().backward()
+        with torch.no_grad():
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter -= 0.01 * parameter.grad
+
+
+class Adversarial(Stack):
+    """Runs a backward pass of its own in the step, for the gradient of its input."""
+
+    def forward(self, x, index):
+        if self.training:
+            x = x.clone().requires_grad_()
+            super().forward(x, index).sum().backward()
+            x = x.detach() + 0.1 * x.grad
+        return super().forward(x, index)
+
+
 def loss_of(net, batch):
     x, y, mask, index = batch
     return ((net(x, index) - y).square()[..., 0] * mask).sum() / mask.sum() + net.penalty()
@@ -333,3 +435,15 @@ class Manual(Net):
         nn.utils.clip_grad_norm_(self.parameters(), 0.1)
         self.optimizers().step()
         self.log("train/loss", loss)
+
+
+class RawUpdate(Manual):
+    """Has the optimizer's own `step` called, as a wrapper such as SAM does."""
+
+    def configure_optimizers(self):
+        self.inner = super().configure_optimizers()
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        self.inner.step()

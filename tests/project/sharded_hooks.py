@@ -99,6 +99,8 @@ class Flawed(sharded.Net):
             self.extra = nn.LazyLinear(2)
         if flaw in ("sparse", "max_norm"):
             self.extra = nn.Embedding(3, 2, **{flaw: 1})
+        if flaw == "script":
+            self.extra = torch.jit.trace(nn.Linear(2, 2), torch.ones(2))
         if flaw == "ignored":
             self._ddp_params_and_buffers_to_ignore = ["net.head.bias"]
         if flaw == "in_place":

@@ -122,7 +122,7 @@ class Flawed(Base):
         self.net = stack(8, 2)
         first, second = self.net[1][0], self.net[2][0]
         if flaw == "hook":
-            first.weight.register_hook(lambda gradient: gradient.tril())
+            first.weight.register_post_accumulate_grad_hook(print)
         if flaw == "view":
             self.transposed = first.weight.T
         if flaw == "alias":

@@ -50,11 +50,6 @@ def _users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    """Returns whether `register_hook` or its like has been called on the tensor."""
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
 def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     """Returns the tensor of which autograd takes this one for a view, if any."""
     return tensor._base

@@ -1,6 +1,6 @@
 """The private parts of torch and of Lightning that sharding needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +32,22 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def is_view(tensor: torch.Tensor) -> bool:
     """Returns whether autograd knows the tensor as a view of another."""
     return tensor._is_view()
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """Returns the functions that were given to the tensor's `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def share_gradient_hooks(tensor: torch.Tensor, successor: torch.Tensor) -> None:
+    """Gives those to another tensor, so that their handles still remove them."""
+    if tensor._backward_hooks:
+        successor._backward_hooks = tensor._backward_hooks
+
+
+def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor has a hook from `register_post_accumulate_grad_hook`."""
+    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def subclasses_ignored() -> AbstractContextManager[Any]:
@@ -78,6 +94,39 @@ def numbers_taken_from(ordinary: Callable[[DTensor], torch.Tensor]) -> Iterator[
         for name in _TO_NUMBERS:
             patches.enter_context(replaced(DTensor, name, on_ordinary(name)))
         yield
+
+
+def attributes_kept_in_conversions() -> AbstractContextManager[None]:
+    """Has `module.to()` leave a DTensor its attributes, such as a mark for no weight decay.
+
+    Torch swaps such a parameter with a new one, and swaps their attributes too. The shard also
+    stays contiguous, whatever `memory_format` says, since FSDP2 takes no other.
+    """
+    torchs_swap = torch.utils.swap_tensors
+
+    def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
+        if not isinstance(tensor, DTensor) or not isinstance(other, DTensor):
+            torchs_swap(tensor, other)
+            return
+        if not other.is_contiguous():
+            other = other.detach().contiguous().requires_grad_(other.requires_grad)
+        torchs_swap(tensor, other)
+        tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+    return replaced(torch.utils, "swap_tensors", swap)
+
+
+@contextmanager
+def operators_run_by(run: Callable[..., Any], operators: Iterable[Any]) -> Iterator[None]:
+    """Has `run(operator, args, kwargs)` take DTensor's place for those operators."""
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    before = dict(handlers)
+    handlers.update(dict.fromkeys(operators, run))
+    try:
+        yield
+    finally:
+        handlers.clear()
+        handlers.update(before)
 
 
 def never_traced(cls: type) -> None:

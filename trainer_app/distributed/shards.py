@@ -31,6 +31,11 @@ def is_sharded(module: torch.nn.Module) -> bool:
     return any(map(is_spread, module.parameters()))
 
 
+def is_cut_or_replicated(value: Any) -> bool:
+    """Returns whether the value is spread as a parameter may be, and not as a sum of shards is."""
+    return is_spread(value) and value.placements in ((Shard(0),), (Replicate(),))
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this rank's part as an ordinary tensor, which shares its memory and has no graph."""
     if not is_spread(tensor):
@@ -51,6 +56,13 @@ def own_part(tensor: torch.Tensor) -> Part:
     if is_spread(tensor) and is_cut(tensor):
         return own_rows(len(tensor), tensor.device_mesh)
     return ...
+
+
+def with_zeros_elsewhere(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns an ordinary tensor of the whole shape, with only this rank's part filled in."""
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    whole[own_part(tensor)] = local(tensor)
+    return whole
 
 
 def spread(part: torch.Tensor, shape: torch.Size, mesh: DeviceMesh, cut: bool) -> DTensor:

@@ -77,6 +77,9 @@ class Parallelism:
         """
         return function()
 
+    def after_zero_grad(self) -> None:
+        """Drops what is not yet in `.grad` of a backward pass that `training_step` ran itself."""
+
     def loss_for_backward(self, loss: torch.Tensor | None, is_left_out: bool) -> torch.Tensor:
         """Returns the loss, or a stand-in for that of a microbatch which is left out.
 

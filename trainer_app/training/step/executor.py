@@ -163,6 +163,7 @@ class StepExecutor:
             if micro_index == 0:
                 first_output = result.detached_output()
                 self.hooks.zero_grad(batch_idx)  # Lightning, too, does it after the forward pass
+                self.parallelism.after_zero_grad()
 
             self.monitor.enter(Phase.BACKWARD)
             if result.weight > 0:

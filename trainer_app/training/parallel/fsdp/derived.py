@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from trainer_app.compat.torch import own_buffers
 from trainer_app.distributed import shards
@@ -38,9 +38,7 @@ class _Slot:
             value = value.get(self.key)
         elif isinstance(self.key, int) and isinstance(value, list | tuple):
             value = value[self.key] if self.key < len(value) else None
-        if shards.is_spread(value) and (shards.is_cut(value) or value.placements == (Replicate(),)):
-            return value
-        return None
+        return value if shards.is_cut_or_replicated(value) else None
 
     def bundle(self) -> Bundle | None:
         tensor = self.tensor()

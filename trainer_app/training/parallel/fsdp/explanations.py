@@ -17,9 +17,14 @@ _EXPLANATIONS = {
         "Outside a call of a module, weights and gradients are DTensors. Get a whole one with "
         ".full_tensor() on every rank, or shard yours with distribute_tensor(), ",
     ),
-    r"sharding strategy registered|Sharding propagation failed": (
+    r"sharding strategy registered|Sharding propagation failed|unevenly sharded": (
         "torch cannot apply this operation to a sharded tensor",
         "Apply it to the tensor's .full_tensor() on every rank, ",
+    ),
+    r"invalid python storage": (
+        "code that needs a tensor's memory, as safetensors does, got a sharded tensor",
+        "Give it the tensors' .full_tensor(), taken on every rank, or write the weights with "
+        "command=export, ",
     ),
     r"RegisterPostBackwardFunction\w* is a view": (
         "a unit changes its input in place, which FSDP2 does not allow",

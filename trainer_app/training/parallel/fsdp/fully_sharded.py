@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from trainer_app.compat.fsdp import attributes_kept_in_conversions
 from trainer_app.config.schema import TrainerConfig
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
@@ -86,13 +87,14 @@ class FullySharded(SeveralRanks):
         trainer: Any = self.module.trainer
         refusals.check_callbacks(trainer.callbacks)
         refusals.check_same_parameters(self.module, self._sharded.parameters)
+        refusals.check_gradient_hooks(self._sharded.parameters)
         refusals.check_optimizers(trainer.optimizers, self._sharded.parameters)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Keeps the model callable for the `teardown` hooks, and explains torch's errors."""
         try:
-            with explanations.explaining_errors():
+            with explanations.explaining_errors(), attributes_kept_in_conversions():
                 yield
             self._group.settle()
         finally:
@@ -119,6 +121,9 @@ class FullySharded(SeveralRanks):
         output = self._sharded.forward(function)
         self._group.settle()
         return output
+
+    def after_zero_grad(self) -> None:
+        self._sharded.forget_gradients()
 
     def manual_step(self, function: Callable[[], T]) -> T:
         return self._sharded.manual_step(function)

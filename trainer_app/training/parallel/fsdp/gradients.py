@@ -37,8 +37,7 @@ class Gradients:
         parameter = bundle.parameters[index]
         if not parameter.requires_grad:
             return
-        shape = shard_of(parameter).shape
-        mean = padded_shard[: shape.numel()].view(shape)
+        mean = without_padding(parameter, padded_shard)
         if id(parameter) in self._kept:
             self._kept[id(parameter)] += mean
         else:
@@ -74,10 +73,8 @@ class Gradients:
         self._refuse_whole_gradients()
         for parameter in used:
             mean = self._kept.get(id(parameter))
-            if mean is not None and parameter.grad is None:
-                parameter.grad = shards.spread_like(parameter, mean)
-            elif mean is not None:
-                shard_of(parameter.grad).add_(mean)
+            if mean is not None:
+                add_to_gradient(parameter, mean)
         self.forget()
         return bool(used)
 
@@ -100,3 +97,17 @@ class Gradients:
                     "which the ranks cannot average.\nGive the Function a view of the weight, "
                     "such as weight[:], or name a module around it in trainer.shard_units."
                 )
+
+
+def without_padding(parameter: DTensor, padded_shard: torch.Tensor) -> torch.Tensor:
+    """Returns a flat result of a reduce-scatter in the shape of the parameter's shard."""
+    shape = shard_of(parameter).shape
+    return padded_shard[: shape.numel()].view(shape)
+
+
+def add_to_gradient(parameter: DTensor, part: torch.Tensor) -> None:
+    """Adds to this rank's part of the parameter's `.grad`."""
+    if parameter.grad is None:
+        parameter.grad = shards.spread_like(parameter, part)
+    else:
+        shard_of(parameter.grad).add_(part)

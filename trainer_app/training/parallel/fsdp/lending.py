@@ -5,7 +5,7 @@ model runs, each sharded parameter has the class `_OnDemand`, which hands torch'
 whole tensor in its place. What they write into that is copied back to the shard.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -21,15 +21,21 @@ from trainer_app.errors import Failed
 from trainer_app.training.parallel.fsdp.bundle import Bundle
 from trainer_app.training.parallel.fsdp.derived import DerivedTensors
 from trainer_app.training.parallel.fsdp.exchange import Exchange
-from trainer_app.training.parallel.fsdp.gradients import Gradients
+from trainer_app.training.parallel.fsdp.gradients import (
+    Gradients,
+    add_to_gradient,
+    without_padding,
+)
 from trainer_app.training.parallel.fsdp.replicas import Replicas
+from trainer_app.training.parallel.fsdp.stand_ins import stand_in_for
+from trainer_app.training.parallel.fsdp.tensor_trees import map_tensors, tensors_in
 from trainer_app.training.parallel.fsdp.unit import Unit
 
 _PROPERTIES_WITH_VALUES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _METHODS_WITHOUT_VALUES = frozenset(
-    {"__set__", "__delete__", "__len__", "__repr__", "size", "dim", "ndimension"}
+    {"__delete__", "__len__", "__repr__", "size", "dim", "ndimension"}
     | {"numel", "nelement", "stride", "element_size", "is_floating_point", "is_complex"}
-    | {"is_contiguous", "get_device", "data_ptr", "requires_grad_", "is_inference"}
+    | {"is_contiguous", "get_device", "data_ptr", "register_hook", "is_inference"}
 )
 
 
@@ -75,7 +81,7 @@ class Lender:
         self._gradients = gradients
         never_traced(_OnDemand)
         self.derived = DerivedTensors(exchange)
-        self.replicas = Replicas()
+        self.replicas = Replicas(self._on_replicas_gradient)
         self._parameters: list[DTensor] = []
         self._lendable: list[DTensor] = []  # those and the derived tensors, while it is open
         self._known: dict[int, _Known] = {}
@@ -126,9 +132,13 @@ class Lender:
                     "the .data of a sharded tensor was set to one of another shape or dtype.\n"
                     "Make such changes in the module's __init__ or setup(), before it is sharded."
                 )
+            if (stand_in := self._lasting_stand_in(tensor)) is not None:
+                whole = value.full_tensor() if type(value) is DTensor else self._whole(value)
+                stand_in.data = whole.detach().to(stand_in.dtype)
             if shards.is_spread(value):
-                return shards.local(value.redistribute(placements=tensor.placements))
-            return value.detach()[shards.own_part(tensor)].clone()
+                return shards.local(value.redistribute(placements=tensor.placements)).contiguous()
+            part = value.detach()[shards.own_part(tensor)]
+            return part.clone(memory_format=torch.contiguous_format)
 
     def numbered(self) -> Iterator[tuple[int, DTensor]]:
         """Yields each tensor that one rank can gather by itself, with its number."""
@@ -145,11 +155,15 @@ class Lender:
                 return function(*args, **kwargs)
         if name in _METHODS_WITHOUT_VALUES:
             return function(*args, **kwargs)
+        if name in ("__set__", "requires_grad_"):
+            result = function(*args, **kwargs)
+            if (stand_in := self._lasting_stand_in(args[0])) is not None:
+                stand_in.requires_grad = args[0].requires_grad
+            return result
         if name == "__deepcopy__":
             return nn.Parameter(self._whole(args[0]).detach().clone(), args[0].requires_grad)
 
-        tensors: list[torch.Tensor] = []
-        _map_tensors([args, kwargs], tensors.append)
+        tensors = tensors_in([args, kwargs])
         parameters = [each for each in tensors if isinstance(each, _OnDemand)]
         self._refuse_what_would_be_wrong(function, parameters, tensors)
         if any(type(each) is DTensor for each in tensors):  # such as a gradient, or an average
@@ -161,7 +175,7 @@ class Lender:
         if name == "data":
             function = torch.Tensor.detach  # which, unlike `.data`, counts the edits
         lent_before = set(self._loans)
-        args, kwargs = _map_tensors([args, kwargs], self._whole)
+        args, kwargs = map_tensors([args, kwargs], self._whole)
         result = function(*args, **kwargs)
         self.keep_changes()
         if name not in ("data", "detach"):
@@ -187,27 +201,35 @@ class Lender:
                 "Have a hook keep that tensor in an attribute, or in a list or dict that is one."
             )
 
+    def _lasting_stand_in(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Returns the parameter's replica or its gathered weight, which are copied back to it."""
+        if not isinstance(tensor, _OnDemand):
+            return None
+        known = self._known[id(tensor)]
+        if known.unit:
+            return known.unit.gathered(known.index) if known.unit.is_gathered else None
+        return self.replicas.of(tensor) if known.name else None
+
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, _OnDemand):
             return tensor
         known = self._known[id(tensor)]
+        if (stand_in := self._lasting_stand_in(tensor)) is not None:
+            return stand_in
         if not shards.is_cut(tensor):
-            return self.replicas.of(tensor) if known.name else shard_of(tensor).detach()
-        if known.unit and known.unit.is_gathered:
-            return known.unit.gathered(known.index)
+            return shard_of(tensor).detach()
         is_trained = tensor.requires_grad and known.name is not None
         loan = self._loans.get(id(tensor))
         if loan is None or loan.whole.requires_grad != is_trained:
             whole = self.gather(tensor, known.number).requires_grad_(is_trained)
             if is_trained:
-                whole.register_post_accumulate_grad_hook(partial(self._reduce, tensor))
+                stand_in_for(tensor, whole, partial(self._reduce, tensor))
             loan = self._loans[id(tensor)] = _Loan(tensor, whole, edit_count(whole))
         return loan.whole
 
     def _end_loans_that_are_done(self, keys: set[int], result: Any) -> None:
         """Lets go of the whole tensors, unless the result may lead back to them."""
-        results: list[torch.Tensor] = []
-        _map_tensors(result, results.append)
+        results = tensors_in(result)
         for key in keys:
             whole = self._loans[key].whole
             leads_back = any(x is whole or x.requires_grad or is_view(x) for x in results)
@@ -231,16 +253,17 @@ class Lender:
             columns = {0: bundle.columns_of(0, whole.grad)}
             whole.grad = None
             means = self._exchange.reduce_some(self._known[id(parameter)].number, columns)
-            self._gradients.keep(bundle, 0, means[0])
-            self._gradients.note_use(parameter)
+            if self._is_open:
+                self._gradients.keep(bundle, 0, means[0])
+                self._gradients.note_use(parameter)
+            else:  # A hook has called `backward`, and nothing will complete its gradients.
+                add_to_gradient(parameter, without_padding(parameter, means[0]))
 
+    def _on_replicas_gradient(self, parameter: DTensor, replica: torch.Tensor) -> None:
+        if not self._is_open and replica.grad is not None:
+            add_to_gradient(parameter, replica.grad.detach())
+            replica.grad = None
 
-def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    """Applies the function to the tensors among a torch function's arguments or results."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([_map_tensors(item, function) for item in value])
-    if type(value) is dict:
-        return {key: _map_tensors(item, function) for key, item in value.items()}
-    return value
+    @property
+    def _is_open(self) -> bool:
+        return bool(self._lendable)

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from trainer_app.training.parallel.fsdp.tensor_trees import replace_tensors
+
 
 class _Alias(torch.autograd.Function):
     """Returns the same memory as a tensor that autograd does not take for a view."""
@@ -30,13 +32,7 @@ def through_last_node(output: Any) -> Any:
     an auxiliary loss that the unit has put aside. And an in-place operation on a view, which is
     what `nn.Linear` returns for a batch of sequences, would drop the hook.
     """
-    if isinstance(output, torch.Tensor) and output.requires_grad:
-        return _Alias.apply(output)
-    if type(output) in (tuple, list):
-        return type(output)(map(through_last_node, output))
-    if type(output) is dict:
-        return {key: through_last_node(value) for key, value in output.items()}
-    return output
+    return replace_tensors(output, lambda each: _Alias.apply(each) if each.requires_grad else each)
 
 
 def may_hide_tensors(output: Any) -> bool:

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer_app.compat.building import has_gradient_hooks, viewed_tensor
+from trainer_app.compat.building import viewed_tensor
+from trainer_app.compat.fsdp import share_gradient_hooks
 from trainer_app.compat.torch import ignored_by_ddp
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
@@ -95,11 +96,6 @@ def _check_parameters(model: nn.Module, held: list[Held]) -> None:
                 f"{name} is on the meta device, so it has no initial values.\n"
                 "Build the model as for one process. Its weights are kept out of memory for you."
             )
-        if has_gradient_hooks(parameter):
-            raise Refused(
-                f"{name} has a hook for its gradient, which a sharded parameter never calls.\n"
-                f"Change its .grad in on_before_optimizer_step, {_OR_DDP}"
-            )
     for each in held:
         if name := names.get(id(viewed_tensor(each.tensor)), ""):
             raise Refused(
@@ -161,4 +157,5 @@ def _spread(target: _Target, part: torch.Tensor, mesh: DeviceMesh) -> torch.Tens
     if isinstance(tensor, nn.Parameter):
         spread = nn.Parameter(spread, tensor.requires_grad)
     vars(spread).update(vars(tensor))
+    share_gradient_hooks(tensor, spread)
     return spread

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from trainer_app.compat.fsdp import has_post_accumulate_hooks
 from trainer_app.compat.torch import ignored_by_ddp
 from trainer_app.distributed import shards
 from trainer_app.errors import Refused
@@ -47,7 +48,13 @@ def check_model(model: nn.Module) -> None:
             f"{name} is an embedding with sparse=True, and sparse gradients cannot be sharded.\n"
             "Build it with sparse=False, and use Adam in place of any SparseAdam."
         )
+    check_gradient_hooks(dict(model.named_parameters()))
     for name, layer in model.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule) and list(layer.parameters()):
+            raise Refused(
+                f"{name} is a TorchScript module, whose parameters cannot be sharded.\n"
+                f"Use the module without torch.jit, {_OR_DDP}"
+            )
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             raise Refused(
                 f"{name} is an embedding with max_norm, so each rank would rescale other rows of "
@@ -58,6 +65,17 @@ def check_model(model: nn.Module) -> None:
             f"{name} is one of the parameters that DDP is to ignore, and a sharded model has none "
             f"that differ by rank.\nTake it off that list, {_OR_DDP}"
         )
+
+
+def check_gradient_hooks(parameters: Mapping[str, torch.Tensor]) -> None:
+    """Refuses the hooks that wait for `.grad`, which is complete only after the backward pass."""
+    for name, parameter in parameters.items():
+        if has_post_accumulate_hooks(parameter):
+            raise Refused(
+                f"{name} has a hook from register_post_accumulate_grad_hook, which a sharded "
+                "parameter never calls.\n"
+                f"Use register_hook, or change its .grad in on_before_optimizer_step, {_OR_DDP}"
+            )
 
 
 def check_callbacks(callbacks: Sequence[pl.Callback]) -> None:

@@ -7,12 +7,17 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from trainer_app.compat import fsdp as compat
 from trainer_app.compat.patching import replaced
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
-from trainer_app.training.parallel.fsdp import scratch, units
+from trainer_app.training.parallel.fsdp import draws, rows, scratch, units
 from trainer_app.training.parallel.fsdp.access import Access, run_in_unit, watch_calls
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
@@ -101,6 +106,8 @@ class ShardedModel:
         self._undo.enter_context(compat.numbers_taken_from(whole.of))
         self._undo.enter_context(compat.pickled_as(whole.to_pickle))
         self._undo.enter_context(compat.grad_norm_on_shards())
+        self._undo.enter_context(compat.operators_run_by(draws.draw, draws.operators()))
+        rows.patch_methods(whole.of, self._undo)
 
     def settle_before(self, owner: object, name: str) -> None:
         """Has that method, which runs torch's collectives, first wait for all ranks."""
@@ -130,10 +137,26 @@ class ShardedModel:
         The root's parameters are gathered on demand, so that it finds their `.grad` in the module.
         """
         self._begin_forward()
-        with self.access.opened(shows_replicas=False):
+        with self.access.opened(shows_replicas=False), self._interrupted_by_updates():
             output = function()
         self.access.release_units()
         return output
+
+    @contextmanager
+    def _interrupted_by_updates(self) -> Iterator[None]:
+        """Gives shards also to an optimizer whose `step` is not called through Lightning."""
+        updates: list[ExitStack] = []
+
+        def before(optimizer: Optimizer, *_: Any) -> None:
+            updates.append(stack.enter_context(ExitStack()))
+            tensors = [each for group in optimizer.param_groups for each in group["params"]]
+            if any(map(shards.is_spread, tensors)):
+                updates[-1].enter_context(self.between_forward_passes())
+
+        with ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_pre_hook(before))
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: updates.pop().close()))
+            yield
 
     def _begin_forward(self) -> None:
         self.access.release_units()

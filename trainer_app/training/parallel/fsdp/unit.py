@@ -18,12 +18,13 @@ from trainer_app.compat.fsdp import shard_of
 from trainer_app.compat.torch import copy_all
 from trainer_app.distributed import shards
 from trainer_app.training.checkpoint.checksum import checksum
-from trainer_app.training.parallel.fsdp import outputs, scratch
+from trainer_app.training.parallel.fsdp import inputs, outputs, scratch
 from trainer_app.training.parallel.fsdp.bundle import Bundle
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
 from trainer_app.training.parallel.fsdp.holder import Collective, Holder
 from trainer_app.training.parallel.fsdp.places import Place, show
+from trainer_app.training.parallel.fsdp.stand_ins import keep_freezing, stand_in_for
 
 
 class Unit:
@@ -54,7 +55,6 @@ class Unit:
         self.is_root = False
         self._gathered: dict[int, torch.Tensor] = {}  # FSDP2 makes each once, and refills it
         self._memory: dict[int, torch.Tensor] = {}  # what it refills
-        self._watched: set[int] = set()
         self._with_gradient: set[int] = set()
         self._addresses: list[int] = []
         if self.parameters:
@@ -100,13 +100,16 @@ class Unit:
             return function(*args, **kwargs)  # It needs them unrounded, and gets them on demand.
         self._begin_call()
         try:
-            return self.holder(partial(self._run, function), *args, **kwargs)
+            tensors = inputs.needing_gradients((args, kwargs))
+            return self.holder(partial(self._run, function, (args, kwargs), tensors), *tensors)
         finally:
             self._end_call()
 
     @torch.compiler.disable
     def _begin_call(self) -> None:
         self._calls_under_way += 1
+        if not self.is_gathered:
+            self.follow_moved_shards()  # A step may have set `.data`, as for a teacher's average.
         if self.is_gathered and not self.in_backward:
             self._stay_gathered()  # A graph of gradients, from autograd.grad, holds the weights.
             self._show()
@@ -118,8 +121,10 @@ class Unit:
             self._show()
 
     @torch.compiler.disable(recursive=False)
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, function: Any, arguments: Any, tensors: Any, *hooked: torch.Tensor) -> Any:
+        args, kwargs = inputs.exchanged(arguments, tensors, hooked)
         output = function(*args, **kwargs)
+        inputs.exchanged((args, kwargs), hooked, tensors)
         return self._after_forward(output)
 
     @torch.compiler.disable
@@ -181,9 +186,7 @@ class Unit:
         if index not in self._gathered:
             self._gathered[index] = tensor
             self._memory[index] = tensor.data
-        if tensor.requires_grad and index not in self._watched:
-            self._watched.add(index)
-            tensor.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            stand_in_for(self.parameters[index], tensor, partial(self._on_gradient, index))
 
     @torch.no_grad()
     def _keep_changes(self) -> None:
@@ -195,6 +198,7 @@ class Unit:
             return
         for index, memory in self._memory.items():
             weight = self._gathered[index]
+            keep_freezing(self.parameters[index], weight)
             if weight.data_ptr() != memory.data_ptr():  # by `weight.data = ...`
                 weight.data = memory.copy_(weight)
             if self.checksums is not None and self.names[index] not in self.checksums:
