@@ -181,7 +181,8 @@ class FullySharded(SeveralRanks):
 
     def find_drift(self, optimizers: Sequence[torch.optim.Optimizer], step: int) -> str | None:
         """Compares what several ranks hold: replicas, shards on other nodes, and the rates."""
-        checksums = {}
+        rates = [group.get("lr", 0) for each in optimizers for group in each.param_groups]
+        checksums = {"the learning rate": hash(tuple(map(float, rates)))}  # first, as a cause
         for unit in self._sharded.units.values():
             for name, number in (unit.checksums or {}).items():
                 checksums[f"{name} after its forward pass"] = number
@@ -191,6 +192,4 @@ class FullySharded(SeveralRanks):
             elif self._copy_ranks is not None and parameter.requires_grad:
                 shard = f"shard {self._mesh.get_local_rank()} of {name}"
                 checksums[shard] = checksum(shards.local(parameter))
-        rates = [group.get("lr", 0) for each in optimizers for group in each.param_groups]
-        checksums["the learning rate"] = hash(tuple(map(float, rates)))
         return drift.find_among_holders(checksums, self._group, step)

@@ -1,5 +1,6 @@
 """Prepares a unit's output for the hook in which FSDP2 gathers the weights for backward."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,14 +26,22 @@ class _Alias(torch.autograd.Function):
         return gradient
 
 
-def through_last_node(output: Any) -> Any:
+def through_last_node(output: Any, before_backward: Callable[[], None]) -> Any:
     """Returns the output from a node of the graph that is newer than all of the unit's.
 
     The backward pass then reaches the hook before any node that needs the weights, also those of
     an auxiliary loss that the unit has put aside. And an in-place operation on a view, which is
     what `nn.Linear` returns for a batch of sequences, would drop the hook.
     """
-    return replace_tensors(output, lambda each: _Alias.apply(each) if each.requires_grad else each)
+
+    def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        alias: torch.Tensor = _Alias.apply(tensor)
+        alias.register_hook(lambda _: before_backward())
+        return alias
+
+    return replace_tensors(output, alias_of)
 
 
 def may_hide_tensors(output: Any) -> bool:

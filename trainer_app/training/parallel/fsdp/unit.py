@@ -110,6 +110,7 @@ class Unit:
         self._calls_under_way += 1
         if not self.is_gathered:
             self.follow_moved_shards()  # A step may have set `.data`, as for a teacher's average.
+            self._make_room()
         if self.is_gathered and not self.in_backward:
             self._stay_gathered()  # A graph of gradients, from autograd.grad, holds the weights.
             self._show()
@@ -135,7 +136,7 @@ class Unit:
             return output
         if outputs.may_hide_tensors(output):  # FSDP2 would not learn that it is to gather again.
             self._stay_gathered()
-        return outputs.through_last_node(output)
+        return outputs.through_last_node(output, before_backward=self._make_room)
 
     def _stay_gathered(self) -> None:
         self.holder.set_reshard_after_forward(False, recurse=False)
@@ -222,7 +223,13 @@ class Unit:
 
     def _gather(self, rows: torch.Tensor, own_row: torch.Tensor) -> None:
         self._exchange.gather(self._number, rows, own_row, self.in_backward)
-        if rows.is_cpu:
+
+    def _make_room(self) -> None:
+        """Runs only where FSDP2 is sure to fill the weights next, which a prefetch is not.
+
+        Code that uses a freed weight must get an error, and not whatever is in that memory.
+        """
+        if self._device_type == "cpu" and not self.is_gathered:
             for index, memory in self._memory.items():
                 size = self._bundle.ranks * self._bundle.widths[index] * memory.element_size()
                 scratch.make_room(memory, size)
