@@ -7,6 +7,7 @@ equal. So each rank draws all the numbers, and keeps those of its own rows.
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from trainer_app.compat.fsdp import shard_of
 from trainer_app.distributed import shards
@@ -32,7 +33,7 @@ def draw(operator: Any, args: Any, kwargs: Any) -> Any:
     whole_args, whole_kwargs = map_tensors([args, kwargs], _whole)
     result = operator(*whole_args, **whole_kwargs)
 
-    def own_part(whole: torch.Tensor) -> torch.Tensor:
+    def own_part(whole: torch.Tensor) -> DTensor:
         return shards.spread_like(first, whole[shards.own_part(first)].clone())
 
     if result is whole_args[0]:  # It has worked in place.

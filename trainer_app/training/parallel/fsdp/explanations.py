@@ -14,8 +14,9 @@ _LIGHTNINGS_BACKWARD = "pytorch_lightning.core.module"
 _EXPLANATIONS = {
     r"mixed torch\.Tensor and DTensor|found at least one DTensor|tensor subclasses": (
         "a sharded tensor met code that needs an ordinary one",
-        "Outside a call of a module, weights and gradients are DTensors. Get a whole one with "
-        ".full_tensor() on every rank, or shard yours with distribute_tensor(), ",
+        "Gradients are DTensors, and so are weights outside a step or a call of a module. Get a "
+        "whole one with .full_tensor() on every rank, or shard yours with "
+        "distribute_tensor(), ",
     ),
     r"sharding strategy registered|Sharding propagation failed|unevenly sharded": (
         "torch cannot apply this operation to a sharded tensor",

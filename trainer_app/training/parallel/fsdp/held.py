@@ -22,7 +22,8 @@ from trainer_app.compat.building import INITIAL_HYPERPARAMETERS
 
 _DEEPEST = 8  # attributes and containers, below a callback or a layer
 _LEAVES = (str, bytes, int, float, type(None), type, ModuleType, logging.Logger)
-_NOT_SEARCHED = (*_LEAVES, *ProxyTypes, pl.Trainer, pl.LightningDataModule, Dataset, DataLoader)
+_LARGE = (pl.Trainer, pl.LightningDataModule, Dataset, DataLoader)
+_NOT_SEARCHED: tuple[Any, ...] = (*_LEAVES, *ProxyTypes, *_LARGE)
 
 
 @dataclass
