@@ -100,4 +100,10 @@ def show(
 
 
 def _median_and_range(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    median, least, most = map(_rounded, (statistics.median(values), min(values), max(values)))
+    return f"{median} ({least} to {most})"
+
+
+def _rounded(value: float) -> str:
+    """Returns three significant digits, and 1640 rather than 1.64e+03."""
+    return f"{float(f'{value:.3g}'):g}"
