@@ -13,7 +13,7 @@ from trainer_app.compat import fsdp as compat
 from trainer_app.compat.torch import pretend_process_group
 from trainer_app.training.parallel.fsdp.holder import Holder
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="sharding is refused on this torch")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="sharding is refused on this torch")
 
 
 @pytest.fixture

@@ -33,8 +33,8 @@ LOGGED_TOLERANCE = 1e-6
 def continue_stored(app, name, **env):
     """Continues a copy of a stored run with the command that started it. Returns the run and what is expected."""
     expected = json.loads((STORED / name / "expected.json").read_text())
-    if "trainer.strategy=fsdp" in expected["overrides"] and torch.__version__ < "2.9":
-        pytest.skip("sharding needs torch 2.9")
+    if "trainer.strategy=fsdp" in expected["overrides"] and torch.__version__ < "2.10":
+        pytest.skip("sharding needs torch 2.10")
     shutil.copytree(STORED / name / "run", app.cwd / "run")
     run = app.train(*expected["overrides"], env=env)
     assert f"continuing from step {expected['stopped_at']}" in run.said

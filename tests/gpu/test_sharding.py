@@ -7,7 +7,7 @@ from tests.gpu.target import BACKEND, ON_GPU, end_rehearsal
 from tests.oracle import Plain, arguments, layout
 from tests.project.toy import recorded
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.__version__ < "2.9", reason="fsdp needs torch 2.9")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.__version__ < "2.10", reason="fsdp needs torch 2.10")]
 TWO_GPUS = pytest.mark.gpu(devices=2)
 FSDP = [ON_GPU, "trainer.strategy=fsdp"]
 STOP = {"env": {"TOY_FAULT": "SIGTERM:2:0"}, "expect": 143}

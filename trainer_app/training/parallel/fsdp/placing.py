@@ -26,10 +26,9 @@ from trainer_app.training.parallel.fsdp.copies import Copy, callable_copies, fin
 from trainer_app.training.parallel.fsdp.held import Held, find_held, replace_held
 from trainer_app.training.parallel.fsdp.places import places_by_id, show
 from trainer_app.training.parallel.fsdp.plan import Placement, ShardingPlan
+from trainer_app.training.parallel.fsdp.refusals import OR_DDP
 from trainer_app.training.parallel.fsdp.stale import mark_stale
 from trainer_app.training.user_hooks import UserHooks
-
-_OR_DDP = "or use trainer.strategy=ddp."
 
 
 @dataclass
@@ -100,7 +99,7 @@ def _check_parameters(model: nn.Module, held: list[Held]) -> None:
         if name := names.get(id(viewed_tensor(each.tensor)), ""):
             raise Refused(
                 f"{each.path} is a view of {name}, and would not follow it once that is sharded.\n"
-                f"Take the view where it is used, {_OR_DDP}"
+                f"Take the view where it is used, {OR_DDP}"
             )
 
 

@@ -15,8 +15,8 @@ from trainer_app.distributed import shards
 from trainer_app.errors import Refused
 from trainer_app.training.parallel.zero_loss import sparse_weights
 
-_LOWEST_TORCH = "2.9"
-_OR_DDP = "or use trainer.strategy=ddp."
+_LOWEST_TORCH = "2.10"
+OR_DDP = "or use trainer.strategy=ddp."
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "ZeroRedundancyOptimizer")
 
 
@@ -25,7 +25,7 @@ def check_torch() -> None:
     if torch.__version__ < _LOWEST_TORCH:
         raise Refused(
             f"trainer.strategy=fsdp needs torch {_LOWEST_TORCH} or newer, and this is "
-            f"{torch.__version__}.\nUpgrade torch, {_OR_DDP}"
+            f"{torch.__version__}.\nUpgrade torch, {OR_DDP}"
         )
 
 
@@ -53,7 +53,7 @@ def check_model(model: nn.Module) -> None:
         if isinstance(layer, torch.jit.ScriptModule) and list(layer.parameters()):
             raise Refused(
                 f"{name} is a TorchScript module, whose parameters cannot be sharded.\n"
-                f"Use the module without torch.jit, {_OR_DDP}"
+                f"Use the module without torch.jit, {OR_DDP}"
             )
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             raise Refused(
@@ -63,7 +63,7 @@ def check_model(model: nn.Module) -> None:
     for name in sorted(ignored_by_ddp(model) & dict(model.named_parameters()).keys()):
         raise Refused(
             f"{name} is one of the parameters that DDP is to ignore, and a sharded model has none "
-            f"that differ by rank.\nTake it off that list, {_OR_DDP}"
+            f"that differ by rank.\nTake it off that list, {OR_DDP}"
         )
 
 
@@ -74,7 +74,7 @@ def check_gradient_hooks(parameters: Mapping[str, torch.Tensor]) -> None:
             raise Refused(
                 f"{name} has a hook from register_post_accumulate_grad_hook, which a sharded "
                 "parameter never calls.\n"
-                f"Use register_hook, or change its .grad in on_before_optimizer_step, {_OR_DDP}"
+                f"Use register_hook, or change its .grad in on_before_optimizer_step, {OR_DDP}"
             )
 
 
@@ -84,7 +84,7 @@ def check_callbacks(callbacks: Sequence[pl.Callback]) -> None:
         if isinstance(callback, ModelPruning):
             raise Refused(
                 f"the callback {type(callback).__name__} replaces parameters, which cannot be done "
-                f"once they are sharded.\nPrune in the module's __init__, {_OR_DDP}"
+                f"once they are sharded.\nPrune in the module's __init__, {OR_DDP}"
             )
 
 
@@ -97,7 +97,7 @@ def check_optimizers(optimizers: Sequence[Optimizer], parameters: Mapping[str, o
         if any(kind in _NEED_WHOLE_TENSORS for kind in kinds):
             raise Refused(
                 f"the optimizer {kinds[0]} needs whole tensors, and each rank has only a shard.\n"
-                f"Take one that updates each element by itself, such as AdamW or SGD, {_OR_DDP}"
+                f"Take one that updates each element by itself, such as AdamW or SGD, {OR_DDP}"
             )
         for tensor in tensors:
             if id(tensor) not in known:
@@ -120,5 +120,5 @@ def check_same_parameters(model: nn.Module, parameters: Mapping[str, torch.Tenso
     if changed:
         raise Refused(
             f"{changed[0]} was added, removed or replaced after the model had been sharded.\n"
-            f"Do that in the module's __init__, setup() or configure_model(), {_OR_DDP}"
+            f"Do that in the module's __init__, setup() or configure_model(), {OR_DDP}"
         )
