@@ -78,10 +78,7 @@ def _describe_memory(
 
 
 def _unit_sizes(model: ShardedModel) -> dict[str, int]:
-    return {
-        path: sum(parameter.numel() * parameter.element_size() for parameter in unit.parameters)
-        for path, unit in model.units.items()
-    }
+    return {path: unit.gathered_bytes for path, unit in model.units.items()}
 
 
 def _own_bytes(parameter: torch.Tensor) -> int:

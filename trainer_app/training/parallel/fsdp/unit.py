@@ -61,6 +61,11 @@ class Unit:
             self._bundle = Bundle(self.parameters, gathered_dtype)
             self._number = exchange.add(lambda: self._bundle)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """The size of the whole weights, each padded to a multiple of the ranks in its rows."""
+        return self._bundle.nbytes if self.parameters else 0
+
     def apply_fsdp(self, mesh: Any, inner: Sequence["Unit"] | None = None) -> None:
         """Hands the parameters to FSDP2. The root comes last, and gets the `inner` units."""
         self.is_root = inner is not None
