@@ -93,10 +93,13 @@ def test_a_conversion_keeps_a_shard_contiguous(mesh):
 
 def test_an_operator_can_be_taken_from_dtensor(mesh):
     tensor, seen = DTensor.from_local(torch.ones(2), mesh, [Shard(0)]), []
-    with compat.operators_run_by(
-        lambda operator, args, _: seen.append(operator) or args[0], [torch.ops.aten.neg.default]
-    ):
-        tensor.neg()
+
+    def twice(operator, args, kwargs):
+        seen.append(operator)
+        return 2 * compat.run_by_dtensor(operator, args, kwargs)
+
+    with compat.operators_run_by(twice, ["neg"]):
+        assert tensor.neg().to_local().tolist() == [-2, -2]
     assert tensor.neg().to_local().tolist() == [-1, -1]
     assert seen == [torch.ops.aten.neg.default]
 

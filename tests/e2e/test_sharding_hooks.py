@@ -27,6 +27,7 @@ def test_hooks_may_measure_call_copy_and_save_the_model(app):
     assert list(run.curve("by_hand").values()) == pytest.approx(plain.norms, rel=1e-6)
     assert run.curve("weight")[1] == pytest.approx(untrained.net.first.weight.norm().item())
     assert run.curve("largest")[1] == max(each.abs().max().item() for each in untrained.net.parameters())
+    assert toy.recorded(app.cwd, "statistics") == [pytest.approx(sharded.statistics(untrained.net), abs=1e-9)] * 3
     [(now, at_first, class_name)] = toy.recorded(app.cwd, "probe")
     assert [now, at_first] == pytest.approx([plain.net(*PROBE).item(), untrained.net(*PROBE).item()], abs=1e-9)
     assert class_name == "Block"

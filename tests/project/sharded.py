@@ -61,6 +61,15 @@ def only(rows, layer, x):
     return x + layer(x) * rows[:, None, None] if rows.any() else x
 
 
+def statistics(net):
+    """Numbers that DTensor by itself gets wrong, on one version of torch or another."""
+    weight = net.first.weight.detach()
+    total = weight.sum()
+    numbers = [weight.norm() + 1, weight.norm(dim=0).sum(), weight.mean() - weight.max(), sum([total, total])]
+    numbers += [(weight / (total + 0.1)).max(), nn.functional.mse_loss(weight, weight.square())]
+    return [number.item() for number in numbers]
+
+
 class Everything(Stack):
     """Frozen, tied, scalar and unused parameters, and one that only some steps use."""
 
@@ -104,6 +113,17 @@ class SkippedBlocks(Stack):
         for number, block in enumerate(self.blocks):
             x = only(index % 7 == number, block, x)
         return x
+
+
+class DroppedLayers(Stack):
+    """Takes one of many layers at random, so a padding batch takes one that the step's samples have not."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(12))
+
+    def middle(self, x, index):
+        return self.blocks[torch.randint(12, ()) if self.training else 0](x)
 
 
 class Reused(Stack):

@@ -25,6 +25,8 @@ class Curious(sharded.Net):
         self.log("by_hand", sum(p.grad.norm().item() ** 2 for p in self.parameters() if p.grad is not None) ** 0.5)
         self.log("largest", max(float(parameter.abs().max()) for parameter in self.parameters()))
         self.log("weight", self.net.first.weight.norm())
+        if self.global_step == 0:
+            toy.record("statistics", sharded.statistics(self.net))
 
     def on_train_batch_end(self, *args):
         super().on_train_batch_end(*args)

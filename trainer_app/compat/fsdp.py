@@ -117,8 +117,15 @@ def attributes_kept_in_conversions() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def operators_run_by(run: Callable[..., Any], operators: Iterable[Any]) -> Iterator[None]:
-    """Has `run(operator, args, kwargs)` take DTensor's place for those operators."""
+def operators_run_by(run: Callable[..., Any], names: Iterable[str]) -> Iterator[None]:
+    """Has `run(operator, args, kwargs)` take DTensor's place for torch's operators of those names.
+
+    That leaves out their forms with an `out` argument.
+    """
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    operators = [
+        getattr(each, form) for each in packets for form in each.overloads() if "out" not in form
+    ]
     handlers = DTensor._op_dispatcher._custom_op_handlers
     before = dict(handlers)
     handlers.update(dict.fromkeys(operators, run))
@@ -127,6 +134,16 @@ def operators_run_by(run: Callable[..., Any], operators: Iterable[Any]) -> Itera
     finally:
         handlers.clear()
         handlers.update(before)
+
+
+def run_by_dtensor(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Runs one of those operators as DTensor would have."""
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    ours = handlers.pop(operator)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        handlers[operator] = ours
 
 
 def never_traced(cls: type) -> None:

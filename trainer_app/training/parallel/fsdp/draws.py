@@ -13,18 +13,11 @@ from trainer_app.compat.fsdp import shard_of
 from trainer_app.distributed import shards
 from trainer_app.training.parallel.fsdp.tensor_trees import map_tensors, tensors_in
 
-_NAMES = (
+# Torch's operators that draw for each element by itself.
+OPERATORS = (
     *("normal_", "uniform_", "bernoulli_", "exponential_", "random_"),
     *("normal", "bernoulli", "randn_like", "rand_like", "randint_like", "native_dropout"),
 )
-
-
-def operators() -> list[Any]:
-    """Returns torch's operators that draw for each element by itself."""
-    packets = [getattr(torch.ops.aten, name) for name in _NAMES]
-    return [
-        getattr(each, name) for each in packets for name in each.overloads() if "out" not in name
-    ]
 
 
 def draw(operator: Any, args: Any, kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from trainer_app.compat import fsdp as compat
 from trainer_app.compat.patching import replaced
 from trainer_app.distributed import shards
 from trainer_app.distributed.group import Group
-from trainer_app.training.parallel.fsdp import draws, rows, scratch, units
+from trainer_app.training.parallel.fsdp import draws, reductions, rows, scratch, units
 from trainer_app.training.parallel.fsdp.access import Access, run_in_unit, watch_calls
 from trainer_app.training.parallel.fsdp.exchange import Exchange
 from trainer_app.training.parallel.fsdp.gradients import Gradients
@@ -106,7 +107,11 @@ class ShardedModel:
         self._undo.enter_context(compat.numbers_taken_from(whole.of))
         self._undo.enter_context(compat.pickled_as(whole.to_pickle))
         self._undo.enter_context(compat.grad_norm_on_shards())
-        self._undo.enter_context(compat.operators_run_by(draws.draw, draws.operators()))
+        self._undo.enter_context(compat.operators_run_by(draws.draw, draws.OPERATORS))
+        reduce = partial(reductions.reduce, self.exchange.meet)
+        self._undo.enter_context(compat.operators_run_by(reduce, reductions.OPERATORS))
+        on_whole = partial(reductions.on_whole, whole.of)
+        self._undo.enter_context(compat.operators_run_by(on_whole, reductions.LOSSES))
         rows.patch_methods(whole.of, self._undo)
 
     def settle_before(self, owner: object, name: str) -> None:
