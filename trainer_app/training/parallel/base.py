@@ -17,6 +17,7 @@ import torch
 
 from trainer_app.errors import Refused
 from trainer_app.training.parallel.gradient_order import GradientOrder
+from trainer_app.training.parallel.weightless import WeightlessPasses
 from trainer_app.training.parallel.zero_loss import zero_loss
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Parallelism:
         self.module = module
         # Checkpoints hold it. A resume sets it before `wrap`, and one device only passes it on.
         self.gradient_order: GradientOrder = []
+        self._weightless = WeightlessPasses(module)
 
     def shard(self) -> None:
         """Gives each rank its part of the weights. It runs before any are loaded, maybe twice."""
@@ -97,6 +99,17 @@ class Parallelism:
     def backward(self, run_backward: Callable[[], None]) -> None:
         """Runs the function that calls `loss.backward()`."""
         run_backward()
+
+    def microbatch_backward(self, has_weight: bool) -> AbstractContextManager[None]:
+        """Returns the context for a microbatch's backward pass, with its hooks."""
+        if has_weight and not self._weightless.has_seen_one:
+            return nullcontext()
+        self._weightless.begin_pass(has_weight)
+        return self._weightless.noting_uses()
+
+    def end_microbatches(self) -> None:
+        """Leaves no gradient to the parameters that no microbatch with weight has reached."""
+        self._weightless.drop_their_gradients()
 
     def own_gradients(self) -> list[torch.Tensor]:
         """Returns the gradients that this rank holds, as ordinary tensors."""

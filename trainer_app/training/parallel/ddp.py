@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import pytorch_lightning as pl
@@ -151,6 +152,16 @@ class DataParallel(SeveralRanks):
             raise Failed(
                 f"some parameters got no gradient in step {step}.\n{_UNUSED_FIX}"
             ) from None
+
+    def microbatch_backward(self, has_weight: bool) -> AbstractContextManager[None]:
+        if not self._config.find_unused_parameters:  # so every pass reaches all parameters
+            return nullcontext()
+        self._weightless.begin_pass(has_weight)
+        return self._weightless.noting_uses()
+
+    def end_microbatches(self) -> None:
+        if self._config.find_unused_parameters:
+            self._weightless.drop_their_gradients(self._group)
 
     def share_buffers_after_each_step(self) -> None:
         self._buffers_are_shared = True

@@ -175,9 +175,11 @@ class StepExecutor:
                 result.loss, result.weight, result.is_count, is_last_microbatch
             )
             # The last backward pass also averages the gradients over the ranks.
-            self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
+            with self.parallelism.microbatch_backward(has_weight=result.weight > 0):
+                self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
 
         self.monitor.enter(Phase.UPDATING)
+        self.parallelism.end_microbatches()
         padding.restore_state()
         self.buffers.end_step()
         if self.monitor.is_first_step:

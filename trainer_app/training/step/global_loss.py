@@ -109,13 +109,15 @@ class GlobalLoss:
             self.monitor.enter(Phase.BACKWARD)
             if is_last_microbatch:
                 self.monitor.own_work_is_done()
-            self.trainer.strategy.backward(stand_in, self.trainer.optimizers[0])
+            with self.parallelism.microbatch_backward(has_weight=not microbatch.is_padding):
+                self.trainer.strategy.backward(stand_in, self.trainer.optimizers[0])
             if micro_index == 0 and holds_buffers_back:
                 buffer_copies.append(BufferCopy(self.parallelism.module))
                 buffer_copies[0].restore()
 
         assert result is not None
         self.monitor.enter(Phase.UPDATING)
+        self.parallelism.end_microbatches()
         padding.restore_state()
         if holds_buffers_back:
             before_loss, after_loss = buffer_copies

@@ -144,6 +144,13 @@ class FullySharded(SeveralRanks):
         if self._syncs_gradients:
             self._average_over_nodes()
 
+    def microbatch_backward(self, has_weight: bool) -> AbstractContextManager[None]:
+        self._weightless.begin_pass(has_weight)
+        return self._sharded.gradients.reporting_uses(self._weightless.note_use)
+
+    def end_microbatches(self) -> None:
+        self._weightless.drop_their_gradients(self._group)
+
     def _average_over_nodes(self) -> None:
         if self._copy_ranks is not None:
             self._sharded.gradients.average_copies(self._copy_ranks)

@@ -5,7 +5,9 @@ ranks have used arrive through `keep`, and the replicated ones are all-reduced h
 that no rank has used keeps the gradient None, so that the optimizer skips it as on one device.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,14 @@ class Gradients:
         self._group = group
         self._used: set[int] = set()  # the ids of parameters for which this rank had a gradient
         self._kept: dict[int, torch.Tensor] = {}
+        self._last_used: list[DTensor] = []  # what this rank's last finished pass has reached
+
+    @contextmanager
+    def reporting_uses(self, report: Callable[[DTensor], None]) -> Iterator[None]:
+        """Reports, after a backward pass, each parameter that it has reached on this rank."""
+        yield
+        for parameter in self._last_used:
+            report(parameter)
 
     def note_use(self, parameter: DTensor) -> None:
         """Notes that this rank's backward pass has reached the parameter."""
@@ -56,9 +66,10 @@ class Gradients:
         """
         parameters = list(self._parameters.values())
         flags = [id(each) in self._used or id(each) in of_replicated for each in parameters]
+        self._last_used = list(compress(parameters, flags))
         if not is_alone:
             flags = self._group.any_each(flags)
-        used = [parameter for parameter, flag in zip(parameters, flags, strict=True) if flag]
+        used = list(compress(parameters, flags))
 
         replicated = [parameter for parameter in used if not shards.is_cut(parameter)]
         for parameter in replicated:
