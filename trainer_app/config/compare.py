@@ -11,6 +11,7 @@ ABSENT = "<not set>"
 _PER_NODE_KEY = re.compile(
     r"run_dir|config_from|ckpt_path|init_from|launcher\.(node_rank|interface|master_\w+|env\.\w+_IFNAME)"
 )
+_PATH_OF_SOURCE = re.compile(r"data\.path\..+\.path")  # in a mixture
 _PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
 
 
@@ -60,8 +61,9 @@ def differences(
     """
     old_values = flatten(old)
     new_values = flatten(new)
-    old_path = old_values.get("data.path")
-    new_path = new_values.get("data.path")
+    moves = [(old_values.get("data.path"), new_values.get("data.path"))]
+    for key in filter(_PATH_OF_SOURCE.fullmatch, old_values.keys() & new_values.keys()):
+        moves.append((old_values[key], new_values[key]))
 
     changed = {}
     for key in old_values | new_values:
@@ -69,7 +71,7 @@ def differences(
         new_value = new_values.get(key, ABSENT)
         if not matters(key) or _are_equivalent(old_value, new_value):
             continue
-        if not secrets.same(moved(old_value, old_path, new_path), new_value):
+        if not any(secrets.same(moved(old_value, *move), new_value) for move in moves):
             changed[key] = (old_value, new_value)
     return changed
 

@@ -45,6 +45,9 @@ COMMANDS = (
     "export",
 )
 IMPORTS = list_of(MODULE, "a list of modules, such as [my.resolvers]")
+_MIXTURE = satisfying(
+    "a mixture such as {web: {path: web/, weight: 1}}", lambda value: isinstance(value, dict)
+)
 _BATCH_LIMIT = FRACTION | integer(0)
 
 # The other arguments of Lightning's Trainer, which +trainer.NAME=VALUE sets.
@@ -176,7 +179,7 @@ class DataConfig:
     predict_dataset: dict[str, Any] | None = key(NODE | NULL)
     collate_fn: dict[str, Any] | str | None = key(_DOTTED_PATH | NODE | NULL)
     module: dict[str, Any] | None = key(NODE | NULL)
-    path: str | None = key(TEXT | NULL)
+    path: str | dict[str, Any] | None = key(TEXT | _MIXTURE | NULL)
     global_batch_size: int | Auto = key(_BATCH_SIZE, "auto")
     per_device_batch_size: int | Auto = key(_BATCH_SIZE, "auto")
     microbatches_per_step: int | Auto = key(integer(1, 10**6) | AUTO, "auto")

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from trainer_app.config.compare import differences, show
+from trainer_app.config.added_keys import is_at_default
+from trainer_app.config.compare import ABSENT, differences, show
 from trainer_app.config.parse import parse
 from trainer_app.config.schema import Config
 from trainer_app.errors import Refused
@@ -21,6 +22,9 @@ _LOADER_KEY = re.compile(
 def check(saved: dict[str, Any], config: Config, plan: dict[str, Any], folder: object) -> None:
     """Refuses a config that trains something else than the run's config.yaml and plan.json say."""
     changed = differences(saved, config.raw, matters=_defines_training)
+    for key, (old, new) in list(changed.items()):
+        if old == ABSENT and is_at_default(key.removeprefix("model."), new):
+            del changed[key]
     size = config.data.global_batch_size
     saved_size = plan.get("global_batch_size", size)
     if size != "auto" and size != saved_size:

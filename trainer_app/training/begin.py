@@ -9,7 +9,7 @@ from trainer_app.errors import Failed
 from trainer_app.protocol.messages import LatestMetrics, TrainingBegan
 from trainer_app.runs import checkpoints, provenance, start
 from trainer_app.runs.files import display_path
-from trainer_app.training import summary
+from trainer_app.training import recipe_notes, summary
 from trainer_app.training.assembly import Training
 
 _LAYOUT_KEYS = ("num_nodes", "devices", "accumulate_grad_batches")
@@ -49,6 +49,8 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
     rank.report(TrainingBegan())
     rank.report(LatestMetrics(training.session.metrics.published.latest))
     rank.show(plan.as_text())
+    for warning in recipe_notes.warnings(training):
+        rank.warn(warning)
     if notice:
         rank.warn(notice)
 

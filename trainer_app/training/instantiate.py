@@ -16,7 +16,7 @@ import pytorch_lightning as pl
 from hydra.errors import InstantiationException
 from torch.utils.data import DataLoader
 
-from trainer_app.config import secrets
+from trainer_app.config import added_keys, secrets
 from trainer_app.config.attribute_dict import AttributeDict
 from trainer_app.config.resolver_process import import_module
 from trainer_app.config.schema import Config, DataConfig
@@ -87,7 +87,7 @@ class Datasets(pl.LightningDataModule):
         self._data: DataConfig = config.data
         self._seed = config.seed
         self._seeder = seeder
-        self._cached_loader = cache(self._build_loader)
+        self._cached_loader = cache(self._build_loaders)
         for split in config.data.datasets:
             setattr(self, f"{split}_dataloader", lambda split=split: self._loaders(split))
 
@@ -108,7 +108,8 @@ class Datasets(pl.LightningDataModule):
             return self._cached_loader(split, None)
         return {name: self._cached_loader(split, name) for name, child in node.items() if child}
 
-    def _build_loader(self, split: str, name: str | None) -> DataLoader[Any]:
+    def _build_loaders(self, split: str, name: str | None) -> Any:
+        """Returns one node's loader, or a dict of loaders if it makes a dict of data sets."""
         node = self._data.datasets[split]
         key = f"data.{split}_dataset"
         if name is not None:
@@ -118,10 +119,18 @@ class Datasets(pl.LightningDataModule):
         with self._seeder.preserved():
             # Every data set gets the same seed, so that two random splits of one data set agree.
             self._seeder.seed_with(self._seed)
-            dataset = instantiate(node, key)
+            built = instantiate(node, key)
+        if type(built) is dict and built and name is None and split in ("val", "test"):
+            return {
+                part: self._loader(each, split, f"{key}.{part}") for part, each in built.items()
+            }
+        return self._loader(built, split, key)
+
+    def _loader(self, dataset: Any, split: str, key: str) -> DataLoader[Any]:
         source.check_dataset(dataset, key)
         collate_fn = self._build_collate_fn()
-        shuffle = split == "train" and not source.is_stream(dataset)
+        has_own_order = source.is_stream(dataset) or getattr(dataset, "has_own_order", False)
+        shuffle = split == "train" and not has_own_order
         return DataLoader(dataset, shuffle=shuffle, collate_fn=collate_fn or None)
 
     def _build_collate_fn(self) -> Any:
@@ -141,6 +150,8 @@ def instantiate(node: dict[str, Any], key: str, data: object | None = None) -> A
     is, without Hydra's wrapping.
     """
     _check_node(node, key)
+    if isinstance(node.get("_target_"), str):
+        node = _without_untaken_defaults(node, _import_callable(node["_target_"], key))
     prepared = for_hydra(secrets.reveal(node), key, data)
     try:
         return hydra.utils.instantiate(prepared)
@@ -178,7 +189,18 @@ def _check_node(node: Any, key: str) -> None:
                 _check_node(child, f"{key}.{name}")
         if isinstance(node.get("_target_"), str):
             target = _import_callable(node["_target_"], f"{key}._target_")
-            _check_arguments(target, node, key)
+            _check_arguments(target, _without_untaken_defaults(node, target), key)
+
+
+def _without_untaken_defaults(node: dict[str, Any], target: Callable[..., Any]) -> dict[str, Any]:
+    """Leaves out what a recipe's config has gained, for a class that was written before that."""
+    kept = added_keys.without_defaults(node)
+    if len(kept) == len(node):
+        return node
+    parameters = inspect.signature(target).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return node
+    return {name: value for name, value in node.items() if name in kept or name in parameters}
 
 
 def _check_arguments(target: Callable[..., Any], node: dict[str, Any], key: str) -> None:

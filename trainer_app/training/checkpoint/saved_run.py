@@ -7,6 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.optim import Optimizer
 
+from trainer_app.config.added_keys import is_same_model
 from trainer_app.config.schema import Config
 from trainer_app.data.steps import Position
 from trainer_app.distributed.group import Group
@@ -48,7 +49,8 @@ class SavedRun:
             self.position = _position_in_stock_checkpoint(checkpoint, fit_loop)
         else:
             self.position = self.state.position
-            self.is_other_model = not self.same_run and self.state.model != config.raw["model"]
+            has_same_model = is_same_model(self.state.model, config.raw["model"])
+            self.is_other_model = not self.same_run and not has_same_model
             checkpoint |= self.state.live.get("overwritten", {}).get("entries", {})
             if not self.is_other_model:
                 self.live = self.state.live

@@ -1,0 +1,45 @@
+"""Asks a recipe's model and training data what they have to say in the plan.
+
+A recipe imports nothing of the trainer's, so it speaks through a method of this name:
+`trainer_app_notes(samples)`. It gets the samples in the whole run, or None if those are not known.
+It returns labels with their texts. A text with the label "warning" is shown as a warning.
+"""
+
+from trainer_app.data.sample_steps import SampleStepSource
+from trainer_app.training.assembly import Training
+
+_METHOD = "trainer_app_notes"
+_WARNING = "warning"
+
+
+def rows(training: Training) -> list[tuple[str, str]]:
+    """Returns the rows for the plan."""
+    return [(label, text) for label, text in _notes(training) if label != _WARNING]
+
+
+def warnings(training: Training) -> list[str]:
+    """Returns the warnings, which follow the plan."""
+    return [text for label, text in _notes(training) if label == _WARNING]
+
+
+def _notes(training: Training) -> list[tuple[str, str]]:
+    steps = training.loaders.steps()
+    speakers: list[object] = [training.session.project.module]
+    samples = None
+    if isinstance(steps, SampleStepSource):
+        speakers.append(steps.source.dataset)
+        samples = _samples_in_run(steps, training.total_steps())
+
+    notes = []
+    for speaker in speakers:
+        if hasattr(type(speaker), _METHOD):
+            notes += getattr(speaker, _METHOD)(samples)
+    return notes
+
+
+def _samples_in_run(steps: SampleStepSource, total_steps: int | None) -> int | None:
+    if not (total_steps and steps.steps_per_epoch and steps.length):
+        return None
+    epochs, further_steps = divmod(total_steps, steps.steps_per_epoch)
+    in_epoch = min(steps.length, steps.samples_in(steps.steps_per_epoch))
+    return epochs * in_epoch + steps.samples_in(further_steps)
