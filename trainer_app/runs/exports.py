@@ -12,6 +12,7 @@ FOLDER = "export"
 CHECKPOINT = "model.ckpt"
 WEIGHTS = "model.safetensors"
 PRETRAINED = "pretrained"
+ADAPTER = "adapter"
 SOURCE = "source.json"  # says which checkpoint was exported
 
 

@@ -54,6 +54,18 @@ def find_tokenizers(project: Project) -> list[Any]:
     return list(by_kind.values())
 
 
+def has_adapter(model: Any) -> bool:
+    """Returns whether a model is PEFT's, whose `save_pretrained` writes only the adapter."""
+    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+
+
+def merged(model: Any) -> Any | None:
+    """Adds an adapter to the weights of its base, and returns that. Some kinds cannot be added."""
+    if not hasattr(type(model.base_model), "merge_and_unload"):
+        return None
+    return model.merge_and_unload()
+
+
 def write(model: Any, tokenizers: list[Any], folder: Path) -> None:
     """Writes the model and the tokenizers into one folder."""
     with weights_saved_by(weights_file.write):

@@ -8,6 +8,7 @@ from typing import Any
 import safetensors
 
 from trainer_app.compat.torch_save import storages_by_record
+from trainer_app.config.added_keys import is_same_model
 from trainer_app.config.compare import differences
 from trainer_app.distributed.group import Group
 from trainer_app.errors import Failed
@@ -89,7 +90,7 @@ def _read(session: Session, path: str) -> dict[str, Any]:
             checkpoint[key] = file.deepcopy(checkpoint[key])
 
     checkpoint["state_dict"] = weights.named_as_in(module, checkpoint["state_dict"])
-    if saved_model != config.raw["model"]:
+    if not is_same_model(saved_model, config.raw["model"]):
         weights.check_related(module, checkpoint["state_dict"])
         _warn_of_changes(session.rank, saved_model)
     return checkpoint
@@ -216,7 +217,7 @@ def _write_pretrained(
             "Build it in __init__ or in configure_model."
         )
 
-    written = {}
+    written: dict[str, str] = {}
     for name, model in models.items():
         if reason := weights.why_not_loaded(project.module, name, state_dict):
             rank.warn(
@@ -224,11 +225,29 @@ def _write_pretrained(
                 "Load model.ckpt, and call save_pretrained yourself."
             )
             continue
-        path = Path(exports.PRETRAINED)
-        if len(models) > 1:
-            path /= name
-        hugging_face.write(model, tokenizers, folder / path)
-        written[str(path)] = "for from_pretrained"
-        if not tokenizers:
-            written[str(path)] += ", without a tokenizer: the module and the data module have none"
+        subfolder = name if len(models) > 1 else ""
+        written |= _write_folders(rank, model, tokenizers, folder, subfolder)
     return written
+
+
+def _write_folders(
+    rank: Rank, model: Any, tokenizers: list[Any], folder: Path, subfolder: str
+) -> dict[str, str]:
+    """Writes one model, or an adapter and then its base with the adapter merged into it."""
+    use = "for from_pretrained"
+    if not tokenizers:
+        use += ", without a tokenizer: the module and the data module have none"
+
+    written = {}
+    if hugging_face.has_adapter(model):
+        path = Path(exports.ADAPTER, subfolder)
+        hugging_face.write(model, tokenizers, folder / path)
+        written[str(path)] = f"the adapter, {use}"
+        use = f"the merged model, {use}"
+        model = hugging_face.merged(model)
+    if model is None:
+        rank.warn("PEFT cannot merge this kind of adapter into its base, so it is written alone.")
+        return written
+    path = Path(exports.PRETRAINED, subfolder)
+    hugging_face.write(model, tokenizers, folder / path)
+    return written | {str(path): use}
