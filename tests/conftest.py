@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import tempfile
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
@@ -14,6 +15,9 @@ def pytest_configure(config):
     """Lets Ctrl-C reach the processes of tests. A script that starts pytest with `&` has SIGINT ignored."""
     if not hasattr(config, "workerinput"):  # xdist's workers inherit it
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        prepared_samples = tempfile.TemporaryDirectory()  # which stay out of the user's own cache
+        config.add_cleanup(prepared_samples.cleanup)
+        os.environ["HF_ASSETS_CACHE"] = prepared_samples.name
 
 
 def pytest_terminal_summary(terminalreporter, config):

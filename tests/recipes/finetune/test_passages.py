@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from trainer_app.errors import Refused
 from trainer_app.recipes.finetune import passages
-from trainer_app.recipes.finetune.passages import cut, read_passages
+from trainer_app.recipes.finetune.corpus import read_passages
+from trainer_app.recipes.finetune.passages import cut
 
 DOCUMENTS = [f"née {number} \u2028 😀" + " word" * (number % 9) for number in range(60)]
 

@@ -1,25 +1,51 @@
 """Finds the files under `data.path`, in an order that is the same on every machine."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from trainer_app.errors import Refused
 
+SHARD_SUFFIXES = (".bin", ".npy")
 
-def locate(path: str | os.PathLike[str]) -> str:
-    """Returns `data.path` as an absolute path, and refuses it unless it is a file or a folder."""
+
+class FileVersion(NamedTuple):
+    """A file, and what changes when it is edited or replaced."""
+
+    file: str
+    size: int
+    modified_ns: int
+    changed_ns: int  # which, unlike the other time, a copy cannot carry over
+
+
+def version_of(file: str) -> FileVersion:
+    """Returns the version that a file has now."""
+    status = os.stat(file)
+    return FileVersion(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def locate(path: str | os.PathLike[str], key: str = "data.path", has_default: bool = True) -> str:
+    """Returns `path` as an absolute path, and refuses it unless it is a file or a folder.
+
+    `key` holds the path in the config. `has_default` says that there is built-in data without it.
+    """
+    if isinstance(path, Mapping):
+        raise Refused(
+            f"{key} is a mixture of sources, which only data=tokens takes.\n"
+            "Add data=tokens, or give one file or folder."
+        )
     expanded = os.path.expanduser(str(path))
     if not os.path.exists(expanded):
         where = ""
         if not os.path.isabs(expanded):
             where = f" in {os.getcwd()}"
-        raise Refused(
-            f"data.path={path} does not exist{where}.\n"
-            "Correct it, or leave it out for the built-in data."
-        )
+        fix = "Correct it."
+        if has_default:
+            fix = "Correct it, or leave it out for the built-in data."
+        raise Refused(f"{key}={path} does not exist{where}.\n{fix}")
     if not (os.path.isfile(expanded) or os.path.isdir(expanded)):
         raise Refused(
-            f"data.path={path} is a pipe or a device, but samples are read in any order.\n"
+            f"{key}={path} is a pipe or a device, but samples are read in any order.\n"
             "Save it to a file."
         )
     return os.path.abspath(expanded)

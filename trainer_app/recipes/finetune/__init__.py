@@ -1,4 +1,4 @@
-"""The fine-tuning recipe: a Hugging Face causal language model, trained on documents."""
+"""The fine-tuning recipe: a Hugging Face causal language model, trained on documents or chats."""
 
 from trainer_app.recipes.finetune.module import Batch, CausalLM
 

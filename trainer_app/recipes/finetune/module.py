@@ -1,25 +1,35 @@
 """Fine-tunes a Hugging Face causal language model."""
 
-import shutil
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 from trainer_app.errors import Refused
+from trainer_app.recipes.common.by_source import log_mixed_loss
 from trainer_app.recipes.common.checks import check_flag, check_number
+from trainer_app.recipes.common.hub import from_pretrained
 from trainer_app.recipes.common.optimization import check_optimization, language_model_optimizers
 from trainer_app.recipes.finetune.dataset import IGNORED
-from trainer_app.recipes.finetune.hub import from_pretrained
+from trainer_app.recipes.finetune.lora import (
+    BaseCheck,
+    leave_base_out_of_state_dict,
+    read_settings,
+    with_adapters,
+)
+from trainer_app.recipes.finetune.saving import save_for_transformers
+from trainer_app.recipes.finetune.tokenizer import context_in, load_tokenizer
 from trainer_app.transfer import count_on_host, original_of
 
 Batch = dict[str, Tensor]
 """`input_ids`, `attention_mask` and `labels`, which are not shifted against the inputs."""
+
+Windows = Sequence[Tensor]
+"""A batch of `data=tokens`: the tokens, and the token after each of them."""
 
 PLAIN_DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "olmo2")
 """Architectures that train the same with a cache of keys and values as without one."""
@@ -28,7 +38,11 @@ PLAIN_DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "olm
 class CausalLM(pl.LightningModule):
     """Trains a pretrained model to predict the next token. Losses are in nats per labelled token.
 
-    `dropout` replaces every dropout rate in the model's config, unless it is None.
+    Args:
+        dropout: Replaces every dropout rate in the model's config, unless it is None.
+        lora: `rank`, `alpha` and `targets`. With a rank, only LoRA adapters are trained, and the
+            state dict lacks the weights of the base.
+        chat_template: A Jinja file, whose template the saved tokenizer gets in place of its own.
     """
 
     def __init__(
@@ -39,55 +53,72 @@ class CausalLM(pl.LightningModule):
         lr: float = 5e-5,
         weight_decay: float = 0.01,
         warmup_steps: int | None = None,
+        lora: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
     ) -> None:
         super().__init__()
         check_flag("model.activation_checkpointing", activation_checkpointing)
         check_optimization(lr, weight_decay, warmup_steps)
         if dropout is not None:
             check_number("model.dropout", dropout, below=1)
+        self.lora = read_settings(lora)
         self.save_hyperparameters()
 
         config = from_pretrained("AutoConfig", "model.pretrained", pretrained)
         if dropout is not None:
             _set_dropout(config.get_text_config(), dropout)
-        self.tokenizer = from_pretrained("AutoTokenizer", "model.pretrained", pretrained)
+        self.tokenizer = load_tokenizer("model.pretrained", pretrained, chat_template)
         net = from_pretrained("AutoModelForCausalLM", "model.pretrained", pretrained, config=config)
         # It loads in eval mode, and in the precision in which it was saved, where small updates may
         # round to nothing.
         self.net = net.float().train()
         if activation_checkpointing:
-            self.net.gradient_checkpointing_enable(
-                gradient_checkpointing_kwargs={"use_reentrant": False}
-            )
-        text_config = config.get_text_config()
-        self.context: int | None = getattr(text_config, "max_position_embeddings", None)
+            _enable_activation_checkpointing(self.net)
+        if self.lora:
+            self.base_check = BaseCheck(self.net, pretrained)
+            self.net = with_adapters(self.net, self.lora, pretrained).train()
+            leave_base_out_of_state_dict(self)
+        self.context = context_in(config)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Returns the logits of the token after each of the given ones."""
-        if self.context is not None and 0 < self.context < input_ids.size(1):
+        if self.context is not None and self.context < input_ids.size(1):
             raise Refused(
                 f"A sample has {input_ids.size(1)} tokens, "
                 f"but {self.hparams['pretrained']} takes {self.context}.\n"
-                f"Lower data.passage_bytes: {self.context - 3} fits whatever the text."
+                f"Lower data.passage_bytes: {self.context - 3} fits whatever the text. "
+                "For conversations lower data.max_tokens, and for shards data.context."
             )
         # Given neither a mask nor a cache, Transformers would read the positions on the host.
         use_cache = attention_mask is None and not input_ids.is_cpu and self._can_spare_the_wait()
         output = self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=use_cache)
         return output.logits
 
-    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+    def training_step(self, batch: Batch | Windows, batch_idx: int) -> dict[str, Any]:
         """Returns the mean loss, and as its weight the number of tokens that the mean is over."""
         return self._step(batch, "train")
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def validation_step(
+        self, batch: Batch | Windows, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         """Logs `val/loss`."""
         self._step(batch, "val")
 
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def test_step(self, batch: Batch | Windows, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Logs `test/loss`."""
         self._step(batch, "test")
 
-    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def on_validation_epoch_end(self) -> None:
+        """Logs `val/loss` over the sources of a mixture."""
+        log_mixed_loss(self, "val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        """Logs `test/loss` over the sources of a mixture."""
+        log_mixed_loss(self, "test", self.trainer.test_dataloaders)
+
+    def predict_step(
+        self, batch: Batch | Windows, batch_idx: int, dataloader_idx: int = 0
+    ) -> Tensor:
         """Returns each sample's mean loss."""
         loss_sums, token_counts = self._losses_by_sample(batch)
         return loss_sums / token_counts.clamp(min=1)
@@ -97,34 +128,30 @@ class CausalLM(pl.LightningModule):
         return language_model_optimizers(self)
 
     def on_train_end(self) -> None:
-        """Writes the model and its tokenizer to `model/` in the run's folder."""
-        weights = self._gather_weights()
-        if not self.trainer.is_global_zero:
-            return
-        folder = Path(self.trainer.default_root_dir) / "model"
-        # They go to another folder first, so that model/ is never half written.
-        partial_folder = folder.with_name("model.partial")
-        shutil.rmtree(partial_folder, ignore_errors=True)
-        self.net.save_pretrained(partial_folder, state_dict=weights)
-        self.tokenizer.save_pretrained(partial_folder)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial_folder.rename(folder)
-        self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
+        """Writes the model or its adapter, and its tokenizer, to `model/` in the run's folder."""
+        has_lora = self.lora is not None
+        folder = save_for_transformers(self.trainer, self.net, self.tokenizer, has_lora)
+        if has_lora:
+            self.print(
+                f"The adapter and its tokenizer are in {folder}, for from_pretrained. "
+                "command=export also writes the merged model."
+            )
+        else:
+            self.print(f"The model and its tokenizer are in {folder}, for from_pretrained.")
 
-    def _gather_weights(self) -> dict[str, Tensor] | None:
-        """Returns a sharded net's state dict, in rank 0's host memory. Every rank calls it."""
-        tensors = self.net.state_dict(keep_vars=True)
-        if not any(isinstance(tensor, DTensor) for tensor in tensors.values()):
-            return None
-        self.trainer.strategy.barrier()
-        gathered = {}  # by identity, so that tied weights stay one tensor
-        for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
-            whole = tensor.detach()
-            if isinstance(whole, DTensor):
-                whole = whole.full_tensor()
-            if self.trainer.is_global_zero:
-                gathered[key] = whole.cpu()
-        return {name: gathered[id(each)] for name, each in tensors.items() if id(each) in gathered}
+    def trainer_app_notes(self, samples: int | None) -> list[tuple[str, str]]:
+        """Returns what the plan says of LoRA."""
+        if self.lora is None:
+            if any((self.hparams.get("lora") or {}).values()):
+                return [
+                    ("warning", "model.lora has no rank, so all weights are trained.\nSet one.")
+                ]
+            return []
+        adapters = [each.numel() for name, each in self.named_parameters() if ".lora_" in name]
+        targets = ", ".join(self.lora.targets or ["all linear layers"])
+        parts = [f"rank {self.lora.rank}", f"alpha {self.lora.alpha:g}", targets]
+        parts.append(f"{sum(adapters):,} parameters in {len(adapters) // 2:,} adapters")
+        return [("lora", " · ".join(parts))]
 
     def _mask_if_needed(self, batch: Batch) -> Tensor | None:
         """Leaves out a mask that cannot change the loss, since the host would wait to read it."""
@@ -151,22 +178,28 @@ class CausalLM(pl.LightningModule):
             return False
         return config.model_type != "gpt2" or config.pad_token_id is None  # It looks for that.
 
-    def _step(self, batch: Batch, split: str) -> dict[str, Any]:
+    def _step(self, batch: Batch | Windows, split: str) -> dict[str, Any]:
         """Logs the batch's mean loss, and returns it with its weight."""
         loss_sums, token_counts = self._losses_by_sample(batch)
         # The count stays a tensor, so that the CPU does not wait for the device.
         token_count: Any = token_counts.sum()
         loss = loss_sums.sum() / token_count.clamp(min=1)
         self.log(f"{split}/loss", loss, prog_bar=True, batch_size=token_count)
+        if isinstance(batch, Sequence):
+            return {"loss": loss, "weight": batch[1].numel()}
         weight = count_on_host(_count_targets, batch["labels"], token_count)
         return {"loss": loss, "weight": weight}
 
-    def _losses_by_sample(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _losses_by_sample(self, batch: Batch | Windows) -> tuple[Tensor, Tensor]:
         """Returns each sample's summed loss, and the number of tokens in that sum."""
-        logits = self(batch["input_ids"], self._mask_if_needed(batch)).flatten(0, 1)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        # Shifting the labels spares a copy of the logits, the largest tensor of the step.
-        targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        if isinstance(batch, Sequence):
+            tokens, targets = batch
+            logits = self(tokens)
+        else:
+            logits = self(batch["input_ids"], self._mask_if_needed(batch))
+            # Shifting the labels spares a copy of the logits, the largest tensor of the step.
+            targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        logits = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
         losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
         loss_sums = losses.view_as(targets).sum(dim=1)
         token_counts = (targets != IGNORED).sum(dim=1)
@@ -184,6 +217,13 @@ def _changes_a_prediction(mask: Tensor, labels: Tensor) -> bool:
 def _count_targets(labels: Tensor) -> Tensor:
     """Counts the labels that are predicted, which the first of a sample is not."""
     return (labels[:, 1:] != IGNORED).sum()
+
+
+def _enable_activation_checkpointing(net: Any) -> None:
+    if hasattr(net, "activation_checkpointing_enable"):
+        net.activation_checkpointing_enable({"use_reentrant": False})
+    else:  # its name in earlier releases of Transformers
+        net.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def _set_dropout(config: Any, rate: float) -> None:

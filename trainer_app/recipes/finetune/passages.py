@@ -1,13 +1,17 @@
 """Presents text and JSON Lines files as one sequence of short passages, read on demand."""
 
 import bisect
-import functools
-import os
 from typing import NamedTuple, TextIO
 
-from trainer_app.errors import Failed, Refused
-from trainer_app.recipes.common.files import locate, walk
-from trainer_app.recipes.finetune.json_lines import documents_in, is_json_lines
+from trainer_app.errors import Failed
+from trainer_app.recipes.common.reading.formats import (
+    JSON_LINES,
+    check_unicode,
+    open_text,
+    read_text_block,
+)
+from trainer_app.recipes.common.reading.json_files import records_in_lines
+from trainer_app.recipes.common.reading.records import documents_in
 
 BLOCK = 2**15
 """The characters for each entry of the index. Fetching one passage reads one block."""
@@ -27,14 +31,6 @@ class Block(NamedTuple):
     position: int  # for `seek`
     line: int  # counted from 1
     first_passage: int  # counted over all files
-
-
-class _FileVersion(NamedTuple):
-    """A file, and what changes when it is edited."""
-
-    file: str
-    size: int
-    modified_ns: int
 
 
 class Passages:
@@ -64,7 +60,7 @@ class Passages:
             raise IndexError(f"passage {index} of {self.length}")
         number = bisect.bisect_right(self.blocks, index, key=lambda block: block.first_passage) - 1
         block = self.blocks[number]
-        with _open(block.file) as stream:
+        with open_text(block.file) as stream:
             stream.seek(block.position)
             text = _read_block(block.file, stream)
             passages = self._cut_block(block, text, stream)
@@ -77,7 +73,7 @@ class Passages:
         return passages[index_in_block]
 
     def _add_to_index(self, file: str) -> None:
-        with _open(file) as stream:
+        with open_text(file) as stream:
             position = stream.tell()
             line = 1
             while text := _read_block(file, stream):
@@ -89,24 +85,16 @@ class Passages:
 
     def _cut_block(self, block: Block, text: str, stream: TextIO) -> list[Passage]:
         """Returns the passages in a block's text, which has just been read from the stream."""
-        _check_unicode(text, block.file, block.line)
-        if is_json_lines(block.file):
+        check_unicode(text, block.file, block.line)
+        if _is_json_lines(block.file):
+            records = records_in_lines(enumerate(text.split("\n"), block.line), block.file)
             passages = []
-            for document in documents_in(text, self.field, block.file, block.line):
+            for document in documents_in(records, self.field):
                 passages += cut(document, self.limit)
             return passages
         if not text.strip():
             return []
         return cut(text, self.limit, ends_document=_is_at_end(stream))
-
-
-def read_passages(path: str | os.PathLike[str], field: str, limit: int) -> Passages:
-    """Returns the passages under `path`. The splits of a data set share one reading of it."""
-    versions = []
-    for file in walk(locate(path)):
-        status = os.stat(file)
-        versions.append(_FileVersion(file, status.st_size, status.st_mtime_ns))
-    return _cached_passages(tuple(versions), field, limit)
 
 
 def cut(text: str, limit: int, ends_document: bool = True) -> list[Passage]:
@@ -137,25 +125,15 @@ def _up_to_last_break(piece: str) -> str:
     return piece
 
 
-@functools.lru_cache(maxsize=1)
-def _cached_passages(versions: tuple[_FileVersion, ...], field: str, limit: int) -> Passages:
-    return Passages([version.file for version in versions], field, limit)
-
-
-def _open(file: str) -> TextIO:
-    try:
-        # Bad bytes are let through to _check_unicode, which knows their line.
-        return open(file, encoding="utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        raise Failed(f"data.path: cannot read {file}: {error.strerror}.") from error
+def _is_json_lines(file: str) -> bool:
+    return file.lower().endswith(JSON_LINES)
 
 
 def _read_block(file: str, stream: TextIO) -> str:
     """Reads a block and the rest of its last line."""
-    text = stream.read(BLOCK)
-    if is_json_lines(file):
-        return text + stream.readline()
-    return text + stream.readline(BLOCK)  # In plain text, a line may be endless.
+    if _is_json_lines(file):
+        return stream.read(BLOCK) + stream.readline()
+    return read_text_block(stream, BLOCK)
 
 
 def _is_at_end(stream: TextIO) -> bool:
@@ -163,15 +141,3 @@ def _is_at_end(stream: TextIO) -> bool:
     next_character = stream.read(1)
     stream.seek(position)
     return not next_character
-
-
-def _check_unicode(text: str, file: str, first_line: int) -> None:
-    """Refuses text that was decoded from bytes which are not UTF-8."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = first_line + text.count("\n", 0, error.start)
-        raise Refused(
-            f"data.path: {file}, line {line}, is not UTF-8 text.\n"
-            "Save the file as UTF-8, or move it out of data.path."
-        ) from error

@@ -1,4 +1,4 @@
-"""The default recipe: a GPT that predicts the next byte of a text."""
+"""The default recipe: a GPT that predicts the next byte of a text, or the next token."""
 
 from trainer_app.recipes.gpt.module import GPT, PROMPT, Batch, printable
 

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from trainer_app.errors import Failed, Refused
+from trainer_app.errors import Refused
 from trainer_app.recipes.common.builtin_text import python_manual
 from trainer_app.recipes.common.checks import check_count
-from trainer_app.recipes.common.files import locate, walk
+from trainer_app.recipes.common.files import SHARD_SUFFIXES, locate, walk
+from trainer_app.recipes.common.joined_files import JoinedFiles
 from trainer_app.recipes.common.split import Split
+
+_LOOKED_AT = 2**16  # bytes
 
 
 class ByteWindows(Dataset[tuple[Tensor, Tensor]]):
@@ -58,48 +61,34 @@ class ByteWindows(Dataset[tuple[Tensor, Tensor]]):
         tokens = torch.from_numpy(window.astype(np.int64))
         return tokens[:-1], tokens[1:]
 
+    def trainer_app_notes(self, samples: int | None) -> list[tuple[str, str]]:
+        """Returns a warning for the plan, if the files seem to hold token ids and not text."""
+        if not isinstance(self.text, FileBytes) or not (file := self.text.first_like_tokens()):
+            return []
+        warning = (
+            f"data.path: {file} does not look like text, but data=text trains on its bytes.\n"
+            "If it holds token ids, use data=tokens, with model.vocab_size."
+        )
+        return [("warning", warning)]
 
-class FileBytes:
-    """The files under a path, end to end, which can be sliced like `bytes`.
 
-    It keeps neither their content nor an open file.
-    """
+class FileBytes(JoinedFiles):
+    """The files under a path, end to end, which can be sliced like `bytes`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         root = locate(path)
-        self.root = os.fsencode(root)
-        # These are arrays, because a forked loader worker would come to copy a list of objects.
-        names = [os.fsencode(file.removeprefix(root)) for file in walk(root)]
-        self.names = np.array(names, dtype=bytes)
-        sizes = [os.path.getsize(self.root + name) for name in names]
-        self.starts = np.cumsum([0, *sizes])  # where each file starts, and then the total
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
+        files = list(walk(root))
+        super().__init__(root, files, [os.path.getsize(file) for file in files])
 
     def __getitem__(self, span: slice) -> bytes:
-        position, stop, _ = span.indices(len(self))
-        pieces = []
-        while position < stop:
-            number = int(self.starts.searchsorted(position, side="right")) - 1
-            file_start = int(self.starts[number])
-            file_stop = int(self.starts[number + 1])
-            size = min(stop, file_stop) - position
-            pieces.append(_read(self.root + self.names[number], position - file_start, size))
-            position += size
-        return b"".join(pieces)
+        return b"".join(self.read(*piece) for piece in self.pieces(span))
 
-
-def _read(file: bytes, offset: int, size: int) -> bytes:
-    """Returns exactly `size` bytes of a file, or fails with a message that names it."""
-    try:
-        with open(file, "rb", buffering=0) as stream:
-            piece = os.pread(stream.fileno(), size, offset)
-    except OSError as error:
-        raise Failed(f"data.path: cannot read {os.fsdecode(file)}: {error.strerror}.") from error
-    if len(piece) < size:
-        raise Failed(
-            f"data.path: {os.fsdecode(file)} has shrunk since the run began.\n"
-            "Restore it and start again."
-        )
-    return piece
+    def first_like_tokens(self) -> str | None:
+        """Returns a file that is named like a shard, or has a zero byte where the data begins."""
+        for number in range(len(self.names)):
+            if self.file(number).lower().endswith(SHARD_SUFFIXES):
+                return self.file(number)
+        for piece in self.pieces(slice(_LOOKED_AT)):
+            if 0 in self.read(*piece):
+                return self.file(piece[0])
+        return None

@@ -1,4 +1,4 @@
-"""Trains a GPT to predict the next byte."""
+"""Trains a GPT to predict the next byte or token."""
 
 import sys
 import textwrap
@@ -10,18 +10,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer_app.errors import Refused
+from trainer_app.recipes.common.by_source import log_mixed_loss
 from trainer_app.recipes.common.checks import check_count, check_flag, check_number
 from trainer_app.recipes.common.optimization import check_optimization, language_model_optimizers
-from trainer_app.recipes.gpt.transformer import Transformer
+from trainer_app.recipes.gpt.transformer import VOCABULARY, Transformer
 
 Batch = tuple[Tensor, Tensor]
-"""The bytes and the byte after each of them, both shaped (samples, positions)."""
+"""The tokens and the token after each of them, both shaped (samples, positions)."""
 
 PROMPT = b"The "  # how the text begins that is generated after training
 
 
 class GPT(pl.LightningModule):
-    """Trains a `Transformer` on pairs of bytes and next bytes. Losses are in nats per byte."""
+    """Trains a `Transformer` on pairs of tokens and next tokens. Losses are in nats per token.
+
+    With the default `vocab_size`, the tokens are bytes.
+    """
 
     def __init__(
         self,
@@ -35,12 +39,14 @@ class GPT(pl.LightningModule):
         weight_decay: float = 0.1,
         warmup_steps: int | None = None,
         sample_bytes: int = 240,
+        vocab_size: int = VOCABULARY,
     ) -> None:
         super().__init__()
         check_count("model.layers", layers)
         check_count("model.width", width)
         check_count("model.heads", heads)
         check_count("model.context", context)
+        check_count("model.vocab_size", vocab_size)
         if width % heads:
             raise Refused(
                 f"model.width={width} is not a multiple of model.heads={heads}.\n"
@@ -51,20 +57,22 @@ class GPT(pl.LightningModule):
         check_count("model.sample_bytes", sample_bytes, least=0)
         check_optimization(lr, weight_decay, warmup_steps)
         self.save_hyperparameters()
-        self.net = Transformer(layers, width, heads, context, dropout, activation_checkpointing)
+        self.net = Transformer(
+            layers, width, heads, context, dropout, activation_checkpointing, vocab_size
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Returns the logits of the byte after each of the given ones."""
+        """Returns the logits of the token after each of the given ones."""
         if tokens.size(1) > self.net.context:
             raise Refused(
-                f"The samples have {tokens.size(1)} bytes, "
+                f"The samples have {tokens.size(1)} tokens, "
                 f"more than model.context={self.net.context}.\n"
                 "Raise model.context, or lower data.context."
             )
         return self.net(tokens)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor | int]:
-        """Returns the mean loss, and as its weight the number of bytes that the mean is over."""
+        """Returns the mean loss, and as its weight the number of tokens that the mean is over."""
         _, targets = batch
         return {"loss": self._step(batch, "train"), "weight": targets.numel()}
 
@@ -76,6 +84,14 @@ class GPT(pl.LightningModule):
         """Logs `test/loss`."""
         self._step(batch, "test")
 
+    def on_validation_epoch_end(self) -> None:
+        """Logs `val/loss` over the sources of a mixture."""
+        log_mixed_loss(self, "val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        """Logs `test/loss` over the sources of a mixture."""
+        log_mixed_loss(self, "test", self.trainer.test_dataloaders)
+
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Returns each sample's mean loss."""
         _, targets = batch
@@ -86,7 +102,9 @@ class GPT(pl.LightningModule):
         return language_model_optimizers(self)
 
     def on_train_end(self) -> None:
-        """Prints `sample_bytes` of generated text."""
+        """Prints `sample_bytes` of generated text, if the tokens are bytes."""
+        if self.hparams["vocab_size"] != VOCABULARY:
+            return
         if not self.trainer.is_global_zero or not self.hparams["sample_bytes"]:
             return
         generated = self.net.generate(PROMPT, self.hparams["sample_bytes"])

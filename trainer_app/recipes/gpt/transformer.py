@@ -1,4 +1,4 @@
-"""A decoder-only transformer over bytes, with GPT-2's layout."""
+"""A decoder-only transformer over bytes or other tokens, with GPT-2's layout."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-VOCABULARY = 256
+VOCABULARY = 256  # of a model over bytes
 
 Cache = list[Tensor]
 """One layer's `[keys, values]` so far, while generating. It is empty at first."""
@@ -59,7 +59,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Maps bytes, shaped (samples, positions), to the logits of the byte after each."""
+    """Maps tokens, shaped (samples, positions), to the logits of the token after each."""
 
     def __init__(
         self,
@@ -69,16 +69,17 @@ class Transformer(nn.Module):
         context: int,
         dropout: float,
         activation_checkpointing: bool,
+        vocab_size: int = VOCABULARY,
     ) -> None:
         super().__init__()
         self.context = context
         self.activation_checkpointing = activation_checkpointing
-        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.head = nn.Linear(width, vocab_size, bias=False)
         self._initialize(layers, width)
 
     def _initialize(self, layers: int, width: int) -> None:
@@ -109,9 +110,15 @@ class Transformer(nn.Module):
                 x = block(x, None)
         return self.head(self.norm(x))
 
-    @torch.no_grad()
     def generate(self, prompt: bytes, count: int, temperature: float = 0.7, seed: int = 0) -> bytes:
-        """Returns `count` bytes that continue a prompt of at least one byte.
+        """Does what `generate_tokens` does, for a model over bytes."""
+        return bytes(self.generate_tokens(list(prompt), count, temperature, seed))
+
+    @torch.no_grad()
+    def generate_tokens(
+        self, prompt: list[int], count: int, temperature: float = 0.7, seed: int = 0
+    ) -> list[int]:
+        """Returns `count` tokens that continue a prompt of at least one token.
 
         It leaves the global random state alone.
         """
@@ -121,15 +128,15 @@ class Transformer(nn.Module):
         text = list(prompt)
         used_positions = self.context  # This makes the first round start the caches.
         for _ in range(count):
-            if used_positions == self.context:  # None is left: start again from the latest bytes.
+            if used_positions == self.context:  # None is left: start again from the latest ones.
                 caches: list[Cache] = [[] for _ in self.blocks]
-                new_bytes = text[-max(1, self.context // 2) :]
+                new_tokens = text[-max(1, self.context // 2) :]
                 used_positions = 0
-            tokens = torch.tensor([new_bytes], device=self.head.weight.device)
+            tokens = torch.tensor([new_tokens], device=self.head.weight.device)
             logits = self(tokens, caches)[0, -1]
-            used_positions += len(new_bytes)
+            used_positions += len(new_tokens)
             probabilities = (logits.float().cpu() / temperature).nan_to_num().softmax(-1)
-            new_bytes = [int(torch.multinomial(probabilities, 1, generator=generator))]
-            text += new_bytes
+            new_tokens = [int(torch.multinomial(probabilities, 1, generator=generator))]
+            text += new_tokens
         self.train(was_training)
-        return bytes(text[len(prompt) :])
+        return text[len(prompt) :]
