@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import pickle
+import re
 import tracemalloc
 
 import pyarrow as pa
@@ -57,6 +58,9 @@ AS_USERS_SAVE = {
     "excel.CSV": BOM + table(";", line_end="\r\n"),
     "empty-rows.csv": b"\n,\n" + table(between="\n,\n  \n"),
     "case.csv": table(header=("ID", " Body ")),
+    "spaces.csv": re.sub(rb"(?m)^(id|\d),", rb"\1, ", table()),
+    "commas.tsv": table(),
+    "array.jsonl": json.dumps(RECORDS).encode(),
     "tabs.csv": table("\t"),
     "a.csv.gz": gzip.compress(table()),
     "a.tsv": BOM + table("\t", line_end="\r\n"),

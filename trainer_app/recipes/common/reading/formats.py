@@ -31,12 +31,12 @@ _BY_SUFFIX |= dict.fromkeys(JSON_LINES, Format.JSON_LINES)
 
 
 def format_of(file: str) -> Format:
-    """Returns a file's format. A `.json` file holds an array if it begins like one."""
+    """Returns a file's format. A JSON file holds an array if it begins like one."""
     name = file.lower()
     if is_compressed(file):
         name = os.path.splitext(name)[0]
     suffix = os.path.splitext(name)[1]
-    if suffix == ".json" and _first_character(file) == "[":
+    if suffix in JSON_LINES and _first_character(file) == "[":
         return Format.JSON_ARRAY
     return _BY_SUFFIX.get(suffix, Format.TEXT)
 

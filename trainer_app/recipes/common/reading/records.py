@@ -16,7 +16,7 @@ def records_in(file: str, columns: Iterable[str]) -> Iterator[Record]:
         case Format.CSV:
             return tables.records_in_csv(file, ",;\t", wanted)
         case Format.TSV:
-            return tables.records_in_csv(file, "\t", wanted)
+            return tables.records_in_csv(file, "\t,;", wanted)
         case Format.PARQUET:
             return tables.records_in_parquet(file, wanted)
     return json_files.records_in_lines(numbered_lines(file), file)

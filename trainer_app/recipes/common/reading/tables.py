@@ -26,8 +26,10 @@ def records_in_csv(file: str, separators: str, wanted: Collection[str]) -> Itera
         separators: The characters that may separate the columns. The header shows which one does.
         wanted: The columns that will be read, by their normal names.
     """
-    separator = _separator_in_header(file, separators)
-    rows = _rows(file, separator)
+    header = _first_filled_line(file, separators)
+    separator = max(separators, key=header.count)
+    has_spaces = 0 < header.count(separator) == header.count(f"{separator} ")
+    rows = _rows(file, separator, has_spaces)
     header_line, names = next(rows, (0, []))
     for name in names:
         if normal_name(name) in wanted and names.count(name) > 1:
@@ -76,16 +78,19 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _separator_in_header(file: str, separators: str) -> str:
+def _first_filled_line(file: str, separators: str) -> str:
     filled = (line for _, line in numbered_lines(file) if line.strip(f'{separators}" \n'))
-    return max(separators, key=next(filled, "").count)
+    return next(filled, "")
 
 
-def _rows(file: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Yields each row that is not empty, with the line in which it begins."""
+def _rows(file: str, separator: str, has_spaces: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row that is not empty, with the line in which it begins.
+
+    With `has_spaces`, the spaces after a separator are no part of the value.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_VALUE))
     lines = (line for _, line in numbered_lines(file))
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=has_spaces, strict=True)
     first_line = 1
     try:
         for values in reader:
