@@ -10,8 +10,10 @@ import sys
 
 from rows import CPU_ROWS, GPU_ROWS, PEERS, Options
 from sharding import SHARDING_ROWS
+from tokens import TOKEN_ROWS
 
-ROWS = {row.__name__: row for row in CPU_ROWS + SHARDING_ROWS + GPU_ROWS}
+DEFAULT_ROWS = CPU_ROWS + SHARDING_ROWS + TOKEN_ROWS
+ROWS = {row.__name__: row for row in DEFAULT_ROWS + GPU_ROWS}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,7 +46,7 @@ def main() -> None:
     # Exiting by an exception ends the sides too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     rows = [ROWS[name] for name in arguments.rows]
-    for row in rows or CPU_ROWS + SHARDING_ROWS:
+    for row in rows or DEFAULT_ROWS:
         row(options)
 
 

@@ -39,7 +39,7 @@ def blocks(page):
 
 def commands(text):
     """Returns the arguments of each `python -m trainer_app` in a block."""
-    lines = re.findall(r"(?m)(?:^|^exec |&& )python -m trainer_app(.*)", text.replace("\\\n", " "))
+    lines = re.findall(r"(?m)(?:^|^exec |&& )python -m trainer_app(?!\.)(.*)", text.replace("\\\n", " "))
     return [shlex.split(line, comments=True) for line in lines]
 
 
