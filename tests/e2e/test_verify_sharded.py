@@ -51,3 +51,17 @@ def test_a_model_that_one_device_cannot_hold_is_compared_with_smaller_microbatch
     assert "the same ranks · 12 per step = 2 ranks × 2 microbatches × 3, since one device cannot hold" in said
     assert "result   the same run; stock Lightning was not compared" in said
     assert causes(app.run(*task("TooLarge", summed=True), *layout("2"), FSDP, expect=1).err) == ["summed"]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "cause"),
+    [
+        (task("TooLarge", summed=False), "1", "The model itself does not fit."),
+        pytest.param(task("TooLargeForAStep"), "2x1", "Not even one sample fits.", marks=slow),
+    ],
+    ids=["model", "step"],
+)
+def test_a_layout_that_runs_out_of_memory_is_told_of_sharding(app, model, shape, cause):
+    said = " ".join(app.run(*model, *layout(shape), expect=1).err.split())
+    assert cause in said and "trainer.strategy=fsdp shards the model" in said
+    assert "Traceback" not in said

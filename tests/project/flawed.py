@@ -131,6 +131,11 @@ class TooLarge(Sound):
         return Summed.loss(self, batch) if self.summed else super().loss(batch)
 
 
+class TooLargeForAStep(Sound):
+    def loss(self, batch):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
 class Mindful(Ramping):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["ramp"] = self.ramp

@@ -49,6 +49,26 @@ class LayoutRun:
     finer_microbatch: int | None  # for a second sharded run, if there is a smaller one
 
 
+class FirstRunOutOfMemory(Ended):
+    """The run on the user's layout has run out of memory, as training would.
+
+    `fit` is None if it has not come as far as fitting.
+    """
+
+    def __init__(self, outcome: Outcome, fit: FitStarted | None) -> None:
+        super().__init__(outcome)
+        self.fit = fit
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """How a run ended, the limit on the microbatch that it had, and what its ranks reported."""
+
+    outcome: Outcome
+    max_microbatch: int | None
+    facts: RunFacts
+
+
 class Runs:
     """Does the short runs, each of which leaves a trace in the scratch folder.
 
@@ -79,7 +99,11 @@ class Runs:
 
     def layout(self) -> LayoutRun:
         """Runs on the user's layout."""
-        outcome, max_microbatch = self._run_until_it_fits("layout", STEPS, self.config)
+        attempt = self._run_until_it_fits("layout", STEPS, self.config)
+        outcome = attempt.outcome
+        max_microbatch = attempt.max_microbatch
+        if isinstance(outcome.result, OutOfMemory) or outcome.was_killed:
+            raise FirstRunOutOfMemory(outcome, self._share_fit(attempt.facts))
         require_finished("layout", outcome)
 
         def summarize() -> LayoutRun:
@@ -109,7 +133,7 @@ class Runs:
             accumulation = layout.microbatches
         trainer = {"accumulate_grad_batches": accumulation}
         config = with_changes(self.config, data=data, trainer=trainer)
-        outcome, _ = self._run_until_it_fits("reference", layout.steps, config, alone=True)
+        outcome = self._run_until_it_fits("reference", layout.steps, config, alone=True).outcome
         self.fits_one_device = not _ran_out_of_memory(outcome)
         if not self.fits_one_device and layout.finer_microbatch:
             task = replace(self._start, max_microbatch=layout.finer_microbatch)
@@ -144,22 +168,20 @@ class Runs:
 
     def _run_until_it_fits(
         self, role: str, steps: int, config: Config, alone: bool = False
-    ) -> tuple[Outcome, int | None]:
-        """Runs, and halves the microbatch until it fits where the config leaves that to memory.
-
-        Returns the last outcome, and the limit on the microbatch that it ran with.
-        """
+    ) -> _Attempt:
+        """Runs, and halves the microbatch until it fits where the config leaves that to memory."""
         task = self._start
         while True:
             facts = RunFacts()
             outcome = self._run(role, steps, config, task, facts, alone)
+            attempt = _Attempt(outcome, task.max_microbatch, facts)
             if not (_ran_out_of_memory(outcome) and microbatch_is_auto(config)):
-                return outcome, task.max_microbatch
+                return attempt
             fit = self._share_fit(facts)
             if fit is None or not fit.can_accumulate:
-                return outcome, task.max_microbatch
+                return attempt
             if fit.microbatch_size is None or fit.microbatch_size == 1:
-                return outcome, task.max_microbatch
+                return attempt
             task = replace(task, max_microbatch=ceil_div(fit.microbatch_size, 2))
 
     def _run(
