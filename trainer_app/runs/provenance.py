@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import re
 import site
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ from trainer_app.runs.folder import RunFolder
 Start = dict[str, Any]
 
 _MAX_LISTED = 5
+_NAME_AND_VERSION = re.compile(r"Metadata-Version: \S+\nName: (\S+)\nVersion: (\S+)\n")
 
 
 def record(folder: RunFolder, command: str, hosts: list[str], step: int) -> str | None:
@@ -86,11 +88,21 @@ def _packages() -> dict[str, str]:
     """Returns the version of Python and of each installed package. The first on the path counts."""
     versions = {"python": platform.python_version()}
     for distribution in importlib.metadata.distributions():
-        metadata: Any = distribution.metadata
-        if metadata and metadata.get("Name"):
-            name = metadata["Name"].lower().replace("_", "-")
-            versions.setdefault(name, metadata.get("Version"))
+        name, version = _name_and_version(distribution)
+        if name:
+            versions.setdefault(name.lower().replace("_", "-"), version)
     return dict(sorted(versions.items()))
+
+
+def _name_and_version(distribution: importlib.metadata.Distribution) -> tuple[str, str]:
+    """Returns them from a package's metadata, which nearly always begins with them.
+
+    Parsing all of it, with each package's README, takes six times as long.
+    """
+    if match := _NAME_AND_VERSION.match(distribution.read_text("METADATA") or ""):
+        return match[1], match[2]
+    metadata: Any = distribution.metadata or {}
+    return metadata.get("Name"), metadata.get("Version")
 
 
 def _write_patch(folder: RunFolder, state: git.GitState) -> str | None:
