@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from trainer_app.launch.spawning import SpawnedProcess
+from trainer_app.launch.spawning import SpawnedProcess, exiting_at_once
 from trainer_app.protocol import forking, signals
 from trainer_app.runs.files import has_proc
 
@@ -40,16 +39,10 @@ def fork(function: Callable[..., Any], *args: Any) -> BaseProcess:
     parent = os.getpid()
 
     def main() -> None:
-        status = 1
-        try:
+        with exiting_at_once():
             signals.die_with_parent()
             if os.getppid() == parent:  # otherwise the parent died before that took effect
                 function(*args)
-                status = 0
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(status)  # a normal exit would wait for loader workers and for dead peers
 
     process = multiprocessing.get_context("fork").Process(target=main)
     with signals.blocked():

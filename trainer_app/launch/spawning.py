@@ -14,8 +14,8 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from trainer_app.protocol import signals
@@ -98,10 +98,25 @@ class _SocketPickler(pickle.Pickler):
         return socket.socket, (value.family, value.type, value.proto, value.fileno())
 
 
-def main(orders: int, lifeline: int) -> None:
-    """Runs in the child, with the stop signals blocked, which the watchdog inherits."""
+@contextmanager
+def exiting_at_once() -> Iterator[None]:
+    """Ends a child after the block, with the status 1 if that has raised.
+
+    A normal exit would wait for loader workers and for dead peers.
+    """
     status = 1
     try:
+        yield
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def main(orders: int, lifeline: int) -> None:
+    """Runs in the child, with the stop signals blocked, which the watchdog inherits."""
+    with exiting_at_once():
         watchdog = subprocess.Popen(  # noqa: F841
             ["/bin/sh", "-c", _WATCHDOG],
             stdin=lifeline,
@@ -116,8 +131,3 @@ def main(orders: int, lifeline: int) -> None:
         gc.enable()
         files.held_folders.update(held_folders)
         function(*args)
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)  # a normal exit would wait for loader workers and for dead peers

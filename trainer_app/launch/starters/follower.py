@@ -115,17 +115,12 @@ class Follower:
 
     def _outcomes(self) -> dict[int, Outcome]:
         """Returns the outcomes of the agents that can still be reached, in their order."""
-        outcomes = {}
-        for connection in self._connections:
-            outcomes.update(connection.outcomes)
+        outcomes = _merged(connection.outcomes for connection in self._connections)
         return dict(sorted(outcomes.items()))
 
     def _cut_off(self) -> dict[int, Outcome]:
         """Returns the outcomes of the agents that could no longer hear this process."""
-        outcomes = {}
-        for connection in self._connections:
-            outcomes.update(connection.cut_off)
-        return outcomes
+        return _merged(connection.cut_off for connection in self._connections)
 
     def _verdict(self) -> Outcome:
         """Returns the outcome that counts, which is agent 0's if no connection has broken.
@@ -169,3 +164,10 @@ class Follower:
         if lost and self._signals:  # the agents may have ended before they heard of it
             number = self._stop_signal() or self._signals[0]
         return replace(outcome, signal=number, run_dir=self._folder(), lost=tuple(lost))
+
+
+def _merged(parts: Iterable[dict[int, Outcome]]) -> dict[int, Outcome]:
+    outcomes = {}
+    for part in parts:
+        outcomes.update(part)
+    return outcomes
