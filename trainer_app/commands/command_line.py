@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from trainer_app import importing
-from trainer_app.commands import completion, dispatch, primary_config
+from trainer_app.commands import argument_checks, completion, dispatch, primary_config
 from trainer_app.commands.job import Job
 from trainer_app.commands.sweep import FOREIGN_LAUNCHER, Sweep
 from trainer_app.compat.hydra import headers_read_after_a_bom
@@ -79,6 +79,7 @@ def under_hydra(arguments: list[str], run_job: Callable[[DictConfig], Outcome]) 
     # With this, Hydra raises its errors, where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
+        argument_checks.check(arguments)
         with primary_config.folder(arguments) as folder, headers_read_after_a_bom():
             decorate = hydra.main(config_path=str(folder), config_name="config", version_base="1.3")
             decorate(task)()

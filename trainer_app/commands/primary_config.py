@@ -4,22 +4,20 @@ For `config_from`, it is a temporary copy of conf/ in which the run's values are
 overrides, config groups and sweeps go on top of them just as they do on the built-in ones.
 """
 
-import argparse
 import copy
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
-from trainer_app.commands.job import quoted
 from trainer_app.config import compose, overrides, references, resolving, unknown
 from trainer_app.config.compare import lookup
-from trainer_app.config.hidden_files import import_advice
+from trainer_app.config.composed import as_written
 from trainer_app.errors import Refused
 from trainer_app.runs.folder import RunFolder
 from trainer_app.runs.repeating import config_to_repeat, is_same_folder
@@ -31,10 +29,8 @@ _REPLACED_GROUPS = ("model", "data", "logger", "callbacks")
 @contextmanager
 def folder(arguments: list[str]) -> Iterator[Path]:
     """Yields the folder whose config.yaml Hydra is to compose this command line from."""
-    _check_config_dir(arguments)
-    if "command=import" not in arguments:  # whose overrides are for another project's groups
-        compose.check_group_options(arguments)
-    typed = _typed_values(arguments)
+    parsed = _overrides_if_repeating(arguments)
+    typed = {override.key_or_group: override.value() for override in parsed}
     if typed.get("config_from") is None or typed.get("command") == "import":
         yield compose.CONF
         return
@@ -42,10 +38,7 @@ def folder(arguments: list[str]) -> Iterator[Path]:
     saved, to_keys = config_to_repeat(run, typed)
     defaults = _without_unread_keys(references.put_back(resolving.escape(saved), to_keys))
     continues = is_same_folder(typed.get("run_dir"), run)
-    first_of_each_key = {
-        override.key_or_group: override
-        for override in reversed(overrides.parse_arguments(arguments))
-    }
+    first_of_each_key = {override.key_or_group: override for override in reversed(parsed)}
     for override in first_of_each_key.values():
         _undo(override, defaults, continues)
     with tempfile.TemporaryDirectory() as temporary:
@@ -54,41 +47,15 @@ def folder(arguments: list[str]) -> Iterator[Path]:
         yield conf
 
 
-def _typed_values(arguments: list[str]) -> dict[str, Any]:
-    """Returns the overrides by key, or none if config_from is not among them."""
+def _overrides_if_repeating(arguments: list[str]) -> list[Override]:
+    """Returns the overrides, or none if config_from is not among them."""
     if not any(argument.lstrip("+").startswith("config_from=") for argument in arguments):
-        return {}
-    typed = {}
-    for override in overrides.parse_arguments(arguments):
-        key = override.key_or_group
-        if key == "config_from" and override.is_sweep_override():
+        return []
+    parsed = overrides.parse_arguments(arguments)
+    for override in parsed:
+        if override.key_or_group == "config_from" and override.is_sweep_override():
             raise Refused("config_from names several runs.\nGive one; a sweep can go on top of it.")
-        typed[key] = override.value()
-    return typed
-
-
-def _check_config_dir(arguments: list[str]) -> None:
-    """Refuses a --config-dir whose own config.yaml is meant. Hydra would take the built-in one."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-dir", "-cd", nargs="?")
-    parser.add_argument("--config-name", "-cn", nargs="?")
-    parser.add_argument("--config-path", "-cp", nargs="?")
-    flags, _ = parser.parse_known_args(arguments)
-    if not flags.config_dir or flags.config_path:
-        return
-    given = Path(flags.config_dir)
-    if not (given / "config.yaml").is_file() or compose.CONF.samefile(given):
-        return
-    if RunFolder(given).marks() or RunFolder(given).read("plan"):
-        raise Refused(
-            f"--config-dir {given} is a run's folder, whose config.yaml Hydra would not read.\n"
-            f"Start from that run's config with config_from={quoted(str(given))}."
-        )
-    if flags.config_name in ("config", "config.yaml"):
-        raise Refused(
-            f"{given / 'config.yaml'} is hidden by the built-in config.yaml.\n"
-            f"For a run's config, give its folder as config_from. {import_advice(given)}"
-        )
+    return parsed
 
 
 def _undo(override: Override, saved: dict[str, Any], continues: bool) -> None:
@@ -144,7 +111,7 @@ def _choose(primary: dict[str, Any], group: str, option: str) -> None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(file)))
+    return as_written(OmegaConf.load(file))
 
 
 def _update(file: Path, values: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
@@ -23,6 +23,7 @@ from trainer_app.commands.sweep_folder import SweepFolder
 from trainer_app.commands.sweep_jobs import HydraLauncher, HydraLauncherName, JobSpec, SweepJobs
 from trainer_app.commands.sweep_results import JobResult
 from trainer_app.compat.hydra import BASIC_LAUNCHER, BASIC_SWEEPER
+from trainer_app.config.composed import as_written
 from trainer_app.config.schema import Config
 from trainer_app.errors import Failed, Refused
 from trainer_app.phrases import count
@@ -69,7 +70,7 @@ def _supported_launcher(node: DictConfig) -> HydraLauncher | None:
     name = _SUPPORTED_LAUNCHERS.get(str(node["_target_"]))
     if name is None:
         return None
-    return HydraLauncher(name, settings=cast(dict[str, Any], OmegaConf.to_container(node)))
+    return HydraLauncher(name, settings=as_written(node))
 
 
 class Sweep:

@@ -12,7 +12,7 @@ _PER_NODE_KEY = re.compile(
     r"run_dir|config_from|ckpt_path|init_from|launcher\.(node_rank|interface|master_\w+|env\.\w+_IFNAME)"
 )
 _PATH_OF_SOURCE = re.compile(r"data\.path\..+\.path")  # in a mixture
-_PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
+PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -86,7 +86,7 @@ def between_nodes(first: dict[str, Any], other: dict[str, Any]) -> dict[str, tup
 
 
 def _are_paths(key: str, values: tuple[Any, Any]) -> bool:
-    return bool(_PATH_KEY.search(key)) and all(isinstance(value, str) for value in values)
+    return bool(PATH_KEY.search(key)) and all(isinstance(value, str) for value in values)
 
 
 def _are_equivalent(first: Any, second: Any) -> bool:

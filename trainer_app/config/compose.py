@@ -3,15 +3,16 @@
 import re
 from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer_app.config import late, references, unknown
+from trainer_app.config.composed import as_written, was_typed
 from trainer_app.config.hidden_files import check_not_hidden
 from trainer_app.config.parse import parse, read_imports
 from trainer_app.config.resolver_process import ResolverProcess
@@ -40,7 +41,7 @@ def load(composed: DictConfig, hydra: Any, resolver: ResolverProcess | None = No
 
     `hydra` is the job's `hydra` node. A sweep gives the `resolver` that all its jobs share.
     """
-    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    unresolved = as_written(composed)
     _check_config_from_was_typed(unresolved, hydra)
     if not unresolved.get("source"):  # an imported experiment needs no other file of its project
         check_not_hidden(hydra, CONF)
@@ -53,7 +54,7 @@ def load(composed: DictConfig, hydra: Any, resolver: ResolverProcess | None = No
 
 def resolve(composed: DictConfig, hydra: Any, resolver: ResolverProcess) -> Config:
     """Resolves the interpolations of a config whose keys have been checked."""
-    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    unresolved = as_written(composed)
     modules = read_imports(unresolved)
     is_in_sweep = hydra.mode == RunMode.MULTIRUN
     raw = resolver.resolve(composed, modules, is_in_sweep)
@@ -90,9 +91,7 @@ def _list_chosen_loggers(logger: Any) -> None:
 
 
 def _check_config_from_was_typed(unresolved: dict[str, Any], hydra: Any) -> None:
-    typed = cast(list[str], OmegaConf.to_container(hydra.overrides.task))
-    was_typed = any(override.lstrip("+").startswith("config_from=") for override in typed)
-    if unresolved.get("config_from") and not was_typed:
+    if unresolved.get("config_from") and not was_typed("config_from", hydra):
         raise Refused(
             "a config file sets config_from, which works only on the command line.\n"
             f"Move it there: config_from={unresolved['config_from']}."
@@ -127,21 +126,6 @@ def explain(error: Exception) -> Refused:
     return Refused(text)
 
 
-def check_group_options(arguments: list[str]) -> None:
-    """Refuses `logger=null` and its like, for which Hydra raises an error that names no key."""
-    for argument in arguments:
-        group, _, option = argument.partition("=")
-        is_no_name = option.lower() in ("null", "true", "false") or option.isdecimal()
-        if is_no_name and group.isidentifier() and (CONF / group).is_dir():
-            options = sorted(file.stem for file in (CONF / group).glob("*.yaml"))
-            fix = f"Leave it out, or choose from {', '.join(options)}."
-            if group == "logger":
-                fix = "Use logger=csv, which writes only the run's metrics.csv."
-            elif option.isdecimal():
-                fix = f"Quote a name that is a number twice: \"{group}='{option}'\"."
-            raise Refused(f"{argument} names no option of the group {group}.\n{fix}")
-
-
 def unknown_key(error: Exception) -> str | None:
     """Returns the key that an override named in vain, if that is what Hydra's error is about."""
     match = _UNKNOWN_KEY.match(str(error).strip())
@@ -171,5 +155,5 @@ def _sibling_keys(key: str, error: Exception) -> dict[str, Any]:
     parent_key = missing_key.rpartition(".")[0]
     if not parent_key or not isinstance(node, DictConfig):
         return {}
-    entries = cast(dict[str, Any], OmegaConf.to_container(node))
+    entries = as_written(node)
     return {f"{parent_key}.{name}": value for name, value in entries.items()}

@@ -146,7 +146,8 @@ def _is_dotted_path(value: Any) -> bool:
     return isinstance(value, str) and all(name.isidentifier() for name in value.split("."))
 
 
-def _is_node(value: Any) -> bool:
+def is_node(value: Any) -> bool:
+    """Returns whether a value is a mapping with a `_target_`."""
     return isinstance(value, dict) and isinstance(value.get("_target_"), str)
 
 
@@ -161,7 +162,7 @@ TEXT = satisfying("a text", _is_text, convert=str)
 LINE = satisfying("one line of text", lambda value: TEXT.read(value).isprintable(), convert=str)
 SCALAR = satisfying("a text", _is_scalar)
 MODULE = satisfying("a module", _is_dotted_path)
-NODE = satisfying("a node with a _target_", _is_node)
+NODE = satisfying("a node with a _target_", is_node)
 NODES = NODE | mapping_of(NODE | NULL, "a mapping of names to such nodes")
 
 _DEVICE_COUNT = integer(1, 1024) | AUTO

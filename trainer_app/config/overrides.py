@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainer_app.config import compose, resolving, unknown
 from trainer_app.config.compare import flatten
+from trainer_app.config.composed import as_written
 
 _STORED_NAME = "trainer_app_resolved_config"
 
@@ -112,7 +113,7 @@ def _fill_in_interpolations(
     composed: DictConfig, flat_base: dict[str, Any], flat_typed_values: dict[str, Any]
 ) -> None:
     """Replaces each interpolation that an override brought in with its known value."""
-    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    unresolved = as_written(composed)
     for key, value in flatten(unresolved).items():
         was_typed = "${" in str(value) and value != flat_base.get(key)
         if was_typed and key in flat_typed_values:

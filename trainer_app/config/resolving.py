@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer_app.config import late, secrets
 from trainer_app.config.compare import flatten
+from trainer_app.config.composed import as_written
 from trainer_app.errors import Refused
 
 # While a config is resolved, these paths stand in for the run's folder.
@@ -22,13 +23,13 @@ _STAND_INS = {
 _PIECE_OF_A_STAND_IN = re.compile(r"RUN_FOLDER_\d", re.IGNORECASE)
 _FOLDER = re.compile(r"(?<!\\)\$\{\s*(run_dir|hydra:run\.dir|hydra:runtime\.output_dir)\s*\}")
 
-_UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type (\S+)")
+UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type (\S+)")
 _LAYOUT_KEY = re.compile(r"trainer\.(devices|num_nodes|accumulate_grad_batches)")
 
 
 def resolve(composed: DictConfig, is_in_sweep: bool) -> dict[str, Any]:
     """Returns the config as plain values. The only interpolations left are those of `late`."""
-    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    unresolved = as_written(composed)
     try:
         with _links_kept():
             if _FOLDER.search(str(unresolved)):
@@ -177,7 +178,7 @@ def _refusal(error: OmegaConfBaseException, unresolved: dict[str, Any]) -> Refus
     cause = str(error).strip().partition("\n")[0]
     if cause.startswith("Missing mandatory value"):
         return Refused(f"{key} has no value.\nGive it one: {key}=VALUE.")
-    if match := _UNKNOWN_RESOLVER.search(cause):
+    if match := UNKNOWN_RESOLVER.search(cause):
         return Refused(
             f"{key} needs the resolver {match[1]}, which nothing has registered.\n"
             "Name the module that registers it: imports=[my.module]."

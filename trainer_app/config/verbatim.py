@@ -8,10 +8,11 @@ import functools
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from trainer_app.config.composed import as_written, was_typed
 from trainer_app.config.schema import kinds_by_key
 
 _HYDRA_TEXT_KEYS = (
@@ -81,11 +82,8 @@ def read_number(text: str) -> int | float | None:
 
 def yaml_warnings(composed: DictConfig, hydra: Any) -> list[str]:
     """Returns a warning if a YAML file gave run_dir as a number, whose spelling is lost by now."""
-    run_dir = cast(dict[str, Any], OmegaConf.to_container(composed)).get("run_dir")
-    if type(run_dir) not in (int, float):
-        return []
-    overrides = cast(list[str], OmegaConf.to_container(hydra.overrides.task))
-    if any(override.lstrip("+").startswith("run_dir=") for override in overrides):
+    run_dir = as_written(composed).get("run_dir")
+    if type(run_dir) not in (int, float) or was_typed("run_dir", hydra):
         return []
     warning = (
         f"a config file gives run_dir as a number, so the folder is {run_dir}.\n"

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainer_app.config import secrets
+from trainer_app.config.resolving import UNKNOWN_RESOLVER
 from trainer_app.config.schema import Config, declared_fields
 from trainer_app.errors import Refused
 from trainer_app.importing.experiment import Experiment
@@ -30,7 +31,6 @@ from trainer_app.importing.tree import (
 _OUR_NAMES = {field.name for field in declared_fields(Config)}
 _RESERVED_NAMES = _OUR_NAMES | {"defaults", "hydra", "experiment", "debug"}
 _UNSET_VARIABLE = re.compile(r"Environment variable '(\w+)' not found")
-_UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type (\S+)")
 
 
 def relocate(experiment: Experiment, providers: Providers) -> None:
@@ -103,7 +103,7 @@ class _Relocation:
 
     def _refusal(self, source_key: Key, cause: str) -> Refused:
         key = dotted(self._experiment.source.origin(source_key))
-        if unknown := _UNKNOWN_RESOLVER.search(cause):
+        if unknown := UNKNOWN_RESOLVER.search(cause):
             return Refused(
                 f"{key} needs the resolver {unknown[1]}, and no module was found to register it."
                 f"{self._providers.failures()}\nAdd it to this command: imports=[my.module]."

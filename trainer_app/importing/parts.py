@@ -7,20 +7,12 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
 
+from trainer_app.config.kinds import is_node
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.notes import Notes
 from trainer_app.importing.sources.source import Source
-from trainer_app.importing.tree import (
-    Key,
-    Tree,
-    Unresolved,
-    children,
-    dotted,
-    is_node,
-    is_within,
-    walk,
-)
+from trainer_app.importing.tree import Key, Tree, Unresolved, children, dotted, is_within, walk
 
 _BASES = {
     "module": pl.LightningModule,

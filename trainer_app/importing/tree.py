@@ -34,11 +34,6 @@ def reference_to(key: Key) -> str:
     return "${" + dotted(key) + "}"
 
 
-def is_node(value: Any) -> bool:
-    """Returns whether a value is a mapping with a `_target_`."""
-    return isinstance(value, dict) and isinstance(value.get("_target_"), str)
-
-
 def is_interpolation(value: Any) -> bool:
     """Returns whether a value is a text with an interpolation in it."""
     return isinstance(value, str) and "${" in value

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_app.config import late
+from trainer_app.config.compare import PATH_KEY
 from trainer_app.report.bands import Band
 from trainer_app.report.run import Run
 
@@ -20,7 +21,6 @@ _INCIDENTAL_KEY = re.compile(
     r"|trainer\.(enable_progress_bar|hang_timeout|max_time)"
 )
 _SEED_KEY = re.compile(r"seed|random_state|rng", re.IGNORECASE)
-_PATH_KEY = re.compile(r"(path|dir|root|file|folder)$")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:)?([\w.]+)\s*[},]")
 _DIGITS = re.compile(r"\d+")
 
@@ -123,7 +123,7 @@ def _defines_run(run: Run, key: str, value: Any) -> bool:
 
 def _without_own_folder(run: Run, key: str, text: str) -> str:
     """Returns a path inside the run's folder as it is written with `${run_dir}`."""
-    if "/" not in text and not _PATH_KEY.search(key):
+    if "/" not in text and not PATH_KEY.search(key):
         return text
     for folder in (os.path.abspath(run.folder), run.config.get("run_dir")):
         if isinstance(folder, str) and f"{text}/".startswith(f"{folder}/"):

@@ -7,12 +7,13 @@ from datetime import timedelta
 from pytorch_lightning import callbacks as stock
 
 from trainer_app.config import late
+from trainer_app.config.kinds import is_node
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import class_of
 from trainer_app.importing.settings import nodes
-from trainer_app.importing.tree import Key, dotted, is_node
+from trainer_app.importing.tree import Key, dotted
 
 _CHANGING_THE_RUN = (
     stock.GradientAccumulationScheduler,

@@ -4,12 +4,13 @@ import difflib
 import re
 from typing import Any
 
+from trainer_app.config.kinds import is_node
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import Parts, class_of, target_of
 from trainer_app.importing.sources.source import Source
-from trainer_app.importing.tree import Key, Tree, children, dotted, is_node, reference_to, walk
+from trainer_app.importing.tree import Key, Tree, children, dotted, reference_to, walk
 
 _WITH_OPTIMIZER = "trainer_app.recipes.lightning_cli.with_optimizer"
 _ALWAYS_SHOWN = ("lr",)

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trainer_app.config.kinds import is_node
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import class_of
 from trainer_app.importing.settings import nodes
-from trainer_app.importing.tree import Key, dotted, is_node
+from trainer_app.importing.tree import Key, dotted
 
 _OBJECT_GETTERS = ("get_class", "get_object", "get_method")  # of hydra.utils
 _HOLDERS_OF_CLASSES = ("set", "frozenset", "tuple", "list", "ModuleWrapPolicy")

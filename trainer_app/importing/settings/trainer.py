@@ -7,13 +7,14 @@ import pytorch_lightning as pl
 from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment
 
 from trainer_app.config import verbatim
+from trainer_app.config.kinds import is_node
 from trainer_app.config.schema import PASSED_ON, TrainerConfig, declared_fields
 from trainer_app.importing import classes
 from trainer_app.importing.experiment import Experiment
 from trainer_app.importing.parts import Parts, class_of
 from trainer_app.importing.settings import nodes, strategy
 from trainer_app.importing.settings.layout import Layout
-from trainer_app.importing.tree import Key, children, dotted, is_interpolation, is_node
+from trainer_app.importing.tree import Key, children, dotted, is_interpolation
 
 _OUR_FIELDS = {field.name: field.metadata for field in declared_fields(TrainerConfig)}
 _KINDS = {name: metadata["kind"] for name, metadata in _OUR_FIELDS.items()} | PASSED_ON

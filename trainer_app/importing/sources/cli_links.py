@@ -4,20 +4,14 @@ import ast
 from contextlib import suppress
 from typing import Any
 
+from trainer_app.config.kinds import is_node
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.notes import Notes
 from trainer_app.importing.sources import expressions
 from trainer_app.importing.sources.cli_merging import without_sections
 from trainer_app.importing.sources.cli_script import Link
-from trainer_app.importing.tree import (
-    Key,
-    Tree,
-    as_written,
-    dotted,
-    is_node,
-    reference_to,
-)
+from trainer_app.importing.tree import Key, Tree, as_written, dotted, reference_to
 
 
 def apply(link: Link, tree: Tree, typed_keys: list[Key], notes: Notes) -> None:

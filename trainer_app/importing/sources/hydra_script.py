@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
 
+from trainer_app.config.kinds import is_node
 from trainer_app.errors import Refused
 from trainer_app.importing import classes, parts
 from trainer_app.importing.notes import Notes
@@ -25,7 +26,7 @@ from trainer_app.importing.sources.python_files import (
 )
 from trainer_app.importing.sources.script_values import ScriptValues
 from trainer_app.importing.sources.source import Source
-from trainer_app.importing.tree import Key, children, dotted, is_node, reference_to, walk
+from trainer_app.importing.tree import Key, children, dotted, reference_to, walk
 
 _TRAINER_IN_SCRIPT = ("trainer_in_script",)
 _BRANCHING = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.ListComp, ast.Match)

@@ -11,10 +11,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from trainer_app.config.kinds import is_node
 from trainer_app.errors import Refused
 from trainer_app.importing import classes
 from trainer_app.importing.sources.python_files import ProjectFiles, PythonFile, calls
-from trainer_app.importing.tree import is_node, walk
+from trainer_app.importing.tree import walk
 
 _RESOLVER = re.compile(r"(?<!\\)\$\{\s*([\w.-]+)\s*:")
 _VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")

@@ -6,12 +6,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from trainer_app.config.kinds import is_node
 from trainer_app.importing import classes
 from trainer_app.importing.parts import role_of
 from trainer_app.importing.sources import expressions
 from trainer_app.importing.sources.expressions import NotConstant
 from trainer_app.importing.sources.python_files import PythonFile, called_name
-from trainer_app.importing.tree import ABSENT, Key, Tree, dotted, is_node, reference_to
+from trainer_app.importing.tree import ABSENT, Key, Tree, dotted, reference_to
 
 _COPYING = ("to_container", "to_object", "dict", "deepcopy")  # Each gives its argument's content.
 _LIGHTNING_BASES = ("Module", "Callback", "Logger")
