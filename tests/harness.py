@@ -29,6 +29,7 @@ _server.set_forkserver_preload(
     [
         "pytest",
         "msgspec",
+        "torch.distributed.checkpoint",
         "trainer_app.commands.command_line",
         "trainer_app.training.fit",
         "trainer_app.training.inference",
@@ -39,6 +40,9 @@ _server.set_forkserver_preload(
 def _forked(function, arguments, cwd, env, out, err):
     gc.freeze()  # a collection would copy the pages of all that the server has imported
     os.setsid()
+    if niceness := os.nice(0):  # Linux may share the CPU by session, and gives a new one the usual priority
+        with suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(niceness))
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
