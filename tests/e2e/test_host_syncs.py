@@ -7,7 +7,7 @@ import pytest
 
 from tests import pretend
 from tests.oracle import arguments, layout
-from tests.recipes.finetune.tiny import write_tiny_model
+from tests.recipes.finetune.tiny import sums, write_lines, write_tiny_chat_model, write_tiny_model
 
 pytestmark = pretend.needed
 slow = pytest.mark.slow
@@ -29,6 +29,7 @@ RECIPES = {
     ],
     "finetune": ["experiment=finetune", "model.pretrained=tiny", "data.path=lines.jsonl", "data.max_held_out=2"],
 }
+RECIPES["chat with lora"] = [*RECIPES["finetune"], "model.lora.rank=2"]
 
 
 def waits(app, steps=QUIET_STEPS):
@@ -46,6 +47,7 @@ def waits(app, steps=QUIET_STEPS):
         pytest.param("supervised", "2", "16-mixed", marks=slow),
         pytest.param("images", "2", "bf16-mixed", marks=slow),
         pytest.param("finetune", "1a2", "bf16-mixed", marks=slow),
+        pytest.param("chat with lora", "1a2", "bf16-mixed", marks=slow),
     ],
 )
 def test_a_recipe_never_waits(app, recipe, shape, precision):
@@ -53,6 +55,9 @@ def test_a_recipe_never_waits(app, recipe, shape, precision):
         write_tiny_model(app.cwd / "tiny")
         lines = [json.dumps({"text": "abc " * (1 + number % 7)}) for number in range(60)]
         (app.cwd / "lines.jsonl").write_text("\n".join(lines))
+    if recipe == "chat with lora":
+        write_tiny_chat_model(app.cwd / "tiny")
+        write_lines(app.cwd / "lines.jsonl", [{"messages": messages} for messages in sums(60)])
     more = [f"trainer.precision={precision}", "trainer.gradient_clip_val=1", *layout(shape)]
     env = {"USE_HUB_KERNELS": "NO"}  # Hugging Face's refuse a device that they do not know.
     assert pretend.machine(app).train(*RECIPES[recipe], *TEN_STEPS, *more, env=env).result["global_step"] == 10

@@ -6,7 +6,6 @@ answer, up to and with the end of the turn. A template with `{% generation %}` m
 
 import functools
 import hashlib
-import os
 import re
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -133,8 +132,7 @@ class ChatEncoder:
             raise self._cannot_find(conversation, number)
         # The turn ends with what the template writes after it, whether or not more turns follow.
         after_last = self._render(conversation, marked[: number + 1]).partition(_MARK)[2]
-        end_of_turn = os.path.commonprefix([after[0], after_last])
-        return len(before), len(text) - len(after[0]) + len(end_of_turn)
+        return len(before), len(text) - len(after[0]) + _common_length(after[0], after_last)
 
     def _render(self, conversation: Conversation, messages: list[Message], **options: Any) -> str:
         return str(self._apply(conversation, messages, tokenize=False, **options))
@@ -168,6 +166,14 @@ def _with_fixed_date(template: str) -> str:
     filters = "".join(f" | replace('{code}', '{_DATE.strftime(code)}')" for code in codes)
     macro = "{% macro strftime_now(pattern) %}{{ pattern" + filters + " }}{% endmacro %}"
     return macro + "{{ '' }}" + template  # A line end right after a tag would be dropped.
+
+
+def _common_length(first: str, second: str) -> int:
+    """Returns how many characters two texts begin with in common."""
+    for length, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return length
+    return min(len(first), len(second))
 
 
 def _has_untrained_answers(conversation: Conversation) -> bool:

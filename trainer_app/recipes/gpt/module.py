@@ -103,7 +103,7 @@ class GPT(pl.LightningModule):
 
     def on_train_end(self) -> None:
         """Prints `sample_bytes` of generated text, if the tokens are bytes."""
-        if self.hparams["vocab_size"] != VOCABULARY:
+        if self.hparams.get("vocab_size", VOCABULARY) != VOCABULARY:
             return
         if not self.trainer.is_global_zero or not self.hparams["sample_bytes"]:
             return
