@@ -69,7 +69,12 @@ def test_a_mixture_is_evaluated_from_where_a_source_is_now(app, shards):
     app.run("command=evaluate", "run_dir=run", "data.path.web.path=moved", *layout("2"))
     scores = run.json("evaluate-val")["metrics"]
     assert scores == pytest.approx({name: run.result["metrics"][name] for name in scores}, abs=1e-9)
-    assert "data.path.code.weight=0 must be" in app.refused(*TOKENS, MIXTURE.replace("weight: 1", "weight: 0"))
+    assert "a mixture already" in app.refused("config_from=run", "data.path={new: {path: web, weight: 1}}")
+
+
+def test_a_weight_of_zero_is_refused_by_the_plan_too(app):
+    message = app.refused(*TOKENS, MIXTURE.replace("weight: 1", "weight: 0"), "command=plan")
+    assert "data.path.code.weight=0 is not valid. It must be a number above 0." in message
 
 
 def test_shards_as_text_get_a_warning(app, shards):
@@ -92,6 +97,8 @@ def test_a_pretrained_model_trains_on_shards_that_fit_its_vocabulary(app, shards
     assert run.curve("train/loss")[1] == pytest.approx(expected, abs=1e-5)
     with pytest.raises(Refused, match="a.bin has the id .* only 258 tokens"):
         TokenWindows(app.cwd / "web", vocab_size=str(app.cwd / "tiny"))
+    with pytest.raises(Refused, match="data.context=161 is more than the 160"):
+        TokenWindows(app.cwd / "web", context=161, vocab_size=str(app.cwd / "tiny"))
 
 
 @pytest.mark.slow

@@ -161,6 +161,10 @@ def _check_recipe_arguments(config: Config) -> None:
     arguments = _read_those_set(_RECIPE_ARGUMENTS, config.model, "model.")
     if config.command not in ("train", "plan"):
         return
+    if isinstance(config.data.path, dict):
+        for name, source in config.data.path.items():
+            if isinstance(source, dict):
+                _read_those_set({"weight": kinds.POSITIVE}, source, f"data.path.{name}.")
     warmup_steps = arguments.get("warmup_steps")
     max_steps, _ = config.length
     if warmup_steps and max_steps and warmup_steps > max_steps:

@@ -44,6 +44,12 @@ def refusal(key: str, other_keys: Mapping[str, Any] | None = None) -> Refused:
     if parent == "trainer" and leaf in PASSED_ON:
         return Refused(f"{key} is not in the config yet.\nAdd it with a plus: +{key}=VALUE.")
 
+    if key == "data.path":
+        return Refused(
+            "data.path is a mixture already, and a new one would be merged with it.\nAdd a source "
+            "with '+data.path.NAME={path: PATH, weight: 1}', and remove one with ~data.path.NAME."
+        )
+
     trainer_keys = [f"trainer.{name}" for name in PASSED_ON]
     known_keys = [*schema_keys(), *_GLOBAL_GROUPS, *other_keys, *trainer_keys]
     if key in known_keys and parent in ("launcher", "logger"):

@@ -1,4 +1,6 @@
+import csv
 import itertools
+import json
 
 import pytest
 import torch
@@ -100,6 +102,39 @@ def test_tool_calls_are_trained_and_their_results_are_not(load):
     assert data.tokenizer.decode(data[0]["input_ids"]).startswith("clock<turn>user\nTime?<end>")
 
 
+def test_a_tool_call_needs_a_template_that_writes_it(load):
+    record = {"messages": [*conversation("Time?"), {"role": "assistant", "tool_calls": [{"name": "clock"}]}]}
+    with pytest.raises(Refused, match="(?s)line 1: .*does not write the 'tool_calls' of message 2.*chat_template"):
+        load(record)
+    template = (
+        "{% for m in messages %}{% if m.tool_calls %}[CALL]{{ m.tool_calls[0].name }}<end>"
+        "{% elif m.role == 'user' %}[{{ m.content }}]{% else %} {{ m.content }}<end>{% endif %}{% endfor %}"
+    )
+    assert trained(load(record, template=template)) == ["[CALL]clock<end>"]
+
+
+def test_what_else_a_template_leaves_out_gets_a_warning(load):
+    def warnings(*records, template=None):
+        notes = load(*records, template=template).trainer_app_notes(None)
+        return [text.partition(".")[0] for label, text in notes if label == "warning"]
+
+    records = [{"messages": TWO_TURNS}] * 2 + [{"messages": TWO_TURNS[1:], "tools": [{"name": "clock"}]}]
+    assert warnings(*records[:2]) == []
+    assert warnings(*records, template=CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")) == [
+        "in 2 conversations, the chat template leaves out all or most of a message of the system",
+        "in 1 conversation, the chat template leaves out the tools",
+    ]
+
+
+def test_a_table_may_have_a_system_column_and_lists_as_json(tmp_path, chat_model):
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        row = ["Be brief.", json.dumps(TWO_TURNS[1:4]), json.dumps(TWO_TURNS[4:])]
+        csv.writer(file).writerows([["system", "prompt", "completion"], row])
+    data = TokenizedPassages(tmp_path, tokenizer=chat_model, val_fraction=0, test_fraction=0)
+    assert data.tokenizer.decode(data[0]["input_ids"]) == data.tokenizer.apply_chat_template(TWO_TURNS, tokenize=False)
+    assert trained(data) == ["Hi<end>\n"]
+
+
 def test_a_template_gets_the_same_date_on_every_day(load):
     data = load({"messages": TWO_TURNS}, template="{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
     assert data.tokenizer.decode(data[0]["input_ids"]).startswith("01 Jan 2025")
@@ -176,7 +211,8 @@ def test_a_file_of_other_columns_is_told_which_are_read(load):
     ("template", "message"),
     [
         ("{{ raise_exception('Roles must alternate') }}", "does not fit the chat template.*Roles must alternate"),
-        ("{% for m in messages %}{{ m.role }}{% endfor %}", "cannot tell where.*message 3.*generation"),
+        ("{% for m in messages %}{{ m.role }}{% endfor %}", "does not write the 'content' of message 3"),
+        ("{{ messages | map(attribute='content') | list * 2 }}", "cannot tell where.*message 3.*generation"),
     ],
 )
 def test_a_template_that_does_not_take_a_conversation_is_named(load, template, message):

@@ -99,6 +99,7 @@ MALFORMED = [
     ("a.csv", b"id,body\n1\n", "a.csv, line 2, has 1 values"),
     ("a.csv", b'id,body\n1,"open\n2,swallowed\n', "a.csv, line 2, is not a valid row"),
     ("a.tsv", b'id\tbody\n1\t"Hi," she said\n', "a.tsv, line 2, is not a valid row"),
+    ("a.tsv", b'id\tbody\n1\t"Stop\n2\tb\n3\tIt is 12"\n', "a.tsv, line 2, has a quote that makes one value"),
     ("a.csv", b"body,body\nx,y\n", "a.csv, line 1, has two columns 'body'"),
     ("a.csv", b"Body,BODY\nx,y\n", "a.csv, line 2, has both 'Body' and 'BODY'"),
     ("a.csv", b"body\nfine\ncaf\xe9\n", "a.csv, line 3, is not UTF-8"),

@@ -4,6 +4,7 @@ import torch
 from tests.recipes.finetune.tiny import sums, write_lines, write_tiny_chat_model, write_tiny_model
 from trainer_app.errors import Refused
 from trainer_app.recipes.finetune import CausalLM
+from trainer_app.training.checkpoint.pretrained import load_weights
 
 
 def test_on_a_stock_trainer_only_the_adapter_is_trained_and_saved(recipe, trainer, chat_model, tmp_path):
@@ -28,6 +29,10 @@ def test_on_a_stock_trainer_only_the_adapter_is_trained_and_saved(recipe, traine
     reloaded = CausalLM.load_from_checkpoint(tmp_path / "last.ckpt", weights_only=True)
     torch.testing.assert_close(reloaded.eval()(tokens), expected)
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model")(tokens).logits, expected)
+    with pytest.raises(Refused, match="(?s)holds an adapter.*export/pretrained"):
+        CausalLM(str(tmp_path / "model"))
+    with pytest.raises(Refused, match="no tensor that fits"):
+        load_weights(CausalLM(chat_model, lora={"rank": 2}), saved, "last.ckpt")
 
 
 def test_a_state_dict_loads_neither_without_its_adapter_nor_on_another_base(chat_model, tmp_path):

@@ -26,3 +26,11 @@ def from_pretrained(auto_class: str, key: str, name: str, **options: Any) -> Any
             "Name a causal language model on the Hugging Face hub, "
             "or a folder that save_pretrained wrote."
         ) from error
+
+
+def context_in(config: Any) -> int | None:
+    """Returns the most tokens that a model of this config takes, if it has a limit."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if context is None or context <= 0:
+        return None
+    return int(context)

@@ -27,6 +27,7 @@ class Example(NamedTuple):
     tokens: np.ndarray
     is_trained: np.ndarray  # for each token
     full_length: int  # before the cut
+    dropped: str | None  # what of the conversation the template has not written, in words
 
 
 class ChatEncoder:
@@ -50,6 +51,7 @@ class ChatEncoder:
         """Returns the tokens that `apply_chat_template` gives, and which of them have a loss."""
         self._check_tokenizer(conversation)
         text = self._render(conversation, conversation.messages)
+        self._check_answers_are_written(conversation, text)
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
@@ -65,7 +67,8 @@ class ChatEncoder:
         is_trained[:1] = False  # Nothing comes before the first token to predict it from.
         if not is_trained.any() and len(tokens) == len(encoded["input_ids"]):
             raise self._cannot_find(conversation, conversation.trained[0])
-        return Example(tokens, is_trained, len(encoded["input_ids"]))
+        dropped = self._what_is_dropped(conversation, text)
+        return Example(tokens, is_trained, len(encoded["input_ids"]), dropped)
 
     def _check_tokenizer(self, conversation: Conversation) -> None:
         if not self.tokenizer.chat_template:
@@ -79,6 +82,31 @@ class ChatEncoder:
                 f"the tokenizer of {self.name} cannot say where in a text its tokens are.\n"
                 "For conversations, set data.tokenizer to one that has a tokenizer.json."
             )
+
+    def _check_answers_are_written(self, conversation: Conversation, text: str) -> None:
+        """Refuses an answer that the template ignores. The model would learn to say nothing."""
+        for number in conversation.trained:
+            answer = conversation.messages[number]
+            key = "tool_calls" if answer.get("tool_calls") else "content"
+            if key == "content" and answer["content"].strip() in text:
+                continue
+            other = list(conversation.messages)
+            other[number] = {name: value for name, value in answer.items() if name != key}
+            other[number].setdefault("content", _MARK)
+            if self._render(conversation, other) == text:
+                raise Refused(
+                    f"{conversation.where}: the chat template of {self.name} does not write the "
+                    f"{key!r} of message {number + 1}.\n"
+                    "Remove the example, or set model.chat_template to a Jinja file that does."
+                )
+
+    def _what_is_dropped(self, conversation: Conversation, text: str) -> str | None:
+        for message in conversation.messages:
+            if not _is_mostly_in(message["content"], text):
+                return f"all or most of a message of the {message['role']}"
+        if conversation.tools and "tools" not in self._template(conversation):
+            return "the tools"
+        return None
 
     def _template(self, conversation: Conversation) -> str:
         return _with_fixed_date(self.tokenizer.get_chat_template(tools=conversation.tools))
@@ -128,6 +156,8 @@ class ChatEncoder:
         answer = marked[number]
         marked[number] = {"role": answer["role"], "content": _MARK}
         before, *after = self._render(conversation, marked).split(_MARK)
+        if not text.startswith(before):  # A tool call may lack the space that precedes a text.
+            before = before.rstrip()
         if len(after) != 1 or not text.startswith(before) or not text.endswith(after[0]):
             raise self._cannot_find(conversation, number)
         # The turn ends with what the template writes after it, whether or not more turns follow.
@@ -166,6 +196,15 @@ def _with_fixed_date(template: str) -> str:
     filters = "".join(f" | replace('{code}', '{_DATE.strftime(code)}')" for code in codes)
     macro = "{% macro strftime_now(pattern) %}{{ pattern" + filters + " }}{% endmacro %}"
     return macro + "{{ '' }}" + template  # A line end right after a tag would be dropped.
+
+
+def _is_mostly_in(content: str, text: str) -> bool:
+    """Returns whether a template has written a message, which it may have trimmed or escaped."""
+    if content.strip() in text:
+        return True
+    words = re.findall(r"\w+", content)
+    written = set(re.findall(r"\w+", text))
+    return 2 * sum(word in written for word in words) >= len(words)
 
 
 def _common_length(first: str, second: str) -> int:

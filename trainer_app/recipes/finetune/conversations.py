@@ -1,15 +1,17 @@
 """Reads a record as a conversation, and refuses one that is malformed."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from trainer_app.errors import Refused
 from trainer_app.recipes.common.reading.record import Record, normal_name, shortened
 
-COLUMNS = ("messages", "prompt", "completion", "tools")
+COLUMNS = ("messages", "prompt", "completion", "system", "tools")
 ROLES = ("system", "user", "assistant", "tool")
 _DEFAULT_TEXT_FIELD = "text"
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""", re.IGNORECASE)
 _EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 _WHICH_COLUMNS = (
     "A conversation has 'messages', or 'prompt' and 'completion'. "
@@ -54,6 +56,9 @@ def read_conversation(record: Record, field: str) -> Conversation:
         messages = _turns_in(record, "prompt", "user")
         first_trained = len(messages)
         messages += _turns_in(record, "completion", "assistant")
+    if record.get("system") and all(message["role"] != "system" for message in messages):
+        messages = _turns_in(record, "system", "system") + messages
+        first_trained += 1
 
     trained = [
         number
@@ -81,9 +86,10 @@ def _turns_in(record: Record, column: str, role: str) -> list[Message]:
     """Returns a column's text as one message in that role, or the messages that it lists."""
     if column not in record:
         raise record.lacks(column, _WHICH_COLUMNS)
-    if isinstance(record.get(column), list):
+    value = record.get(column)
+    if isinstance(value, list) or (record.is_all_text and _MESSAGES_AS_TEXT.match(value)):
         return _messages_in(record, column)
-    return [{"role": role, "content": record.as_text(record.get(column), repr(column))}]
+    return [{"role": role, "content": record.as_text(value, repr(column))}]
 
 
 def _messages_in(record: Record, column: str) -> list[Message]:

@@ -48,6 +48,10 @@ class Corpus:
             raise IndexError(f"passage {index} of {len(self)}")
         return self.samples[index]
 
+    def has_conversations(self) -> bool:
+        """Returns whether any of the files holds conversations."""
+        return any(part.files_of_conversations() for part in self.prepared)
+
 
 def read_passages(path: str | os.PathLike[str], field: str, limit: int) -> Corpus:
     """Returns the passages of the documents under `path`."""

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,16 @@ def read_settings(settings: Mapping[str, Any] | None) -> Lora | None:
     if targets is None or list(targets) == [_ALL_LINEAR]:
         return Lora(rank, alpha, targets=None)
     return Lora(rank, alpha, [str(target).strip() for target in targets])
+
+
+def check_is_no_adapter(pretrained: str) -> None:
+    """Refuses a folder that holds an adapter and no model, as `model/` of a LoRA run does."""
+    folder = Path(os.path.expanduser(str(pretrained)))
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise Refused(
+            f"model.pretrained={pretrained} holds an adapter, and not a whole model.\n"
+            "Run command=export on its run, and name the merged model: RUN/export/pretrained."
+        )
 
 
 def with_adapters(net: Any, lora: Lora, pretrained: str) -> Any:

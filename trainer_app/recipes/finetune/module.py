@@ -12,17 +12,18 @@ from torch.nn import functional as F
 from trainer_app.errors import Refused
 from trainer_app.recipes.common.by_source import log_mixed_loss
 from trainer_app.recipes.common.checks import check_flag, check_number
-from trainer_app.recipes.common.hub import from_pretrained
+from trainer_app.recipes.common.hub import context_in, from_pretrained
 from trainer_app.recipes.common.optimization import check_optimization, language_model_optimizers
 from trainer_app.recipes.finetune.dataset import IGNORED
 from trainer_app.recipes.finetune.lora import (
     BaseCheck,
+    check_is_no_adapter,
     leave_base_out_of_state_dict,
     read_settings,
     with_adapters,
 )
 from trainer_app.recipes.finetune.saving import save_for_transformers
-from trainer_app.recipes.finetune.tokenizer import context_in, load_tokenizer
+from trainer_app.recipes.finetune.tokenizer import load_tokenizer
 from trainer_app.transfer import count_on_host, original_of
 
 Batch = dict[str, Tensor]
@@ -62,6 +63,7 @@ class CausalLM(pl.LightningModule):
         if dropout is not None:
             check_number("model.dropout", dropout, below=1)
         self.lora = read_settings(lora)
+        check_is_no_adapter(pretrained)
         self.save_hyperparameters()
 
         config = from_pretrained("AutoConfig", "model.pretrained", pretrained)
@@ -87,7 +89,7 @@ class CausalLM(pl.LightningModule):
                 f"A sample has {input_ids.size(1)} tokens, "
                 f"but {self.hparams['pretrained']} takes {self.context}.\n"
                 f"Lower data.passage_bytes: {self.context - 3} fits whatever the text. "
-                "For conversations lower data.max_tokens, and for shards data.context."
+                "For conversations, lower data.max_tokens."
             )
         # Given neither a mask nor a cache, Transformers would read the positions on the host.
         use_cache = attention_mask is None and not input_ids.is_cpu and self._can_spare_the_wait()

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -20,10 +20,17 @@ def describe(corpus: Corpus, field: str, chat: ChatEncoder) -> list[tuple[str, s
     """Returns the plan's rows, as labels and texts."""
     rows = [("files", _describe_files(corpus, field))]
     examples = [part.first_example() for part in corpus.prepared]
-    if any(len(part.conversation_lengths()) for part in corpus.prepared):
+    if corpus.has_conversations():
         rows.append(("chat", _describe_lengths(corpus, chat.max_tokens)))
     if example := next(filter(None, examples), None):
         rows.append(("example", f"trained tokens are in ⟦ ⟧\n{_marked(example, chat)}"))
+    dropped = sum((part.count_dropped() for part in corpus.prepared), Counter[str]())
+    for what, number in dropped.items():
+        warning = (
+            f"in {count(number, 'conversation')}, the chat template leaves out {what}.\n"
+            "If the model is to see that, set model.chat_template to a Jinja file that writes it."
+        )
+        rows.append(("warning", warning))
     return rows
 
 

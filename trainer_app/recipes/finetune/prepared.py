@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from trainer_app.recipes.finetune import cache, conversations
 from trainer_app.recipes.finetune.chat import ChatEncoder, Example
 from trainer_app.recipes.finetune.passages import BLOCK, Passage, cut
 
-_VERSION = 1  # Raise it whenever the same files would give other rows.
+_VERSION = 2  # Raise it whenever the same files would give other rows.
 _WORTH_A_WORD = 10 * 2**20  # bytes
 _SCHEMA = pa.schema(
     {
@@ -30,6 +31,7 @@ _SCHEMA = pa.schema(
         "tokens": pa.large_list(pa.int32()),
         "is_trained": pa.large_list(pa.bool_()),
         "full_length": pa.int64(),
+        "dropped": pa.string(),
     }
 )
 
@@ -73,7 +75,7 @@ class PreparedSamples:
             return Passage(row["text"].as_py(), row["ends_document"].as_py())
         tokens = row["tokens"].values.to_numpy()
         is_trained = row["is_trained"].values.to_numpy(zero_copy_only=False)
-        return Example(tokens, is_trained, row["full_length"].as_py())
+        return Example(tokens, is_trained, row["full_length"].as_py(), row["dropped"].as_py())
 
     def files_of_conversations(self) -> set[str]:
         """Returns the files that hold conversations."""
@@ -87,6 +89,11 @@ class PreparedSamples:
     def count_left_out(self) -> int:
         """Returns how many conversations have no trained token within the limit."""
         return self._table.num_rows - len(self)
+
+    def count_dropped(self) -> Counter[str]:
+        """Returns what the template has not written, and in how many conversations."""
+        counts = pc.value_counts(self._table["dropped"].drop_null()).to_pylist()
+        return Counter({each["values"]: each["counts"] for each in counts})
 
     def first_example(self) -> Example | None:
         """Returns the first conversation that is not left out."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_app.errors import Refused
-from trainer_app.recipes.common.hub import from_pretrained
+from trainer_app.recipes.common.hub import context_in, from_pretrained
 
 _UNLIMITED = 10**9  # A tokenizer that knows no limit states one above this.
 
@@ -26,16 +26,8 @@ def load_tokenizer(key: str, name: str, chat_template: str | None) -> Any:
     return tokenizer
 
 
-def context_in(config: Any) -> int | None:
-    """Returns the most tokens that a model of this config takes, if it has a limit."""
-    context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if context is None or context <= 0:
-        return None
-    return int(context)
-
-
 def context_of(name: str, tokenizer: Any) -> int | None:
-    """Returns the same for the model that is stored with a tokenizer, or the tokenizer's own."""
+    """Returns the context of the model that is stored with a tokenizer, or the tokenizer's own."""
     with suppress(Refused):
         return context_in(from_pretrained("AutoConfig", "data.tokenizer", name))
     if tokenizer.model_max_length < _UNLIMITED:

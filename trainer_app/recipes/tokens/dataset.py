@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset
 
+from trainer_app.errors import Refused
 from trainer_app.permutation import ROUNDS, Permutation
 from trainer_app.phrases import count, listed
 from trainer_app.recipes.common.checks import check_count, check_flag
-from trainer_app.recipes.common.hub import from_pretrained
+from trainer_app.recipes.common.hub import context_in, from_pretrained
 from trainer_app.recipes.common.split import Split
 from trainer_app.recipes.tokens.mixture import Mixture
 from trainer_app.recipes.tokens.shards import Shards
@@ -81,8 +82,7 @@ class TokenWindows(Dataset[Sample]):
         check_count("data.context", context)
         check_flag("data.shuffle", shuffle)
         if isinstance(vocab_size, str):
-            config = from_pretrained("AutoConfig", "model.pretrained", vocab_size)
-            vocab_size = int(config.get_text_config().vocab_size)
+            vocab_size = _vocabulary_of(vocab_size, context)
         if vocab_size is not None:
             check_count("model.vocab_size", vocab_size)
         self.split = split
@@ -141,6 +141,18 @@ def by_source(path: Any, **options: Any) -> TokenWindows | dict[str, SourceWindo
     if len(windows.sources) == 1:
         return windows
     return {source.name: source for source in windows.sources}
+
+
+def _vocabulary_of(pretrained: str, context: int) -> int:
+    """Returns a pretrained model's number of tokens, and refuses windows too long for it."""
+    config = from_pretrained("AutoConfig", "model.pretrained", pretrained)
+    longest = context_in(config)
+    if longest is not None and context > longest:
+        raise Refused(
+            f"data.context={context} is more than the {longest} tokens that {pretrained} takes.\n"
+            "Lower it."
+        )
+    return int(config.get_text_config().vocab_size)
 
 
 @functools.lru_cache(maxsize=256)

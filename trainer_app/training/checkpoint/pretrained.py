@@ -32,7 +32,7 @@ def load_weights(module: nn.Module, content: dict[str, Any], path: str) -> str:
     candidates = _possible_namings(in_file, module)
     given = max(candidates, key=lambda candidate: len(_fitting(candidate, in_module)))
     fitting = _fitting(given, in_module)
-    if not fitting:
+    if all(name.endswith("_extra_state") for name in fitting):  # which is no weight
         raise Refused(
             f"init_from={path} has no tensor that fits the model.\n"
             f"It has {listed(list(in_file), _MOST_NAMES) or 'none'}; "

@@ -18,6 +18,7 @@ class Record:
 
     values: dict[str, Any]
     where: str
+    is_all_text: bool = False  # as in a CSV, where a list has to be written as JSON
 
     def __contains__(self, name: str) -> bool:
         return bool(self._names_like(name))

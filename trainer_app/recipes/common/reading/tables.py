@@ -44,7 +44,12 @@ def records_in_csv(file: str, separators: str, wanted: Collection[str]) -> Itera
                 f"line {header_line} has {len(names)}.\nThe first line must name the columns. "
                 f"{_HOW_TO_QUOTE}"
             )
-        yield Record(dict(zip(names, values, strict=False)), where)
+        if separator == "\t" and _are_several_rows(values):
+            raise Refused(
+                f"{where}, has a quote that makes one value of several lines, each of which looks "
+                f"like a row.\n{_HOW_TO_QUOTE} If it is one value, save the file as CSV."
+            )
+        yield Record(dict(zip(names, values, strict=False)), where, is_all_text=True)
 
 
 def records_in_parquet(file: str, wanted: Collection[str]) -> Iterator[Record]:
@@ -76,6 +81,14 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return value
+
+
+def _are_several_rows(values: list[str]) -> bool:
+    """Returns whether a TSV's row seems to be several, as where nothing was meant to be quoted."""
+    lines = "\t".join(values).split("\n")
+    if len(lines) == 1 or len(values) == 1:
+        return False
+    return all(line.count("\t") == len(values) - 1 for line in lines if line)
 
 
 def _first_filled_line(file: str, separators: str) -> str:
