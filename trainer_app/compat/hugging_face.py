@@ -1,4 +1,4 @@
-"""Where `save_pretrained` writes its weights."""
+"""Where `save_pretrained` writes its weights, and what a stream of `datasets` is made of."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -18,3 +18,18 @@ def weights_saved_by(save_file: Callable[..., Any]) -> Iterator[None]:
         for name in sys.modules.keys() & _MODULES:
             stack.enter_context(replaced(sys.modules[name], "safe_save_file", save_file))
         yield
+
+
+def is_stream(item: Any) -> bool:
+    """Returns whether an object is a `datasets.IterableDataset`."""
+    return _is_instance(item, "IterableDataset")
+
+
+def is_shuffle_buffer(item: Any) -> bool:
+    """Returns whether an object is the part of such a stream that its `shuffle` has added."""
+    return _is_instance(item, "BufferShuffledExamplesIterable")
+
+
+def _is_instance(item: Any, name: str) -> bool:
+    cls = getattr(sys.modules.get("datasets.iterable_dataset"), name, None)
+    return cls is not None and issubclass(type(item), cls)

@@ -66,6 +66,11 @@ class HeldGenerators:
         """Searches a model, without the data that it may hold too."""
         return cls(list(_find([module], skipped=(Dataset, Sampler, DataLoader))))
 
+    @classmethod
+    def with_global_ones(cls, *roots: Any) -> "HeldGenerators":
+        """Searches the objects, and adds the generators of Python, NumPy and torch."""
+        return cls([*_find(roots, skipped=()), *_GLOBAL_GENERATORS])
+
     def __len__(self) -> int:
         return len(self._generators)
 
@@ -83,6 +88,29 @@ class HeldGenerators:
     def states(self) -> list[bytes]:
         """Returns each generator's state, in a form that `==` compares."""
         return [pickle.dumps(_get_state(generator)) for generator in self._generators]
+
+    def state_dict(self, numbers: Iterable[int]) -> dict[int, Any]:
+        """Returns the states of the generators at those places."""
+        return {
+            number: _get_state(self._generators[number])
+            for number in sorted(numbers)
+            if number < len(self)
+        }
+
+    def load_state_dict(self, states: dict[int, Any]) -> None:
+        """Puts generators in the states that `state_dict` has returned."""
+        for number, state in states.items():
+            _set_state(self._generators[number], state)
+
+    @contextmanager
+    def noting_draws(self, drawn: set[int]) -> Iterator[None]:
+        """Adds to `drawn` the places of the generators that the block advances."""
+        others = [number for number in range(len(self)) if number not in drawn]
+        before = [pickle.dumps(_get_state(self._generators[number])) for number in others]
+        yield
+        for number, state in zip(others, before, strict=True):
+            if state != pickle.dumps(_get_state(self._generators[number])):
+                drawn.add(number)
 
     def differ_by_rank(self, group: Group) -> bool:
         """Returns whether the ranks' generators are in different states. All must call it."""
@@ -144,6 +172,11 @@ def _set_state(generator: Any, state: Any) -> None:
 
 def _find(roots: Iterable[Any], skipped: tuple[type, ...]) -> Iterator[Any]:
     """Yields each generator once, in an order that is the same in every process."""
+    return (item for item in reachable(roots, skipped) if isinstance(item, _GENERATOR_TYPES))
+
+
+def reachable(roots: Iterable[Any], skipped: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Yields the objects and all that they hold, but for samples and objects of those types."""
     seen = {id(generator): generator for generator in _GLOBAL_GENERATORS}
     queue = deque(roots)
     while queue:
@@ -151,9 +184,8 @@ def _find(roots: Iterable[Any], skipped: tuple[type, ...]) -> Iterator[Any]:
         if issubclass(type(item), (*_LEAF_TYPES, *skipped)) or id(item) in seen:
             continue
         seen[id(item)] = item
-        if isinstance(item, _GENERATOR_TYPES):
-            yield item
-        else:
+        yield item
+        if not isinstance(item, _GENERATOR_TYPES):
             queue.extend(_held_by(item))
 
 

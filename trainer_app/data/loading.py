@@ -108,7 +108,7 @@ def make_dataloader(
         if worker_init:
             worker_init(worker_id)
 
-    collate: Callable[[Any], Any] = _unchanged
+    collate: Callable[[Any], Any] = unchanged
     if settings.pin:
         collate = _Pinnable
     context = None
@@ -189,5 +189,6 @@ class _Pinnable:
         return pinned(self.batch)
 
 
-def _unchanged(item: Any) -> Any:
+def unchanged(item: Any) -> Any:
+    """Returns the item. It is the collate function of a DataLoader that only passes items on."""
     return item

@@ -3,6 +3,7 @@
 Step k of an epoch takes the positions kG to (k+1)G of that epoch's order, whatever the number of
 ranks and microbatches. So the whole state of the data is a `Position`. The sources that cut samples
 into steps are in `sample_steps.py` and `stream_steps.py`, and those of whole batches in `whole/`.
+An iterable's own state, which `stateful/` keeps, is a short cut to a position.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import Any
 
 from trainer_app.data.loading import LoaderSettings, Microbatch
 from trainer_app.data.stand_in import LoaderStandIn
+from trainer_app.data.stateful.reader import StatefulReader
 from trainer_app.distributed.group import Group
 from trainer_app.plan.whole_batches import AnyBatch
 
@@ -104,6 +106,9 @@ class StepSource(ABC):
         length: How many of its `unit` the current epoch has, before `drop_last` and any limit on
             its steps. It is None if that is not known.
         steps_per_epoch: The steps in the current epoch, after those. It is None if `length` is.
+        is_sharded: Whether an iterable gives each rank other data.
+        reader: What reads an iterable that can resume from its own state, and else None.
+        why_state_is_unused: Why there is no `reader`, for an iterable that has a state.
     """
 
     unit = "sample"
@@ -121,6 +126,9 @@ class StepSource(ABC):
         self.wrap_open: Callable[[Callable[[], None]], object] = lambda work: work()
         self.length: int | None = None
         self.steps_per_epoch: int | None = None
+        self.is_sharded = False
+        self.reader: StatefulReader | None = None
+        self.why_state_is_unused: str | None = None
 
     # What the training loop may ask
 
@@ -149,6 +157,10 @@ class StepSource(ABC):
     @abstractmethod
     def samples_in(self, steps: int) -> int:
         """Returns how many samples so many full steps take."""
+
+    def items_taken(self, position: Position) -> int:
+        """Returns how many samples or whole batches of an iterable lie before a position here."""
+        return self.samples_in(position.index)
 
     def open(self, position: Position) -> None:  # noqa: B027 (most need no catching up)
         """Runs the user's own iterator up to a position, ahead of `epoch`.

@@ -71,37 +71,49 @@ class Stream:
             return HeldGenerators([])
         return HeldGenerators.of(self.source.dataset).only(self.used_generators)
 
+    def read_chunks(
+        self, epoch: int, first: int = 0, load: Callable[[], None] = lambda: None
+    ) -> Iterator[list[Any]]:
+        """Yields lists of samples, each read in this process under a seed of its own.
+
+        Every rank and every worker uses the same seeds, so that a stream that first shuffles and
+        then shards sees one order everywhere. `load` brings the data set to the chunk `first`.
+        """
+        seed_names = (self.seed, self.source.split, epoch)
+        seeds.seed_host(seeds.derive(*seed_names))
+        self.generators().seed(seeds.derive(*seed_names, *self.rank_name))
+        load()
+        samples = iter(self.source.dataset)
+        for number in itertools.count(first):
+            seeds.seed_host(seeds.derive(*seed_names, number))
+            chunk = list(itertools.islice(samples, _CHUNK_SIZE))
+            if not chunk:
+                return
+            yield chunk
+
+    def in_workers(self, items: data.IterableDataset[Any], workers: int) -> Iterator[Any]:
+        """Returns what so many workers get from their copies of `items`, from each in turn."""
+        settings = LoaderSettings(self.seed, workers)
+        return loading.iterate(loading.make_dataloader(items, self.source.start_worker, settings))
+
     def _chunks(self, epoch: int, workers: int) -> Iterator[Any]:
         """Returns the epoch's chunks: lists of samples, which are packed if workers read them."""
         chunks = _Chunks(self, epoch)
         if not workers:
             return loading.iterate(chunks)
-        settings = LoaderSettings(self.seed, workers)
-        return loading.iterate(loading.make_dataloader(chunks, self.source.start_worker, settings))
+        return self.in_workers(chunks, workers)
 
 
 class _Chunks(data.IterableDataset[Any]):
-    """Reads a stream in chunks, each under a seed of its own.
-
-    Every rank and every worker uses the same seeds, so that a stream that first shuffles and then
-    shards sees one order everywhere. A `Failed` error is yielded, for `loading.iterate` to raise.
-    """
+    """Gives an epoch's chunks. A `Failed` error is yielded, for `loading.iterate` to raise."""
 
     def __init__(self, stream: Stream, epoch: int) -> None:
         self._stream = stream
-        self._source = stream.source
-        self._seed_names = (stream.seed, stream.source.split, epoch)
+        self._epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            seeds.seed_host(seeds.derive(*self._seed_names))
-            self._stream.generators().seed(seeds.derive(*self._seed_names, *self._stream.rank_name))
-            samples = iter(self._source.dataset)
-            for number in itertools.count():
-                seeds.seed_host(seeds.derive(*self._seed_names, number))
-                chunk = list(itertools.islice(samples, _CHUNK_SIZE))
-                if not chunk:
-                    return
+            for chunk in self._stream.read_chunks(self._epoch):
                 if data.get_worker_info():
                     yield pack(chunk)
                 else:

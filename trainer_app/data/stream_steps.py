@@ -1,7 +1,7 @@
 """Gives an iterable data set to the loop as steps of exactly G samples."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from trainer_app.data.loading import PADDING_SAMPLES, Microbatch
 from trainer_app.data.sample_steps import SampleStepSource
 from trainer_app.data.samplers import known_length
 from trainer_app.data.source import empty
+from trainer_app.data.stateful.chunks import StreamChunks
+from trainer_app.data.stateful.reader import StatefulReader, has_state, known_gap
 from trainer_app.data.steps import Position, Step
 from trainer_app.data.stream import Stream
 from trainer_app.distributed.group import Group
@@ -28,7 +30,7 @@ class _Share:
 
 
 class StreamStepSource(SampleStepSource):
-    """Gives the steps of a stream. It reaches a position by reading the epoch again up to there.
+    """Gives the steps of a stream. It reaches a position by its state, or by reading up to there.
 
     With `cuts_in_order`, a step is cut into consecutive microbatches, as an indexed data set's is.
     Otherwise the ranks take turns by the sample, which stored runs rely on.
@@ -44,6 +46,8 @@ class StreamStepSource(SampleStepSource):
         if not stream.source.is_legacy:
             self._held = HeldGenerators.of(stream.source.collate)
         self.stream = stream
+        self.is_sharded = stream.sharded
+        self._opened: Iterator[Any] | None = None  # by `open`, until `epoch` takes it
         length = known_length(self.source.dataset)
         limits.check_step(self.source, batch, length)
         if length is not None and not stream.sharded:
@@ -59,6 +63,32 @@ class StreamStepSource(SampleStepSource):
         elif isinstance(limit, int):
             self._max_steps = limit
 
+    def use_own_state(self, warn: Callable[[str], None]) -> None:
+        """Has a stream with a state read so that it can resume from that. Set `settings` first."""
+        if not has_state(self.source.dataset):
+            return
+        self.why_state_is_unused = known_gap(self.source.dataset)
+        if not self.why_state_is_unused:
+            chunks = StreamChunks(self.stream, self.settings.workers)
+            self.reader = StatefulReader(chunks, self.stream.report_progress, warn)
+
+    def items_taken(self, position: Position) -> int:
+        if self.stream.sharded:
+            return self._taken_by_rank(position)[self.group.rank]
+        return self.samples_in(position.index)
+
+    def open(self, position: Position) -> None:
+        """Begins the position's epoch, at the position. See `StepSource.open`."""
+        taken = self.items_taken(position)
+        if self.reader is None:
+            samples = self.stream.read(position.epoch, self.settings.workers)
+            self._opened = itertools.islice(samples, taken, None)
+            return
+        self.reader.end_epoch()
+        self.source.set_epoch(position.epoch)
+        self._opened = self.reader.open(position.epoch, taken)
+        self.reader.note_loaded()
+
     def epoch(self, position: Position) -> Iterator[Step]:
         """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`.
 
@@ -68,11 +98,15 @@ class StreamStepSource(SampleStepSource):
         index = position.index
         steps_before_epoch = position.step - index
         taken = self._taken_by_rank(position)
-        samples = self.stream.read(position.epoch, self.settings.workers)
+        if self._opened is None:
+            self.open(position)
+        samples = self._opened
+        assert samples is not None
+        self._opened = None
         if self.stream.sharded:
             shares = self._shares_of_sharded_stream(samples, taken)
         else:
-            shares = self._shares_of_common_stream(samples, index)
+            shares = self._shares_of_common_stream(samples)
         smallest_step = 1
         if self.source.drop_last:
             smallest_step = self.batch.size
@@ -94,6 +128,10 @@ class StreamStepSource(SampleStepSource):
             if self.stream.sharded:
                 taken = _add_by_rank(taken, share.counts)
                 step.taken = taken
+            if self.reader:
+                self.reader.advance(self.items_taken(position))
+            if self.reader and is_last:
+                self.reader.end_epoch()
             yield step
             share = next_share
             index += 1
@@ -130,14 +168,13 @@ class StreamStepSource(SampleStepSource):
         world_size = self.group.world_size
         return [len(part(total, world_size, rank)) for rank in range(world_size)]
 
-    def _shares_of_common_stream(self, samples: Iterator[Any], first_step: int) -> Iterator[_Share]:
+    def _shares_of_common_stream(self, samples: Iterator[Any]) -> Iterator[_Share]:
         """Yields shares for ever. Each rank reads every sample, and keeps each W-th of a step.
 
         Where steps are cut in order, it keeps all, since the cut depends on how many there are.
         """
         rank = self.group.rank
         world_size = self.group.world_size
-        samples = itertools.islice(samples, self.samples_in(first_step), None)
         while True:
             kept = []
             step_size = 0
@@ -150,11 +187,10 @@ class StreamStepSource(SampleStepSource):
     def _shares_of_sharded_stream(
         self, samples: Iterator[Any], taken: list[int]
     ) -> Iterator[_Share]:
-        """Yields shares for ever. Each rank reads its own samples, after those that it has taken.
+        """Yields shares for ever. Each rank reads its own samples, and has `taken` some before.
 
         The ranks that still have samples make up for those that have run out.
         """
-        samples = itertools.islice(samples, taken[self.group.rank], None)
         active_ranks = list(range(self.group.world_size))
         while True:
             kept: list[Any] = []

@@ -36,11 +36,11 @@ class BatchReader:
         taken: The number of batches that have been taken or skipped.
     """
 
-    def __init__(self, batches: Iterator[Any], length: int | None) -> None:
+    def __init__(self, batches: Iterator[Any], length: int | None, taken: int = 0) -> None:
         self._batches = batches
         self._length = length
         self._next: Any = _NOT_READ
-        self.taken = 0
+        self.taken = taken
 
     def has_more(self) -> bool:
         """Returns whether a batch is left. Without a length, it reads one ahead to know."""
@@ -91,7 +91,7 @@ class IteratedLoaders:
     ) -> None:
         self.loaders = loaders
         self._seed_names = (seed, split)
-        self._report_progress = report_progress
+        self.report_progress = report_progress
         self.is_one_shot = any(map(_is_one_shot, loaders.members))
         self.can_be_tried = not any(map(trial.is_reading_already, loaders.members))
         for member in loaders.members:
@@ -121,33 +121,55 @@ class IteratedLoaders:
 
     def open(self, epoch: int) -> BatchReader:
         """Begins an epoch, whose length `set_epoch` may change, and returns a reader of it."""
+        self.set_epoch(epoch)
+        return BatchReader(self._reporting(self.read(epoch)), self.length())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tells the loaders, their samplers and their data sets the epoch."""
         with seeds.preserved():
             seeds.seed_host(seeds.derive(*self._seed_names, epoch, "set_epoch"))
             for member in self.loaders.members:
                 _set_epoch(member, epoch)
-        return BatchReader(self._read(epoch), self.length())
 
-    def _read(self, epoch: int) -> Iterator[Any]:
-        """Yields the batches. What each draws depends on the seed, the epoch and its number."""
+    def seed_epoch(self, epoch: int) -> None:
+        """Seeds the host and the loaders' own generators for the beginning of an epoch."""
         first_seed = seeds.derive(*self._seed_names, epoch)
         self._generators().seed(seeds.derive(first_seed, *self._rank_name))
         seeds.seed_host(first_seed)
+
+    def read(
+        self, epoch: int, first: int = 0, load: Callable[[], None] = lambda: None
+    ) -> Iterator[Any]:
+        """Yields the batches. What each draws depends on the seed, the epoch and its number.
+
+        `load` brings the loaders to the batch `first`.
+        """
+        self.seed_epoch(epoch)
         with signals.blocked():  # Workers start so, and outlast a signal to stop.
+            load()
             batches = self._combine()
+            if first:
+                seeds.seed_host(seeds.derive(*self._seed_names, epoch, first))
             batch = next(batches, _END)
-        for number in itertools.count(1):
+        for number in itertools.count(first + 1):
             if batch is _END:
                 return
-            self._report_progress()
             yield batch
             seeds.seed_host(seeds.derive(*self._seed_names, epoch, number))
             batch = next(batches, _END)
 
+    def _reporting(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.report_progress()
+            yield batch
+
     def _combine(self) -> Iterator[Any]:
         members = [_Copying(member) for member in self.loaders.members]
         if self.loaders.is_single:
-            yield from members[0]
-            return
+            return iter(members[0])
+        return self._combine_several(members)
+
+    def _combine_several(self, members: list["_Copying"]) -> Iterator[Any]:
         for batch, _, _ in CombinedLoader(members, self.loaders.mode):  # type: ignore[arg-type]
             if self.loaders.mode == "sequential":
                 yield batch

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer_app.data.loading import Microbatch
+from trainer_app.data.stateful.batches import holder_of_state, readable_batches, why_not_resumable
+from trainer_app.data.stateful.reader import StatefulReader, known_gap
 from trainer_app.data.steps import Position, Step, limited
 from trainer_app.data.whole.batch import WholeBatch, count_samples
 from trainer_app.data.whole.iterated import BatchReader, IteratedLoaders, share_batch
@@ -29,7 +31,7 @@ class _ReadBatches:
 class IteratedWholeSteps(WholeStepSource):
     """Gives the steps of loaders that can only be iterated over.
 
-    Each epoch has a reader of its own, which `open` makes and brings to the position by reading.
+    Each epoch has a reader of its own, which `open` makes and brings to the position.
     `make_again` calls the user's method once more, and `on_used_up` is called for an epoch for
     which an iterator has no batches left. Every rank must call the constructor.
     """
@@ -47,6 +49,7 @@ class IteratedWholeSteps(WholeStepSource):
     ) -> None:
         super().__init__(iterated.loaders, batch, seed, group, limit, drop_last)
         self.iterated = iterated
+        self.is_sharded = iterated.is_sharded
         self._make_again = make_again
         self._on_used_up = on_used_up
         self._opened: BatchReader | None = None  # by `open`, until `epoch` takes it
@@ -60,6 +63,21 @@ class IteratedWholeSteps(WholeStepSource):
                 f"{self.key} has no length to take a fraction of.\nLimit it by a number of steps."
             )
 
+    def use_own_state(self, warn: Callable[[str], None]) -> None:
+        """Has a loader with a state read so that it can resume from that."""
+        holders = [holder_of_state(member) for member in self.loaders.members]
+        if all(holder is None for holder in holders):
+            return
+        problem = why_not_resumable(self.iterated) or known_gap(holders[0])
+        # The ranks save their places together, so they must agree.
+        self.why_state_is_unused = next(filter(None, self.group.all_gather(problem)), None)
+        if not self.why_state_is_unused:
+            batches = readable_batches(self.iterated)
+            self.reader = StatefulReader(batches, self.iterated.report_progress, warn)
+
+    def items_taken(self, position: Position) -> int:
+        return position.index * self._batches_to_read
+
     def repeat_epochs(self, epochs: range, most_steps: int) -> None:
         """Takes from a generator what it gave in those epochs of the run that is being resumed."""
         if not self.iterated.is_one_shot:
@@ -70,16 +88,34 @@ class IteratedWholeSteps(WholeStepSource):
 
     def open(self, position: Position) -> None:
         """Begins the position's epoch, and reads up to its step. See `StepSource.open`."""
+        if self.reader:
+            self._open_with_state(self.reader, position)
+            return
         reader = self.iterated.open(position.epoch)
         self._opened = reader
         self._update_length()
 
         def catch_up() -> None:
             if position.index > 0:
-                reader.skip_to(position.index * self._batches_to_read)
+                reader.skip_to(self.items_taken(position))
                 reader.has_more()
 
         self.wrap_open(catch_up)
+
+    def _open_with_state(self, stateful: StatefulReader, position: Position) -> None:
+        stateful.end_epoch()
+        self.iterated.set_epoch(position.epoch)
+        length = self.iterated.length()
+        self._update_length()
+
+        def catch_up() -> None:
+            taken = self.items_taken(position)
+            self._opened = BatchReader(stateful.open(position.epoch, taken), length, taken)
+            if taken:
+                self._opened.has_more()
+
+        self.wrap_open(catch_up)
+        stateful.note_loaded()
 
     def epoch(self, position: Position) -> Iterator[Step]:
         """Yields the steps from a position to the end of its epoch. See `StepSource.epoch`."""
@@ -90,6 +126,10 @@ class IteratedWholeSteps(WholeStepSource):
         self._opened = None
         for index in itertools.count(position.index):
             step = self._read_step(reader, index)
+            if self.reader:
+                self.reader.advance(index * self._batches_to_read)
+            if self.reader and (step is None or step.is_last):
+                self.reader.end_epoch()
             if step is None:
                 if index == 0:
                     self._handle_empty_epoch(position, reader.taken)

@@ -16,7 +16,7 @@ from trainer_app.config.schema import Config
 from trainer_app.distributed.group import Group
 from trainer_app.plan.whole_batches import whole_batches_in
 from trainer_app.runs import changes
-from trainer_app.training.checkpoint import modes
+from trainer_app.training.checkpoint import modes, stream_places
 from trainer_app.training.checkpoint.live import optimizers, weights
 from trainer_app.training.checkpoint.live.load import LiveLoader
 from trainer_app.training.checkpoint.live.state import LiveState
@@ -75,6 +75,7 @@ class Restorer:
         # First repeat what made the loaders and other objects. That code may read the attributes.
         self.live_loader.load_attributes_and_metrics(saved, state)
         self._rebuild_loaders(moments)
+        stream_places.restore(saved, self.loaders.steps())
         self._repeat_epoch_start_hooks()
 
         # Then load everything, over what that code has done.
@@ -94,6 +95,7 @@ class Restorer:
         notes = _describe(not_restored) + self._check_data(state)
         if not saved.same_run:  # The check may have moved the position.
             self._reopen_iterator(moments)
+        notes += stream_places.notes(self.loaders.steps())
         saved.release()
         self._replay({})
         return notes
@@ -183,9 +185,12 @@ class Restorer:
     def _reopen_iterator(self, moments: dict[str, Any]) -> None:
         """Runs the loader's own `__iter__` up to the position, from the state that it began in."""
         position = self.saved.position
+        steps = self.loaders.steps()
         if "train iterator" in moments and position.index > 0:
             self._replay({"train iterator": moments["train iterator"]})
-            self.loaders.steps().open(position)
+            steps.open(position)
+        elif steps.reader and position.index > 0:
+            steps.open(position)
 
     def _check_data(self, state: RunState) -> list[str]:
         """Refuses to continue a run on other data. A branch starts its unfinished epoch again."""

@@ -36,6 +36,7 @@ class SavedRun:
         self._config = config
 
         trust = task.trusted or config.trust_checkpoint
+        self.is_trusted = trust
         self.file = MappedFile()
         checkpoint = read_checkpoint(self.path, trust, group, for_training=True, mapped=self.file)
         self.for_hooks = CheckpointForHooks(checkpoint, self.file, config.trainer.shards)
@@ -205,6 +206,7 @@ class SavedRun:
         self.live = LiveEntry()
         if self.state:
             self.state.live = LiveEntry()
+            self.state.stream_places = None
         self.file.close()
 
 

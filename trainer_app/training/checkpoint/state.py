@@ -79,6 +79,7 @@ class RunState:
     whole_batches: int | None = None  # in a step, where the loader's batches stay whole
     legacy_loaders: bool = True  # see data.source.Source.is_legacy
     gradient_order: list[str] | None = None  # see parallel.gradient_order
+    stream_places: dict[str, Any] | None = None  # of an iterable with a state; see that module
 
     def to_entry(self) -> dict[str, Any]:
         """Returns the state as plain data. Its large parts are not copied."""

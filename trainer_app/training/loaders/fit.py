@@ -103,6 +103,7 @@ class FitLoaders:
             steps = StreamStepSource(stream, batch, factory.group, self._limit(), cuts_in_order)
             factory.check_same_length(source.key, steps.length)
             steps.settings = factory.settings([source], source.dataset, batch.micro, stream)
+            steps.use_own_state(factory.warn)
             self._observer.note_in_use("train_loader", source.loader)
             return steps
 
@@ -160,6 +161,7 @@ class FitLoaders:
             on_used_up=partial(self._end_with_the_data, loaders.key),
         )
         steps.settings = factory.settings_of_iterated()
+        steps.use_own_state(factory.warn)
         epochs_read = range(self._observer.epoch_of_training_loader(), self._position.epoch)
         steps.repeat_epochs(epochs_read, most_steps=self._position.step)
         self._follow_state_of(loaders.members, steps)

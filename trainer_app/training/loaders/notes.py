@@ -22,6 +22,15 @@ def describe(steps: StepSource) -> str:
 
 def limits(steps: StepSource) -> list[str]:
     """Returns the ways in which the loader does not work as its author would expect."""
+    found = _limits_of_own_iter(steps)
+    if steps.why_state_is_unused:
+        found.append(
+            f"a resume reads {steps.key} again up to its step, since {steps.why_state_is_unused}"
+        )
+    return found
+
+
+def _limits_of_own_iter(steps: StepSource) -> list[str]:
     if isinstance(steps, IteratedWholeSteps) and not steps.iterated.can_be_tried:
         return [
             f"{steps.key} holds an open iterator or a thread, whose draws cannot be seeded: "
@@ -74,6 +83,8 @@ def _describe_rebatched(steps: SampleStepSource) -> str:
         replaced.append("the sampler, by the same order")
     if source.drop_last:
         kept.append("drop_last")
+    if steps.reader:
+        kept.append("its state_dict() for a resume")
     if source.runs_own_iter:
         kept.append("its class's __iter__")
     return f"{source.key} keeps {', '.join(kept)}\nreplaced: {', '.join(replaced)}"
@@ -96,7 +107,10 @@ def _describe_iterated_batches(steps: IteratedWholeSteps) -> str:
         reading += ", and gives each rank other batches"
     elif steps.batch.world > 1:
         reading += ", so every rank reads all batches and keeps its own"
-    return f"{_keeps_batches(steps)}\n{reading}. A resume reads the epoch again up to its step"
+    resuming = "A resume reads the epoch again up to its step"
+    if steps.reader:
+        resuming = "A resume goes on from its state_dict()"
+    return f"{_keeps_batches(steps)}\n{reading}. {resuming}"
 
 
 def _keeps_batches(steps: IndexedWholeSteps | IteratedWholeSteps) -> str:

@@ -8,6 +8,7 @@ else becomes a tuple that begins with a tag. Checkpoints store these, so they mu
     ("dict" | "ordered" | "counter" | "attributes", keys, values)
     ("default", keys, values, name of the default factory or None)
     ("config", encoded dict or list of an OmegaConf container)
+    ("bytes", text in Latin-1), only in the state of an iterable
     ("tensor", tensor, was on the CPU)
     ("array", bytes as a tensor, dtype, shape, is a scalar)
     ("rng", state of a torch.Generator, was on the CPU)
@@ -234,6 +235,8 @@ def decode(encoded: Any, device: torch.device) -> Any:
     if tag == "default":
         keys, items, factory_name = fields
         return defaultdict(_DEFAULT_FACTORIES.get(factory_name), _decode_dict(keys, items, device))
+    if tag == "bytes":
+        return fields[0].encode("latin-1")
     if tag == "config":
         return OmegaConf.create(decode(fields[0], device), flags={"allow_objects": True})
     if tag == "tensor":
