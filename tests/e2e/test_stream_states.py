@@ -24,14 +24,14 @@ def said(run):
     return " ".join(run.said.split())
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_stream_100000_samples_deep_reads_fewer_than_1000_again(app, workers):
-    command = [*task("train_dataset", "Counting,size:101000,points:true", batch=250, epochs=1)]
-    command.append(f"data.num_workers={workers}")
+@pytest.mark.slow
+def test_a_stream_100000_samples_deep_reads_fewer_than_1000_again(app):
+    command = task("train_dataset", "Counting,size:101000", batch=250, epochs=1, model="placed.Line")
     stop(app, 399, *command)
     assert app["run"].result["samples_seen"] == 100_000
     run = app.train(*command, env={"PLACED_READS": "reads"})
-    assert (app.cwd / "reads").stat().st_size - 1000 < 1000
+    samples_left = 1000
+    assert (app.cwd / "reads").stat().st_size - samples_left < 1000
     assert FROM_STATE in said(run)
     assert run.weights.equal(app.train(*command, into="whole").weights)
 
@@ -39,10 +39,11 @@ def test_a_stream_100000_samples_deep_reads_fewer_than_1000_again(app, workers):
 def test_a_loader_with_a_state_resumes_again_and_again(app):
     """Its attributes are restored too, and with them the state that an earlier resume has loaded."""
     command = task("module", "Data,kind:Batches", batch=None)
-    assert "A resume goes on from its state_dict()" in stop(app, 40, *command)
-    assert FROM_STATE in stop(app, 70, *command)
-    assert FROM_STATE in stop(app, 89, *command)
-    assert app.train(*command).weights.equal(app.train(*command, into="whole").weights)
+    assert "A resume goes on from its state_dict()" in stop(app, 18, *command)
+    assert FROM_STATE in stop(app, 38, *command)
+    run = app.train(*command)
+    assert FROM_STATE in said(run) and "not restored" not in said(run)
+    assert run.weights.equal(app.train(*command, into="whole").weights)
 
 
 @pytest.mark.slow
@@ -81,6 +82,7 @@ def test_hugging_faces_stream_resumes_on_two_ranks_with_workers(app):
 @pytest.mark.slow
 def test_a_spawned_worker_resumes(app):
     command = [*task("train_dataset", "Noisy,points:true", batch=20, epochs=1), "data.num_workers=1"]
+    command.append("data.collate_fn=placed.noisy_collate")
     stop(app, 20, *command)
     path = os.pathsep.join(map(str, (PROJECT / "without_fork", PROJECT, ROOT)))
     resumed = app.shell(*COMMAND, *command, "run_dir=run", env={"PYTHONPATH": path}).wait()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytorch_lightning as pl
 import torch
+import toy
 from torch.utils import data
 
 
@@ -214,25 +215,48 @@ class CannotLoad(Counting):
 
 
 class Batches:
-    """A loader that is no DataLoader. It counts its epochs, and begins each at a state that was loaded."""
+    """A loader that begins each epoch at a state that was loaded. As torchdata's, it holds its iterator."""
 
-    def __init__(self, size=90):
-        self.size, self.start, self.place, self.epoch = size, 0, 0, 0
+    def __init__(self, size=45):
+        self.size, self.start, self.place, self.epoch, self.iterator = size, 0, 0, 0, None
 
     def set_epoch(self, epoch):
         self.epoch = epoch
 
     def __iter__(self):
+        self.iterator = self.batches()
+        return self.iterator
+
+    def batches(self):
         for number in range(self.start, self.size):
             self.place = number + 1
             count_a_read()
             yield data.default_collate([point(number * 8 + each + self.epoch + random.random()) for each in range(8)])
 
     def state_dict(self):
-        return {"place": self.place}
+        return {"place": self.place if self.iterator else 0}
 
     def load_state_dict(self, state):
         self.start = state["place"]
+
+
+def noisy_collate(samples):
+    x, *rest = data.default_collate(samples)
+    return x + torch.rand(()), *rest
+
+
+class Line(pl.LightningModule):
+    """Fits a line to bare numbers, which load faster than points."""
+
+    def __init__(self):
+        super().__init__()
+        self.line = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch, batch_idx):
+        return (self.line(batch.sin()[:, None]) - batch.cos()[:, None]).square().mean() * toy.fault(self)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 class Data(pl.LightningDataModule):

@@ -10,8 +10,8 @@ from typing import Any
 from trainer_app.compat import hugging_face
 from trainer_app.data import trial
 from trainer_app.data.generators import reachable
+from trainer_app.data.stateful.attributes import Leftovers
 from trainer_app.data.stateful.lanes import Readable, Start, Unit, describe_error
-from trainer_app.data.stateful.leftovers import Leftovers
 from trainer_app.data.stateful.places import LanePlace, Ledger, Place, Places
 from trainer_app.errors import Failed
 
@@ -49,14 +49,16 @@ class StatefulReader:
 
     Attributes:
         notes: How the resume has gone, for the plan.
+        reopened: The names of the attributes that hold an iterator again after the resume.
     """
 
     def __init__(
         self, readable: Readable, report_progress: Callable[[], None], warn: Callable[[str], None]
     ) -> None:
-        self._warn = warn
         self.readable = readable
         self.notes: list[str] = []
+        self.reopened: set[str] = set()
+        self._warn = warn
         self._report_progress = report_progress
         self._saved = Places()
         self._ledger: Ledger | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer_app.data.loading import Microbatch
+from trainer_app.data.stateful.attributes import open_iterators
 from trainer_app.data.stateful.batches import holder_of_state, readable_batches, why_not_resumable
 from trainer_app.data.stateful.reader import StatefulReader, known_gap
 from trainer_app.data.steps import Position, Step, limited
@@ -107,14 +108,21 @@ class IteratedWholeSteps(WholeStepSource):
         self.iterated.set_epoch(position.epoch)
         length = self.iterated.length()
         self._update_length()
+        iterators = []
 
         def catch_up() -> None:
             taken = self.items_taken(position)
             self._opened = BatchReader(stateful.open(position.epoch, taken), length, taken)
             if taken:
                 self._opened.has_more()
+                iterators.extend(open_iterators(stateful.readable.holder))
 
         self.wrap_open(catch_up)
+        # That has put the checkpoint's attributes back, with None for an iterator. A loader such
+        # as torchdata's gets its state from there.
+        for attributes, name, iterator in iterators:
+            attributes[name] = iterator
+            stateful.reopened.add(name)
         stateful.note_loaded()
 
     def epoch(self, position: Position) -> Iterator[Step]:

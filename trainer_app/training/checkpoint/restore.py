@@ -92,6 +92,7 @@ class Restorer:
             self.trainer.should_stop = saved.live["should_stop"]
         if saved.same_run:  # Only the open iterator tells the epoch's length.
             self._reopen_iterator(moments)
+        not_restored = stream_places.without_reopened(not_restored, self.loaders.steps())
         notes = _describe(not_restored) + self._check_data(state)
         if not saved.same_run:  # The check may have moved the position.
             self._reopen_iterator(moments)

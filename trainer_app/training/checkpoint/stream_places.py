@@ -70,6 +70,18 @@ def notes(steps: StepSource) -> list[str]:
     return secrets.mask(lines)
 
 
+def without_reopened(not_restored: list[str], steps: StepSource) -> list[str]:
+    """Returns the notes on attributes, less those on an iterator that the loader has again."""
+    if steps.reader is None:
+        return not_restored
+    kept = []
+    for note in not_restored:
+        root, *names = note.partition(" ")[0].split(".")
+        if root != "train_loader" or steps.reader.reopened.isdisjoint(names):
+            kept.append(note)
+    return kept
+
+
 def load(entry: Entry | None, steps: StepSource, trust: bool) -> Places:
     """Returns this rank's places, or why it has none."""
     if entry is None:

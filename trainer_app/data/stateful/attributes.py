@@ -1,5 +1,6 @@
-"""Takes a loaded state out of an iterable that would begin every later epoch there too."""
+"""Looks after the attributes that a resume sets in an iterable, and in its parts with a state."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,15 +15,12 @@ _ABSENT = object()
 class Leftovers:
     """The attributes that a resume has set, and that reading has not touched since.
 
+    Many iterables keep the place that was loaded, and would begin every later epoch there too.
     Make it before the state is loaded, call `note` afterwards, and `remove` when the epoch ends.
     """
 
     def __init__(self, holder: Any) -> None:
-        self._before = [
-            (vars(item), dict(vars(item)))
-            for item in reachable([holder], skipped=(torch.nn.Module,))
-            if hasattr(type(item), "load_state_dict") and hasattr(item, "__dict__")
-        ]
+        self._before = [(attributes, dict(attributes)) for attributes in _attributes(holder)]
         self._loaded: list[tuple[dict[str, Any], str, Any, Any, int | None]] = []
 
     def note(self) -> None:
@@ -42,6 +40,24 @@ class Leftovers:
                 del attributes[name]
             else:
                 attributes[name] = first_value
+
+
+def open_iterators(holder: Any) -> list[tuple[dict[str, Any], str, Any]]:
+    """Returns each attribute that is an iterator: its object's `__dict__`, its name, and itself."""
+    return [
+        (attributes, name, value)
+        for attributes in _attributes(holder)
+        for name, value in attributes.items()
+        if isinstance(value, Iterator)
+    ]
+
+
+def _attributes(holder: Any) -> list[dict[str, Any]]:
+    return [
+        vars(item)
+        for item in reachable([holder], skipped=(torch.nn.Module,))
+        if hasattr(type(item), "load_state_dict") and hasattr(item, "__dict__")
+    ]
 
 
 def _content(value: Any) -> int | None:
