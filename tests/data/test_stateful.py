@@ -24,6 +24,7 @@ from trainer_app.data.whole.iterated import IteratedLoaders
 from trainer_app.data.whole.iterated_steps import IteratedWholeSteps
 from trainer_app.plan.batch import Batch
 from trainer_app.plan.whole_batches import WholeBatches
+from trainer_app.protocol import forking
 from trainer_app.training.checkpoint import stream_places
 
 with mock.patch.object(sys, "path", [str(PROJECT), *sys.path]):
@@ -49,7 +50,7 @@ class Reading:
             iterated = IteratedLoaders(LoaderGroup(loader, "data"), "train", 0, "auto", ONE_RANK, nothing)
             self.steps = IteratedWholeSteps(iterated, WholeBatches(2, 1), 0, ONE_RANK, limit, False, nothing, nothing)
         else:
-            parts = source.inspect(DataLoader(dataset), "data", "train", keeps_batches=False)
+            parts = source.inspect(DataLoader(dataset, **loader), "data", "train", keeps_batches=False)
             stream = open_stream(parts, 0, "auto", ONE_RANK, nothing)
             self.steps = StreamStepSource(stream, Batch(20, 1, 1), ONE_RANK, limit, cuts_in_order=False)
             self.steps.settings = LoaderSettings(0, workers)
@@ -128,6 +129,21 @@ def test_the_settings_of_a_loader_with_workers_are_kept(loader, steps):
 
     options = {"workers": 2, "whole": True, "worker_init_fn": start_worker, **loader}
     assert notes_of_exact_resumes(placed.Noisy, [steps], end=steps + 10, **options) == [FROM_STATE]
+
+
+def test_a_collate_function_draws_alike_after_a_resume_with_a_worker():
+    notes = notes_of_exact_resumes(placed.Counting, [20], end=22, workers=1, collate_fn=placed.noisy_collate)
+    assert notes == [FROM_STATE]
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_resumes(monkeypatch):
+    first, second = Reading(placed.Noisy(), workers=1), Reading(placed.Noisy(), workers=1)
+    first.take(20)
+    monkeypatch.setattr(forking, "is_allowed", lambda: False)
+    monkeypatch.syspath_prepend(PROJECT)
+    assert second.resume(first.save()) == [FROM_STATE]
+    assert second.take(35) == first.take(35)
 
 
 @BOTH_WAYS

@@ -1,10 +1,7 @@
 """An iterable with `state_dict` and `load_state_dict` resumes from its state, bit for bit."""
 
-import os
-
 import pytest
 
-from tests.harness import COMMAND, PROJECT, ROOT
 from tests.oracle import arguments, layout
 
 FROM_STATE = "goes on from its own state"
@@ -77,14 +74,3 @@ def test_hugging_faces_stream_resumes_on_two_ranks_with_workers(app):
     run = app.train(*command)
     assert FROM_STATE in said(run)
     assert run.weights.equal(app.train(*command, into="whole").weights)
-
-
-@pytest.mark.slow
-def test_a_spawned_worker_resumes(app):
-    command = [*task("train_dataset", "Noisy,points:true", batch=20, epochs=1), "data.num_workers=1"]
-    command.append("data.collate_fn=placed.noisy_collate")
-    stop(app, 20, *command)
-    path = os.pathsep.join(map(str, (PROJECT / "without_fork", PROJECT, ROOT)))
-    resumed = app.shell(*COMMAND, *command, "run_dir=run", env={"PYTHONPATH": path}).wait()
-    assert FROM_STATE in resumed.text
-    assert app["run"].weights.equal(app.train(*command, into="whole").weights)

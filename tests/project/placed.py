@@ -241,8 +241,7 @@ class Batches:
 
 
 def noisy_collate(samples):
-    x, *rest = data.default_collate(samples)
-    return x + torch.rand(()), *rest
+    return data.default_collate(samples) + torch.rand(())
 
 
 class Line(pl.LightningModule):
