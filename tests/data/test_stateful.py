@@ -131,8 +131,11 @@ def test_the_settings_of_a_loader_with_workers_are_kept(loader, steps):
     assert notes_of_exact_resumes(placed.Noisy, [steps], end=steps + 10, **options) == [FROM_STATE]
 
 
-def test_a_collate_function_draws_alike_after_a_resume_with_a_worker():
-    notes = notes_of_exact_resumes(placed.Counting, [20], end=22, workers=1, collate_fn=placed.noisy_collate)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_function_draws_alike_after_a_resume(workers):
+    """Nothing is read ahead of the epoch's last step, which is the 35th, and short."""
+    options = {"workers": workers, "collate_fn": placed.noisy_collate}
+    notes = notes_of_exact_resumes(lambda: placed.Counting(size=690), [34], end=36, **options)
     assert notes == [FROM_STATE]
 
 

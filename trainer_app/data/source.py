@@ -218,7 +218,10 @@ def check_dataset(dataset: Any, key: str) -> None:
 
 def empty(key: str) -> Refused:
     """Returns the error for a data set that has no samples."""
-    return Refused(f"{key} is empty.\nCheck its path and its other arguments.")
+    fix = "Check its path and its other arguments."
+    if key.startswith("data.val_dataset"):
+        fix += " To train without validation, set data.val_dataset=null."
+    return Refused(f"{key} is empty.\n{fix}")
 
 
 def _is_dataset(candidate: Any) -> bool:

@@ -246,8 +246,8 @@ class StreamStepSource(SampleStepSource):
         for micro_index, microbatch in enumerate(parts):
             number = micro_index * self.group.world_size + self.group.rank
             seed = collate_seed(self.seed, step_number, number)
-            # Reading in workers seeds nothing here, and a resume would find other random states.
-            if self.batch.fixed or (self.settings.workers and micro_index == 0):
+            # A step may read nothing in this process, and a resume would find other random states.
+            if self.batch.fixed or (micro_index == 0 and not self.source.is_legacy):
                 seeds.seed_host(seed)
             self._held.seed(seed)
             samples = list(microbatch.batch)
