@@ -38,7 +38,7 @@ def mean_loss(model, samples):
 
 def test_a_mixture_is_one_run_on_any_layout_and_across_a_stop_and_a_move(app, shards):
     one = app.train(*TOKENS, MIXTURE, "data.num_workers=0", into="one")
-    assert "web: 162 tokens in 2 shards · 75% of the samples · trains on 320 tokens = 2.27 epochs" in one.said
+    assert "web: 162 tokens in 2 shards · 75% of the samples · trains on 316 tokens = 2.26 epochs" in one.said
 
     app.train(*TOKENS, MIXTURE, *layout("2"), "data.num_workers=1", STOP, env={"STOP_AFTER": 6}, expect=143)
     (app.cwd / "web").rename(app.cwd / "moved")
@@ -70,6 +70,32 @@ def test_a_mixture_is_evaluated_from_where_a_source_is_now(app, shards):
     scores = run.json("evaluate-val")["metrics"]
     assert scores == pytest.approx({name: run.result["metrics"][name] for name in scores}, abs=1e-9)
     assert "a mixture already" in app.refused("config_from=run", "data.path={new: {path: web, weight: 1}}")
+
+
+@pytest.mark.slow
+def test_a_branch_with_other_weights_goes_on_with_each_source_and_resumes(app, shards):
+    task = [*TOKENS, "data.num_workers=1"]
+    app.train(*task, MIXTURE, STOP, env={"STOP_AFTER": 2}, expect=143, into="first")
+    swapped = "data.path={web: {path: code.npy, weight: 3}, code: {path: web, weight: 1}}"
+    assert (
+        "windows in data.path.web.path was 35 and is now 12" in app.run(*task, swapped, "run_dir=first", expect=2).err
+    )
+
+    task += [MIXTURE.replace("weight: 3", "weight: 1"), "ckpt_path=first/checkpoints/last.ckpt"]
+    whole = app.train(*task, into="whole")
+    assert whole.checkpoint()["trainer_app"]["recipe_state"]["taken"] == {"web": 18 + 41, "code": 6 + 41}
+    assert "trains on 236 tokens" in whole.said
+    app.train(*task, STOP, env={"STOP_AFTER": 5}, expect=143)
+    assert torch.equal(app.train(*task[:-1]).weights, whole.weights)
+
+    # Its first step takes the next six windows of each source.
+    before, model = TokenWindows(shards, context=4, val_fraction=0.1), GPT(**SMALL_GPT).double()
+    samples = [before[index] for index in range(len(before))]
+    before.set_epoch(1)
+    samples += [before[index] for index in range(len(before))]
+    web, code = [each for each in samples if each[0][0] >= 300], [each for each in samples if each[0][0] < 300]
+    model.load_state_dict(app["first"].checkpoint()["state_dict"])
+    assert whole.curve("train/loss")[3] == pytest.approx(mean_loss(model, web[18:24] + code[6:12]), abs=1e-9)
 
 
 def test_a_weight_of_zero_is_refused_by_the_plan_too(app):

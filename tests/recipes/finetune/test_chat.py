@@ -135,6 +135,13 @@ def test_a_table_may_have_a_system_column_and_lists_as_json(tmp_path, chat_model
     assert trained(data) == ["Hi<end>\n"]
 
 
+def test_a_resume_can_tell_that_the_template_was_edited(load):
+    templates = [CHAT_TEMPLATE, CHAT_TEMPLATE, "Hello. " + CHAT_TEMPLATE]
+    first, same, edited = (load({"messages": TWO_TURNS}, template=each).trainer_app_state(0, 0) for each in templates)
+    assert first == same != edited
+    assert load({"text": "a document"}).trainer_app_state(0, 0) == {"facts": {}}
+
+
 def test_a_template_gets_the_same_date_on_every_day(load):
     data = load({"messages": TWO_TURNS}, template="{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
     assert data.tokenizer.decode(data[0]["input_ids"]).startswith("01 Jan 2025")

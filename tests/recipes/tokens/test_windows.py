@@ -63,6 +63,20 @@ def test_a_source_repeats_only_when_it_is_used_up_and_epochs_go_on_with_it(mixtu
         assert passes[0] != passes[1] != everything
 
 
+def test_with_other_weights_each_source_goes_on_from_its_place(mixture, tmp_path):
+    before = TokenWindows(mixture, context=4, **ALL_FOR_TRAINING)
+    web_order = [each for each in firsts(before) if each < 2000]
+    np.save(tmp_path / "new.npy", np.arange(3000, 3401))
+    changed = {"web": mixture["web"] | {"weight": 1}, "new": {"path": tmp_path / "new.npy", "weight": 1}}
+    after = TokenWindows(changed, context=4, **ALL_FOR_TRAINING)
+    new_order = [each for each in firsts(after) if each >= 3000]
+    after.trainer_app_continue(before.trainer_app_state(0, 40), 0, 40)
+    taken = firsts(after[index] for index in range(40, 60))
+    assert [each for each in taken if each < 2000] == web_order[30:40]
+    assert [each for each in taken if each >= 3000] == new_order[:10]
+    assert after.trainer_app_state(0, 60)["taken"] == {"new": 10, "web": 40}
+
+
 def test_the_order_depends_on_the_seed_alone_and_never_changes(mixture):
     def order(path=mixture, **options):
         return firsts(TokenWindows(path, context=4, **ALL_FOR_TRAINING, **options))

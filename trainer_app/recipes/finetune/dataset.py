@@ -1,6 +1,8 @@
 """Turns documents and conversations into a pretrained tokenizer's tokens, and pads batches."""
 
+import hashlib
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,6 +78,14 @@ class TokenizedPassages(Dataset[Sample]):
         if not isinstance(self.passages, Corpus):
             return []
         return notes.describe(self.passages, self.text_field, self.chat)
+
+    def trainer_app_state(self, epoch: int, samples: int) -> dict[str, Any]:
+        """Returns what must stay the same on a resume, and that the config does not show."""
+        facts = {}
+        if isinstance(self.passages, Corpus) and self.passages.has_conversations():
+            template = ascii(self.tokenizer.chat_template).encode()
+            facts["the chat template's hash"] = hashlib.sha256(template).hexdigest()[:8]
+        return {"facts": facts}
 
     def _tokens_of(self, passage: Passage) -> Tensor:
         """Returns a passage's tokens, with the end-of-text token if it ends its document."""

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -103,9 +104,9 @@ class TokenWindows(Dataset[Sample]):
                 windows = Split(split, total, *held_out, f"{found}{context}")
             self.sources.append(SourceWindows(source, shards, context, windows))
         self.in_sequence: ConcatDataset[Sample] = ConcatDataset(self.sources)
-        self.mixture = None
-        if split == "train":
-            self.mixture = Mixture([source.share for source in sources])
+        self.mixture = Mixture([source.share for source in sources])
+        # What each source has given beyond the mixture's count, in a run that began with another.
+        self.offsets = [0] * len(sources)
 
     def __len__(self) -> int:
         return len(self.in_sequence)
@@ -113,11 +114,11 @@ class TokenWindows(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         if not 0 <= index < len(self):
             raise IndexError(f"sample {index} of {len(self)}")
-        if self.mixture is None:
+        if self.split != "train":
             return self.in_sequence[index]
         number, taken = self.mixture.locate(self.epoch * len(self) + int(index))
         source = self.sources[number]
-        passes, place = divmod(taken, len(source))
+        passes, place = divmod(taken + self.offsets[number], len(source))
         if self.shuffle:
             place = _order(len(source), self.seed, source.name, passes)[place]
         return source[place]
@@ -126,13 +127,40 @@ class TokenWindows(Dataset[Sample]):
         """Moves on to that epoch's part of the mixture."""
         self.epoch = epoch
 
+    def trainer_app_state(self, epoch: int, samples: int) -> dict[str, Any]:
+        """Returns each source's size, and how many windows it has given by that position."""
+        names = [source.name for source in self.sources]
+        taken = self._taken_before(epoch * len(self) + samples)
+        sizes = {_size_fact(source): len(source) for source in self.sources}
+        return {"facts": sizes, "taken": dict(zip(names, taken, strict=True))}
+
+    def trainer_app_continue(self, state: dict[str, Any], epoch: int, samples: int) -> None:
+        """Has each source go on from its saved place, whatever the weights are now.
+
+        A source that is new, or has another size, starts at its beginning.
+        """
+        counts = self.mixture.counts_before(epoch * len(self) + samples)
+        self.offsets = []
+        for source, by_mixture in zip(self.sources, counts, strict=True):
+            taken = 0
+            if state["facts"].get(_size_fact(source)) == len(source):
+                taken = state["taken"][source.name]
+            self.offsets.append(taken - by_mixture)
+
     def trainer_app_notes(self, samples: int | None) -> list[tuple[str, str]]:
-        """Returns what the plan says of each source, in a run of so many samples."""
-        notes = [("tokens", "\n".join(_describe(source, samples) for source in self.sources))]
+        """Returns what the plan says of each source, in a run that ends after so many samples."""
+        taken: Sequence[int | None] = [None] * len(self.sources)
+        if samples is not None:
+            taken = self._taken_before(samples)
+        notes = [("tokens", "\n".join(map(_describe, self.sources, taken)))]
         for source in self.sources:
             warnings = source.shards.warnings + _warnings_of_held_out(source.shards)
             notes += [("warning", text) for text in warnings]
         return notes
+
+    def _taken_before(self, position: int) -> list[int]:
+        counts = self.mixture.counts_before(position)
+        return [each + offset for each, offset in zip(counts, self.offsets, strict=True)]
 
 
 def by_source(path: Any, **options: Any) -> TokenWindows | dict[str, SourceWindows]:
@@ -162,6 +190,10 @@ def _order(size: int, seed: int, name: str, passes: int) -> Permutation:
     return Permutation(size, np.random.SeedSequence(entropy).generate_state(ROUNDS, np.uint64))
 
 
+def _size_fact(source: SourceWindows) -> str:
+    return f"the number of windows in {source.shards.key}"
+
+
 def _describe(source: SourceWindows, samples: int | None) -> str:
     shards = source.shards
     parts = [f"{count(len(shards), 'token')} in {count(len(shards.names), 'shard')}"]
@@ -169,16 +201,15 @@ def _describe(source: SourceWindows, samples: int | None) -> str:
         parts[0] = f"{source.name}: {parts[0]}"
         parts.append(f"{source.share * 100:.3g}% of the samples")
     if samples is not None:
-        own_samples = samples * source.share
-        trained = round(own_samples) * source.context
-        parts.append(f"trains on {trained:,} tokens = {_rounded(own_samples / len(source))} epochs")
+        epochs = _rounded(samples / max(1, len(source)))
+        parts.append(f"trains on {samples * source.context:,} tokens = {epochs} epochs")
     if shards.skipped:
         parts.append(f"not read: {listed(shards.skipped, 3)}")
     return " · ".join(parts)
 
 
 def _rounded(epochs: float) -> str:
-    if epochs < 0.01:
+    if 0 < epochs < 0.01:
         return np.format_float_positional(epochs, precision=2, fractional=False)
     return f"{epochs:,.2f}"
 

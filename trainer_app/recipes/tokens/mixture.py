@@ -37,6 +37,12 @@ class Mixture:
         source = int(self._sources[place])
         return source, repeats * int(self._quotas[source]) + int(self._earlier[place])
 
+    def counts_before(self, position: int) -> list[int]:
+        """Returns how many samples each source has given before a position."""
+        repeats, place = divmod(position, len(self._sources))
+        in_pattern = np.bincount(self._sources[:place], minlength=len(self._quotas))
+        return (repeats * self._quotas + in_pattern).tolist()
+
 
 def _fewest_rows(shares: np.ndarray) -> int:
     """Returns the length of the shortest pattern that meets the shares as well as any does."""

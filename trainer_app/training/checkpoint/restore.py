@@ -16,7 +16,7 @@ from trainer_app.config.schema import Config
 from trainer_app.distributed.group import Group
 from trainer_app.plan.whole_batches import whole_batches_in
 from trainer_app.runs import changes
-from trainer_app.training.checkpoint import modes, stream_places
+from trainer_app.training.checkpoint import modes, recipe_state, stream_places
 from trainer_app.training.checkpoint.live import optimizers, weights
 from trainer_app.training.checkpoint.live.load import LiveLoader
 from trainer_app.training.checkpoint.live.state import LiveState
@@ -94,6 +94,7 @@ class Restorer:
             self._reopen_iterator(moments)
         not_restored = stream_places.without_reopened(not_restored, self.loaders.steps())
         notes = _describe(not_restored) + self._check_data(state)
+        recipe_state.restore(state.recipe_state, self.loaders.steps(), saved.position)
         if not saved.same_run:  # The check may have moved the position.
             self._reopen_iterator(moments)
         notes += stream_places.notes(self.loaders.steps())
@@ -235,7 +236,7 @@ class Restorer:
         is_known = saved_length is not None and length is not None
         if is_known and saved_length != length and not may_differ:
             changed[f"the length of {steps.key}"] = (saved_length, length)
-        return changed
+        return changed | recipe_state.changes(state.recipe_state, steps, self.saved.position)
 
 
 def _describe(not_restored: list[str]) -> list[str]:

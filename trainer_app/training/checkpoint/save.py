@@ -15,7 +15,7 @@ from trainer_app.protocol.heartbeat import Phase
 from trainer_app.protocol.rank import Rank
 from trainer_app.runs import checkpoints
 from trainer_app.runs.folder import RunFolder
-from trainer_app.training.checkpoint import snapshot, stream_places
+from trainer_app.training.checkpoint import recipe_state, snapshot, stream_places
 from trainer_app.training.checkpoint.best import BestScore
 from trainer_app.training.checkpoint.live.capture import Capture, Capturer
 from trainer_app.training.checkpoint.state import KEY, RunState
@@ -129,6 +129,7 @@ class Checkpointer:
             live=live,
             gradient_order=strategy.parallelism.gradient_order,
             stream_places=stream_places.save(steps, self.position),
+            recipe_state=recipe_state.save(steps, self.position),
         )
 
     def reserve_memory(self) -> None:

@@ -80,6 +80,7 @@ class RunState:
     legacy_loaders: bool = True  # see data.source.Source.is_legacy
     gradient_order: list[str] | None = None  # see parallel.gradient_order
     stream_places: dict[str, Any] | None = None  # of an iterable with a state; see that module
+    recipe_state: dict[str, Any] | None = None  # of a recipe's data set; likewise
 
     def to_entry(self) -> dict[str, Any]:
         """Returns the state as plain data. Its large parts are not copied."""
