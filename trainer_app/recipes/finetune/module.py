@@ -62,7 +62,8 @@ class CausalLM(pl.LightningModule):
         check_optimization(lr, weight_decay, warmup_steps)
         if dropout is not None:
             check_number("model.dropout", dropout, below=1)
-        self.lora = read_settings(lora)
+        self._lora = read_settings(lora)
+        self._lora_lacks_rank = self._lora is None and any((lora or {}).values())
         check_is_no_adapter(pretrained)
         self.save_hyperparameters()
 
@@ -76,9 +77,9 @@ class CausalLM(pl.LightningModule):
         self.net = net.float().train()
         if activation_checkpointing:
             _enable_activation_checkpointing(self.net)
-        if self.lora:
+        if self._lora:
             self.base_check = BaseCheck(self.net, pretrained)
-            self.net = with_adapters(self.net, self.lora, pretrained).train()
+            self.net = with_adapters(self.net, self._lora, pretrained).train()
             leave_base_out_of_state_dict(self)
         self.context = context_in(config)
 
@@ -131,7 +132,7 @@ class CausalLM(pl.LightningModule):
 
     def on_train_end(self) -> None:
         """Writes the model or its adapter, and its tokenizer, to `model/` in the run's folder."""
-        has_lora = self.lora is not None
+        has_lora = self._lora is not None
         folder = save_for_transformers(self.trainer, self.net, self.tokenizer, has_lora)
         if has_lora:
             self.print(
@@ -143,15 +144,13 @@ class CausalLM(pl.LightningModule):
 
     def trainer_app_notes(self, samples: int | None) -> list[tuple[str, str]]:
         """Returns what the plan says of LoRA."""
-        if self.lora is None:
-            if any((self.hparams.get("lora") or {}).values()):
-                return [
-                    ("warning", "model.lora has no rank, so all weights are trained.\nSet one.")
-                ]
+        if self._lora_lacks_rank:
+            return [("warning", "model.lora has no rank, so all weights are trained.\nSet one.")]
+        if self._lora is None:
             return []
         adapters = [each.numel() for name, each in self.named_parameters() if ".lora_" in name]
-        targets = ", ".join(self.lora.targets or ["all linear layers"])
-        parts = [f"rank {self.lora.rank}", f"alpha {self.lora.alpha:g}", targets]
+        targets = ", ".join(self._lora.targets or ["all linear layers"])
+        parts = [f"rank {self._lora.rank}", f"alpha {self._lora.alpha:g}", targets]
         parts.append(f"{sum(adapters):,} parameters in {len(adapters) // 2:,} adapters")
         return [("lora", " · ".join(parts))]
 
