@@ -84,6 +84,7 @@ def test_a_hydra_application_is_left_as_it_was():
     assert "still open" in Path("own.log").read_text()
 
 
+@pytest.mark.slow
 @in_own_process
 def test_classes_of_the_other_lightning_package_train_and_stay_its_own():
     import lightning

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.marks import slow_ones
 from tests.oracle import layout
 from tests.stock import gap, ours, stock, task
 
@@ -25,7 +26,7 @@ def assert_all_ranks_end_as(expected, run, what="values", close=CLOSE):
     assert max(gap(expected, end, what) for end in run.ends) <= close
 
 
-@pytest.mark.parametrize("name", [*REBATCHED, *WHOLE, "AsksForLoader", *ODD])
+@pytest.mark.parametrize("name", [*REBATCHED, *WHOLE, "AsksForLoader", *slow_ones(*ODD)])
 def test_one_process_gives_stocks_weights(app, name):
     assert_all_ranks_end_as(stock(app.cwd, f"loaders.{name}"), ours(app, f"loaders.{name}"))
 
@@ -50,16 +51,8 @@ def test_k_whole_batches_on_a_changing_layout_are_stock_with_that_accumulation(a
 @pytest.mark.parametrize(
     "name",
     [
-        "StatefulSubclass",
-        "SizedIterable",
-        "Buckets",
-        "ShrinkingBatch",
-        "Lazy",
-        "Regrouped",
-        "Wrapped",
-        "LimitedGenerator",
-        "WithACycle",
-        "OwnIterator",
+        *["StatefulSubclass", "SizedIterable", "Buckets"],
+        *slow_ones("ShrinkingBatch", "Lazy", "Regrouped", "Wrapped", "LimitedGenerator", "WithACycle", "OwnIterator"),
     ],
 )
 def test_a_loader_with_a_state_resumes_bit_for_bit(app, name):
@@ -248,6 +241,7 @@ def test_validation_batches_stay_whole_and_give_stocks_score(app, name):
     assert_all_ranks_end_as(stock(app.cwd, name), run, "scores", close=1e-6)  # Stock logs in float32.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "like"),
     [

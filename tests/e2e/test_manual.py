@@ -181,6 +181,7 @@ OTHERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", OTHERS)
 def test_every_other_command_has_a_plan(app, command):
     if "--cfg" in command:

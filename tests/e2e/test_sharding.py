@@ -2,14 +2,11 @@
 
 import pytest
 
+from tests.marks import slow_ones
 from tests.project import toy
 from tests.sharded_oracle import CLIP, Plain, arguments
 
 slow = pytest.mark.slow
-
-
-def slow_ones(*values):
-    return [pytest.param(value, marks=slow) for value in values]
 
 
 @pytest.mark.parametrize("layout", ["3a2", "2x2a2n", *slow_ones("1", "2", "2x2", "2x1n")])
@@ -31,7 +28,7 @@ def test_a_rank_holds_only_its_shard(app, layout, most):
 
 
 @pytest.mark.parametrize("layout", ["3a2", *slow_ones("2x2n")])
-@pytest.mark.parametrize("units", ["auto", "[net.blocks.*.experts]"])
+@pytest.mark.parametrize("units", ["auto", *slow_ones("[net.blocks.*.experts]")])
 def test_ranks_may_use_different_experts(app, layout, units):
     run = app.train(*arguments(layout, "Experts"), f"trainer.shard_units={units}")
     assert ("3 × Mixture" if units == "auto" else "24 × Linear") in run.said
