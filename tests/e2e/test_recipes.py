@@ -97,3 +97,12 @@ def test_the_fine_tune_learns_alike_on_one_rank_and_two(app):
     from transformers import AutoModelForCausalLM
 
     assert AutoModelForCausalLM.from_pretrained(two.path / "model").config.model_type == "gpt2"
+
+
+@pytest.mark.slow
+def test_workers_load_under_a_tmpdir_too_long_for_a_socket(app):
+    folder = app.cwd / ("long" * 25)
+    folder.mkdir()
+    task = ["data.num_workers=1", "trainer.max_steps=1", "data.max_held_out=4", "model.sample_bytes=0"]
+    started = app.shell(*COMMAND, *task, env={"TMPDIR": folder})  # A forked command keeps an earlier one.
+    assert "finished at step 1" in started.wait().out

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from trainer_app.compat import worker_sockets
 from trainer_app.compat.torch import pin_memory, stop_workers
 from trainer_app.data.spawned import worker_context
 from trainer_app.errors import Failed
@@ -105,6 +106,7 @@ def make_dataloader(
 
     def start_worker(worker_id: int) -> None:
         signals.die_with_parent()
+        worker_sockets.keep_path_short()
         if worker_init:
             worker_init(worker_id)
 
