@@ -13,6 +13,8 @@ from tests.harness import ROOT, until
 from tests.launch.helpers import free_port
 from tests.oracle import Plain, arguments, layout
 
+pytestmark = pytest.mark.slow
+
 EVERY_STEP = [*arguments(epochs=3), "checkpoint.every_n_steps=1", "checkpoint.keep=20"]
 STEPS = [str(step) for step in range(1, 16)]
 
@@ -224,7 +226,6 @@ def test_a_metric_whose_name_holds_a_line_break(app):
     assert (r'"a\rb"' in report.out, "damaged" in report.text) == (True, False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "cause"),
     [("MoveHistory", "was moved or deleted"), ("MakeHistoryReadOnly", "Permission denied")],
@@ -252,7 +253,6 @@ def test_a_log_that_fails_in_the_last_step_is_completed_by_the_same_command(app)
 # Messages
 
 
-@pytest.mark.slow
 def test_a_new_run_on_a_full_disk_names_the_path(app):
     """No file may grow, from the moment at which the command has loaded."""
     limited = "import meddling, sys; sys.exit(meddling.run_without_room(sys.argv[1:]))"

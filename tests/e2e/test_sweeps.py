@@ -180,6 +180,7 @@ def test_ctrl_c_saves_a_job_of_submitit_local(app):
         ("+model.lr=interval(0,1)", "hydra/sweeper=optuna"),
     ],
 )
+@pytest.mark.slow
 def test_a_sweep_is_refused_before_any_job_starts(app, more, words):
     assert words in app.refused(*SWEEP, *more.split())
 

@@ -6,6 +6,8 @@ from omegaconf import OmegaConf
 from tests.harness import COMMAND
 from tests.oracle import Plain
 
+pytestmark = pytest.mark.slow
+
 CODE = """
     import os
     import pytorch_lightning as pl
@@ -255,7 +257,6 @@ def test_every_interpolation_keeps_its_meaning(project):
     assert imported.file["model"]["text"] == "1e-4"
 
 
-@pytest.mark.slow
 def test_what_the_script_passes_by_hand_is_imported(project):
     project.write(
         {
@@ -299,7 +300,6 @@ def test_what_the_script_passes_by_hand_is_imported(project):
     assert imported.train("trainer.devices=1").result["global_step"] == 21
 
 
-@pytest.mark.slow
 def test_structured_configs_and_a_source_folder_are_found(project):
     project.write(
         {
@@ -327,7 +327,6 @@ def test_structured_configs_and_a_source_folder_are_found(project):
     assert "no train_dataloader()" in imported.warnings
 
 
-@pytest.mark.slow
 def test_a_resolver_is_found_in_code_that_lies_elsewhere_and_only_the_chosen_callback_is_taken(project, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     registering = (
