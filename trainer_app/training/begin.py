@@ -25,7 +25,8 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
     notes = [("resume", note) for note in resume_notes]
     if training.init_note:
         notes.insert(0, ("init", training.init_note))
-    plan = summary.plan(training, notes)
+    recipe_rows, recipe_warnings = recipe_notes.collect(training)
+    plan = summary.plan(training, notes + recipe_rows)
     if saved and saved.same_run and saved.state:
         training.best.continue_from(saved.state, best_file)
 
@@ -49,7 +50,7 @@ def begin_run(training: Training, resume_notes: list[str]) -> None:
     rank.report(TrainingBegan())
     rank.report(LatestMetrics(training.session.metrics.published.latest))
     rank.show(plan.as_text())
-    for warning in recipe_notes.warnings(training):
+    for warning in recipe_warnings:
         rank.warn(warning)
     if notice:
         rank.warn(notice)

@@ -13,17 +13,8 @@ _METHOD = "trainer_app_notes"
 _WARNING = "warning"
 
 
-def rows(training: Training) -> list[tuple[str, str]]:
-    """Returns the rows for the plan."""
-    return [(label, text) for label, text in _notes(training) if label != _WARNING]
-
-
-def warnings(training: Training) -> list[str]:
-    """Returns the warnings, which follow the plan."""
-    return [text for label, text in _notes(training) if label == _WARNING]
-
-
-def _notes(training: Training) -> list[tuple[str, str]]:
+def collect(training: Training) -> tuple[list[tuple[str, str]], list[str]]:
+    """Returns the rows for the plan, and the warnings that follow it."""
     steps = training.loaders.steps()
     speakers: list[object] = [training.session.project.module]
     samples = None
@@ -35,7 +26,9 @@ def _notes(training: Training) -> list[tuple[str, str]]:
     for speaker in speakers:
         if hasattr(type(speaker), _METHOD):
             notes += getattr(speaker, _METHOD)(samples)
-    return notes
+    rows = [(label, text) for label, text in notes if label != _WARNING]
+    warnings = [text for label, text in notes if label == _WARNING]
+    return rows, warnings
 
 
 def _samples_at_end(

@@ -9,7 +9,7 @@ from trainer_app.phrases import count
 from trainer_app.plan import strategy
 from trainer_app.plan.plan import Plan, describe_length, stated_workers
 from trainer_app.protocol.rank import Rank
-from trainer_app.training import node_notes, recipe_notes, stock_differences
+from trainer_app.training import node_notes, stock_differences
 from trainer_app.training.assembly import Training
 from trainer_app.training.loaders import notes as loader_notes
 from trainer_app.training.loaders.factory import WorkerCount
@@ -26,7 +26,7 @@ def layout(rank: Rank, device: Device) -> str:
 
 
 def plan(training: Training, notes: list[Row]) -> Plan:
-    """Returns the run's plan. `notes` tell of its initial weights, or of how it was resumed."""
+    """Returns the run's plan. `notes` tell of its initial weights, its resume and its recipe."""
     rank = training.session.rank
     device = training.session.group.device
     steps = training.loaders.steps()
@@ -38,7 +38,6 @@ def plan(training: Training, notes: list[Row]) -> Plan:
         *training.parallelism.describe(),
         ("run", f"{training.folder.path} · {_describe_length(training)}"),
         *notes,
-        *recipe_notes.rows(training),
     ]
     if training.session.project.has_own_loaders:
         rows.append(("loader", loader_notes.describe(steps)))
